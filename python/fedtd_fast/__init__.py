@@ -1,0 +1,1 @@
+"""A lab for backdoor attacks and defenses in federated learning."""

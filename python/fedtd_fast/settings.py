@@ -1,0 +1,41 @@
+"""Settings are the fields of dataclasses. This checks a user's values against their annotations."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from fedtd_fast.errors import InputError, unknown_name
+
+Share = Annotated[float, Field(ge=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Index = Annotated[int, Field(ge=0, lt=2**31)]
+
+T = TypeVar("T")
+
+
+def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
+    """An instance of the dataclass `cls`. Text is converted, and errors name the setting as `section.field`."""
+    prefix = f"{section}." if section else ""
+    known = [field.name for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
+    for name in values:
+        if name not in known:
+            raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
+    try:
+        return TypeAdapter(cls).validate_python(dict(values))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(str(first["ctx"]["error"])) from None
+        raise InputError(f"{prefix}{first['loc'][0]}: {first['msg']}, but got {first['input']!r}.") from None
+
+
+def values_of(instance: Any, section: str = "") -> dict[str, Any]:
+    """Every setting of a dataclass instance, under the names that `build` reads."""
+    prefix = f"{section}." if section else ""
+    return {prefix + field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
