@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.24)
+project(fedtd_fast LANGUAGES CXX)
+
+set(FEDTD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
+set(FEDTD_INSTRUCTION_SETS "" CACHE STRING "Some of baseline;avx2;avx512, for a quicker build. Empty: all that apply")
+option(FEDTD_SHIM "Also compile the CUDA sources for the CPU, against tests/shim. For tests only" OFF)
+option(FEDTD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+include_directories(csrc)
+include(cmake/flags.cmake)
+
+# No link-time optimisation: it could move AVX-512 instructions into code that every processor runs.
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+pybind11_add_module(_native NO_EXTRAS ${binding_sources})
+target_link_libraries(_native PRIVATE fedtd_flags)
+fedtd_add_flags(_native -O1)
+
+# Compiles the sources into namespace fedtd::<name> and adds them to the extension. The linker keeps the first copy
+# of an inline function that it meets, so targets must be added from the least demanding to the most.
+function(fedtd_add_target name)
+    string(TOUPPER ${name} upper)
+    add_library(kernels_${name} OBJECT ${ARGN})
+    target_compile_definitions(kernels_${name} PRIVATE FEDTD_TARGET=${name})
+    target_compile_definitions(_native PRIVATE FEDTD_HAS_${upper})
+    target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+include(cmake/cuda.cmake)
+include(cmake/cpu.cmake)
+
+install(TARGETS _native LIBRARY DESTINATION fedtd_fast)

@@ -1,0 +1,48 @@
+"""Which device a run uses, and why."""
+
+import re
+
+import torch
+
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.ops import _extension
+
+
+def choose_device(name: str) -> tuple[torch.device, str]:
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the reason for it as a phrase."""
+    if name == "cpu":
+        return torch.device("cpu"), "as asked"
+    match = re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", name)
+    if not match:
+        raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:N"])
+    index = int(match[1]) if match[1] else None
+    if obstacle := cuda_obstacle(index):
+        if name == "auto":
+            return torch.device("cpu"), obstacle
+        raise InputError(f"cannot use device {name!r}: {obstacle}. Use device 'cpu' or 'auto'.")
+    device = _cuda_device(index)
+    return device, f"found {torch.cuda.get_device_name(device)}" if name == "auto" else "as asked"
+
+
+def cuda_obstacle(index: int | None = None) -> str | None:
+    """Why the kernels cannot run on that GPU (by default torch's current one), or None if they can."""
+    if torch.version.cuda is None:
+        return "this torch was built without CUDA"
+    if not torch.cuda.is_available():
+        return "torch finds no CUDA GPU or driver"
+    if index is not None and index >= torch.cuda.device_count():
+        return f"torch finds {torch.cuda.device_count()} GPU(s), numbered from 0"
+    if "cuda" not in _extension.TARGETS:
+        return "fedtd-fast was built without CUDA (reinstall it with nvcc on the PATH)"
+    # Only a launch shows that the driver is new enough for our runtime and that the GPU can run our machine code.
+    try:
+        x = torch.zeros(1, device=_cuda_device(index))
+        out = torch.zeros_like(x)
+        _extension.call("probe", x, out)
+        return None if out.item() == 1 else "a trial kernel gave a wrong answer on the GPU"
+    except RuntimeError as error:
+        return f"a trial kernel failed on the GPU ({str(error).splitlines()[0]})"
+
+
+def _cuda_device(index: int | None) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)

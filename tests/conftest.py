@@ -1,0 +1,69 @@
+"""Fixtures for every test."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"device", "instruction_set"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.native)
+
+
+@pytest.fixture(scope="session")
+def data_root():
+    """The folder of real datasets."""
+    if not os.environ.get("FEDTD_DATA"):
+        pytest.skip("FEDTD_DATA is not set")
+    return Path(os.environ["FEDTD_DATA"])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_cache(tmp_path_factory):
+    """Keeps fixtures of wider scope than one test out of the user's cache too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDTD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """An empty cache for each test."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("FEDTD_CACHE", str(folder))
+    return folder
+
+
+@pytest.fixture(params=["cpu", "shim", "cuda"])
+def device(request):
+    """One test body for every back end. Under `shim` the tensors are on the CPU and the CUDA sources run on them."""
+    import torch
+
+    from fedtd_fast.ops import devices
+
+    if request.param == "cuda":
+        if obstacle := devices.cuda_obstacle():
+            pytest.skip(obstacle)
+        yield devices.choose_device("cuda")[0]
+    elif request.param == "shim":
+        with _target_or_skip("shim"):
+            yield torch.device("cpu")
+    else:
+        yield torch.device("cpu")
+
+
+@pytest.fixture(params=["baseline", "avx2", "avx512"])
+def instruction_set(request):
+    """Runs the test once for each instruction set."""
+    with _target_or_skip(request.param):
+        yield request.param
+
+
+def _target_or_skip(name):
+    from fedtd_fast.ops import _extension
+
+    if name not in _extension.TARGETS:
+        pytest.skip(f"this build or processor lacks {name}")
+    return _extension.use_cpu_target(name)
