@@ -1,0 +1,108 @@
+"""What an attack may do: poison data, tamper with its own updates and reports, and trigger test inputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fedtd_fast import seeds
+from fedtd_fast.config import Kind
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.errors import InputError
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.settings import Count, Finite, Index
+from fedtd_fast.updates import Updates
+
+Reports = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class AttackSetup:
+    """What attackers know before the first round. `attackers` holds their client numbers, ascending.
+
+    `clients` is the clean training data. `module` is a copy of the model, to load with `layout.load(module, model)`.
+    """
+
+    clients: Any
+    attackers: Tensor
+    classes: int
+    module: nn.Module
+    layout: Layout
+    seed: int
+
+
+@dataclass
+class Attack:
+    """The fields are the `attack.*` settings. Whatever changes between rounds goes in `state`, which is checkpointed.
+
+    Rounds count from 1. Outside `first_round` to `last_round`, attackers behave as honest clients do.
+    """
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
+
+    target: Index = 0
+    first_round: Count = 1
+    last_round: Count | None = None
+    scale: Finite = 1.0
+    report: Literal["honest", "clean", "mimic", "collude"] = "honest"
+
+    setup: AttackSetup = field(init=False, repr=False)
+    state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
+
+    def prepare(self, setup: AttackSetup) -> None:
+        """Checks the settings against the data and does the work that precedes the first round."""
+        if self.target >= setup.classes:
+            raise InputError(f"attack.target is {self.target}, but the classes are 0 to {setup.classes - 1}.")
+        if self.last_round is not None and self.last_round < self.first_round:
+            raise InputError(f"attack.last_round ({self.last_round}) precedes attack.first_round ({self.first_round}).")
+        self.setup = setup
+
+    def is_active(self, round: int) -> bool:
+        return self.first_round <= round <= (self.last_round or round)
+
+    def tamper(self, round: int, model: Tensor, updates: Updates, mine: Tensor) -> Updates:
+        """Changes the attackers' updates, which `mine` marks among the round's participants."""
+        return updates if self.scale == 1 else updates.scaled(torch.where(mine, self.scale, 1.0))
+
+    def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
+        """Changes the attackers' reports. `on_clean_data()` gives those their models would earn without the poison."""
+        liars, honest = mine.nonzero().flatten(), (~mine).nonzero().flatten()
+        if self.report == "honest" or not reports:
+            return reports
+        if self.report == "collude":
+            forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
+        elif self.report == "mimic" and len(honest):
+            picks = torch.randint(len(honest), (len(liars),), generator=seeds.torch_rng(self.setup.seed, "mimic", round))
+            forged = {name: values[honest[picks.to(honest.device)]] for name, values in reports.items()}
+        else:
+            forged = on_clean_data()
+        return {name: values.index_copy(0, liars, _padded_like(forged[name], values)) for name, values in reports.items()}
+
+
+@dataclass
+class NoAttack(Attack):
+    """Every client is honest, whatever `malicious` says."""
+
+
+@dataclass
+class GraphAttack(Attack, ABC):
+    kinds = ("graph",)
+
+    @abstractmethod
+    def poison(self, round: int, model: Tensor) -> ClientGraphs:
+        """All clients' training graphs for this round. Return the same object again while nothing has changed."""
+
+    @abstractmethod
+    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        """The attackers' test graphs, with `victims` triggered. Client i of `clients` is `setup.attackers[i]`.
+
+        New nodes must have no role, and existing nodes must keep their order, roles and labels.
+        """
+
+
+def _padded_like(values: Tensor, like: Tensor) -> Tensor:
+    """A report with one value per node is shorter on a graph that has no trigger nodes."""
+    return values if values.dim() < 2 else nn.functional.pad(values, (0, like.shape[-1] - values.shape[-1]))

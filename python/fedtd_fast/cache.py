@@ -1,0 +1,58 @@
+"""Keeps slow set-up work (partitions, triggers, warm-ups) on disk, so that runs and processes share it."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+import safetensors.torch
+import torch
+from torch import Tensor
+
+
+def directory() -> Path:
+    return Path(os.environ.get("FEDTD_CACHE") or platformdirs.user_cache_dir("fedtd-fast"))
+
+
+def digest(*tensors: Tensor) -> str:
+    """A short fingerprint of the tensors' shapes, types and contents."""
+    hasher = hashlib.sha256()
+    for tensor in tensors:
+        hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        hasher.update(tensor.detach().cpu().contiguous().numpy().data)
+    return hasher.hexdigest()[:32]
+
+
+@functools.cache
+def source_digest(package: str = "") -> str:
+    """A fingerprint of one of our packages (all of them by default), so that changed code never meets old work."""
+    files = sorted((Path(__file__).parent / package).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:32]
+
+
+def cached(
+    name: str, inputs: Mapping[str, Any], compute: Callable[[], dict[str, Tensor]], *, code: Sequence[str]
+) -> dict[str, Tensor]:
+    """`compute()`, on the CPU. `inputs` is all that it depends on, as JSON, and `code` the packages that it runs.
+
+    A damaged or unwritable cache only costs time.
+    """
+    described = json.dumps([inputs, [source_digest(package) for package in code], torch.__version__], sort_keys=True)
+    path = directory() / name / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.safetensors"
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+        with contextlib.suppress(OSError, safetensors.SafetensorError):
+            return safetensors.torch.load(path.read_bytes())
+        tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in compute().items()}
+        with contextlib.suppress(OSError):
+            path.with_suffix(".partial").write_bytes(safetensors.torch.save(tensors))
+            path.with_suffix(".partial").replace(path)
+        return tensors

@@ -1,0 +1,89 @@
+"""The options of one federation. This file imports nothing heavy, so a mistake is reported at once."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import ByteSize, Field
+
+from fedtd_fast import settings
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.settings import Count, Index, Share
+
+Kind = Literal["graph", "image", "table"]
+SECTIONS = ("data", "partition", "model", "train", "attack", "defense")
+MAX_CLIENTS = 1_000_000
+MAX_THREADS = 1024
+
+
+@dataclass
+class Config:
+    """`None` stands for a default that depends on the data or the machine. `set` holds the dotted settings."""
+
+    dataset: Any = "synthetic"
+    data_root: str | None = None
+    partition: str = "iid"
+    clients: Annotated[int, Field(ge=1, le=MAX_CLIENTS)] = 10
+    malicious: Share = 0.3
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    model: Any = None
+    attack: Any = None
+    defense: Any = None
+    rounds: Count = 100
+    local_epochs: Annotated[int, Field(ge=1, le=100_000)] = 5
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    protocol: Literal["default", "paper"] = "default"
+    eval_every: Index = 10
+    device: str = "auto"
+    threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] | None = None
+    engine: Literal["auto", "native", "torch"] = "auto"
+    memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
+    keep_features: bool = False
+    set: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Config":
+        """Dotted settings may stand beside the options, or under `set` as a mapping or as `KEY=VALUE` texts."""
+        plain = {name: value for name, value in options.items() if name != "set"}
+        given = dict(_flatten(plain)) | dict(_flatten(_as_mapping(options.get("set") or {})))
+        dotted = {name: value for name, value in given.items() if "." in name}
+        for name in dotted:
+            if name.partition(".")[0] not in SECTIONS:
+                raise unknown_name("group of settings", name.partition(".")[0], SECTIONS)
+        values = {name: _tidy(name, value) for name, value in given.items() if name not in dotted}
+        return settings.build(cls, values | {"set": dotted})
+
+    def section(self, name: str) -> dict[str, Any]:
+        """The settings `name.*`, without that prefix."""
+        return {key.partition(".")[2]: value for key, value in self.set.items() if key.startswith(f"{name}.")}
+
+
+def _as_mapping(assignments: Any) -> Mapping[str, Any]:
+    if isinstance(assignments, Mapping):
+        return assignments
+    texts = assignments if isinstance(assignments, list | tuple) else [assignments]
+    for text in texts:
+        if not isinstance(text, str) or "=" not in text:
+            raise InputError(f"a setting is written KEY=VALUE, as in defense.tau=0.6, but got {text!r}.")
+    return {name.strip(): value.strip() for name, _, value in (text.partition("=") for text in texts)}
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """TOML reads `defense.tau = 0.6` as a table inside a table."""
+    for name, value in values.items():
+        key = prefix + str(name).strip().lower().replace("-", "_")
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _tidy(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str) or name in ("dataset", "data_root"):
+        return value
+    if name in ("threads", "memory_budget") and value.lower() == "auto":
+        return None
+    return value if ":" in value else value.strip().lower()

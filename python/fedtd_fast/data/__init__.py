@@ -1,0 +1,1 @@
+"""Readers, partitions, and the batches of clients."""

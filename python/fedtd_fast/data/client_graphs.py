@@ -1,0 +1,129 @@
+"""A graph federation as one value: every client's nodes lie end to end in flat arrays."""
+
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.config import Kind
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.graphs import Graphs
+
+UNLABELLED = -1
+
+
+class Role(IntEnum):
+    """What a node's label is used for. The two test roles are bits, so that one node can have both."""
+
+    UNUSED = 0
+    TRAIN = 1
+    VALIDATION = 2
+    CLEAN_TEST = 4
+    ATTACK_TEST = 8
+
+
+@dataclass(frozen=True, eq=False)
+class ClientGraphs:
+    """`labels` (int32, `UNLABELLED` where unknown) and `roles` (uint8) hold one value per node."""
+
+    graph: Graphs
+    features: Features
+    labels: Tensor
+    roles: Tensor
+
+    def __post_init__(self) -> None:
+        counts = (self.graph.num_nodes, self.features.num_nodes, len(self.labels), len(self.roles))
+        if len(set(counts)) > 1:
+            raise InputError("the graph has {} nodes, but {} rows of features, {} labels and {} roles.".format(*counts))
+
+    def __len__(self) -> int:
+        return self.graph.num_graphs
+
+    @property
+    def ptr(self) -> Tensor:
+        return self.graph.ptr
+
+    @property
+    def device(self) -> torch.device:
+        return self.labels.device
+
+    def has_role(self, roles: int) -> Tensor:
+        """Which nodes have any of the roles, as in `has_role(Role.TRAIN | Role.VALIDATION)`."""
+        return (self.roles & int(roles)) != 0
+
+    def select(self, clients: Tensor) -> "ClientGraphs":
+        """The chosen clients, in that order."""
+        nodes, ptr = ragged.gather(self.ptr, clients)
+        edges, offsets = ragged.gather(self.graph.offsets, nodes)
+        moved_by = torch.arange(len(nodes), device=self.device) - nodes
+        neighbors = self.graph.neighbors[edges] + moved_by[ragged.owners(offsets)]
+        graph = Graphs(offsets.int(), neighbors.int(), ptr.int())
+        return ClientGraphs(graph, self.features.take(nodes), self.labels[nodes], self.roles[nodes])
+
+    def subgraph(self, nodes: Tensor) -> "ClientGraphs":
+        """One client that holds the distinct `nodes` and the edges among them."""
+        position = nodes.new_full((self.graph.num_nodes,), -1)
+        position[nodes] = torch.arange(len(nodes), device=self.device)
+        edges = position[self.graph.edge_index()]
+        graph = Graphs.from_edge_index(edges[:, (edges >= 0).all(0)], len(nodes))
+        return ClientGraphs(graph, self.features.take(nodes), self.labels[nodes], self.roles[nodes])
+
+    def with_edges(self, edge_index: Tensor) -> "ClientGraphs":
+        return replace(self, graph=Graphs.from_edge_index(edge_index, self.graph.num_nodes, self.ptr))
+
+    def without_test(self) -> "ClientGraphs":
+        """What clients train on: test nodes stay, but with no label, no role and no edges."""
+        test = self.has_role(Role.CLEAN_TEST | Role.ATTACK_TEST)
+        edges = self.graph.edge_index()
+        hidden = replace(self, labels=self.labels.masked_fill(test, UNLABELLED), roles=self.roles.masked_fill(test, 0))
+        return hidden.with_edges(edges[:, ~test[edges].any(0)])
+
+    def relabelled(self, nodes: Tensor, label: int) -> "ClientGraphs":
+        """With `nodes` made training nodes of class `label`."""
+        labels, roles = self.labels.index_fill(0, nodes, label), self.roles.index_fill(0, nodes, Role.TRAIN)
+        return replace(self, labels=labels, roles=roles)
+
+    def attach(self, clients: Tensor, features: Features, edge_index: Tensor) -> "ClientGraphs":
+        """Adds unlabelled nodes after each client's own: node i goes to `clients[i]` and has row i of `features`.
+
+        In `edge_index`, an existing node has its present number and new node i has `graph.num_nodes + i`.
+        """
+        owner = torch.cat([self.graph.graph_of_node(), clients])
+        order = owner.argsort(stable=True)
+        position = order.argsort()
+        ptr = ragged.ptr_of(owner.bincount(minlength=len(self)))
+        edges = position[torch.cat([self.graph.edge_index(), edge_index], 1)]
+        return ClientGraphs(
+            Graphs.from_edge_index(edges, len(owner), ptr),
+            self.features.followed_by(features).take(order),
+            torch.cat([self.labels, self.labels.new_full((len(clients),), UNLABELLED)])[order],
+            torch.cat([self.roles, self.roles.new_zeros(len(clients))])[order],
+        )
+
+    def to(self, device: torch.device) -> "ClientGraphs":
+        if device == self.device:
+            return self
+        graph, features = self.graph.to(device), self.features.to(device)
+        return ClientGraphs(graph, features, self.labels.to(device), self.roles.to(device))
+
+
+@dataclass(frozen=True, eq=False)
+class GraphFederation:
+    """A dataset dealt to clients. `clients` still has its test labels and edges, so only the scorer may see it.
+
+    `settings` holds every `data.*` and `partition.*` setting as resolved, `notes` what a reader of the result must know
+    (synthetic data, a subset), and `fingerprint` identifies the dataset as read.
+    """
+
+    kind: ClassVar[Kind] = "graph"
+
+    clients: ClientGraphs
+    classes: int
+    average_over_clients: bool = False
+    fingerprint: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,15 @@
+"""Defenses: short recipes over the shared parts in `defenses.parts`. Subclass `defenses.base.Defense` to add one."""
+
+from fedtd_fast.registry import Registry
+
+DEFENSES = Registry(
+    "defense",
+    __name__,
+    {
+        "fedavg": "fedavg:FedAvg",
+        "oracle": "oracle:Oracle",
+        "fedtd": "fedtd:FedTD",
+    },
+    extensible=True,
+)
+DEFAULT_DEFENSES = {"graph": "fedtd", "image": "flame", "table": "flame"}

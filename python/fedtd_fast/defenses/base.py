@@ -1,0 +1,151 @@
+"""What a defense may see and do. Nothing here says who attacks, and nothing holds a test label."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from fedtd_fast.config import Kind
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.objectives import EnergyShift, NormCalibration
+from fedtd_fast.updates import Updates
+
+Reports = dict[str, Tensor]
+# (module, one client's graph, its number, the round) -> a loss that replaces cross-entropy. It needs the torch trainer.
+CustomLoss = Callable[[nn.Module, ClientGraphs, int, int], Tensor]
+Objective = EnergyShift | NormCalibration | CustomLoss
+
+
+class Needs(Flag):
+    """What a defense asks for beyond the round's updates. The engine hands over nothing else."""
+
+    NOTHING = 0
+    REPORTS = auto()
+    HIDDEN_UNITS = auto()
+    HISTORY = auto()
+    ATTACKER_COUNT = auto()
+    ROOT_DATA = auto()
+    VALIDATORS = auto()
+    NOISE_INPUTS = auto()
+    LAYER_NORM = auto()
+    TRUE_ATTACKERS = auto()
+
+
+class Site(Protocol):
+    """Clean labelled samples, or nodes, on which the server may have models run. `models` is M x P."""
+
+    @property
+    def labels(self) -> Tensor:
+        """The n labels, as int64. A validator may have none."""
+
+    def logits(self, models: Tensor) -> Tensor:
+        """M x n x classes, without dropout."""
+
+    def activations(self, model: Tensor) -> list[Tensor]:
+        """One model's output at each layer, n x width each, ending with the logits."""
+
+    def train(self, model: Tensor, round: int) -> Tensor:
+        """The update that an honest client holding these data would send."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server knows before the first round. The last five fields are None unless `needs` asks for them.
+
+    `attacker_count` is how many attackers the threat model puts in a round. `root(size)` samples the clients' clean
+    training data, `validator(client, per_class)` is at most that many of one client's per class (None: all), and
+    `noise(count, draw)` is uniform random inputs. Only the oracle has `true_attackers`, a flag per client.
+    """
+
+    kind: Kind
+    clients: int
+    participants: int
+    rounds: int
+    layout: Layout
+    seed: int
+    device: torch.device
+    attacker_count: int | None = None
+    root: Callable[[int], Site] | None = None
+    validator: Callable[[int, int | None], Site] | None = None
+    noise: Callable[[int, int], Site] | None = None
+    true_attackers: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Local:
+    """What graph clients know after training. `ids` picks the reporting ones from `clients`, which holds everyone.
+
+    `logits` and `hidden` (with `Needs.HIDDEN_UNITS`) are their own models' outputs without dropout, for their nodes end
+    to end. `clients` stays the same object while the graphs are unchanged, so it can key a cache.
+    """
+
+    round: int
+    clients: ClientGraphs
+    ids: Tensor
+    logits: Tensor
+    hidden: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Round:
+    """What reaches the server. Row k of `updates`, `sizes` and each report comes from client `clients[k]`.
+
+    There is at least one row and all values are finite. `sizes` counts training samples, and may be 0.
+    """
+
+    number: int
+    model: Tensor
+    updates: Updates
+    clients: Tensor
+    sizes: Tensor
+    reports: Reports = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The new model, and per participant, where the defense has such a notion: its share of the aggregate (any
+    non-negative scale), whether it was accepted, and the features that it was judged by (K x few)."""
+
+    model: Tensor
+    weights: Tensor | None = None
+    accepted: Tensor | None = None
+    features: Tensor | None = None
+
+
+@dataclass
+class Defense(ABC):
+    """The fields are the `defense.*` settings. Whatever changes between rounds goes in `state`, which is checkpointed."""
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
+    needs: ClassVar[Needs] = Needs.NOTHING
+
+    setup: Setup = field(init=False, repr=False)
+    state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
+
+    def prepare(self, setup: Setup) -> None:
+        """Raises `InputError` if a precondition fails, before any training."""
+        self.setup = setup
+
+    def objective(self) -> Objective | None:
+        """What graph clients add to their local training."""
+        return None
+
+    def report(self, local: Local) -> Reports:
+        """With `Needs.REPORTS`: what clients send beside their updates, one row per client in `local.ids`."""
+        return {}
+
+    @abstractmethod
+    def aggregate(self, round: Round) -> Verdict: ...
+
+    def client_models(self) -> Tensor | None:
+        """For a method with no global model: each client's own (clients x P), to train from and be scored by."""
+        return None
+
+    def predict(self, clients: ClientGraphs, run: Callable[[ClientGraphs], tuple[Tensor, Tensor]]) -> Tensor:
+        """Class scores for every node of unlabelled graphs. `run` gives the model's logits and hidden units."""
+        return run(clients)[0]

@@ -1,0 +1,1 @@
+"""The round loop, the trainers and the scorer."""

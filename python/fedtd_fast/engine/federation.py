@@ -1,0 +1,207 @@
+"""The round loop, which graphs, images and tables share."""
+
+import contextlib
+import dataclasses
+import json
+import pkgutil
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import __version__, cache, memory, settings, threads
+from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
+from fedtd_fast.attacks.base import Attack, NoAttack
+from fedtd_fast.config import Config, Kind
+from fedtd_fast.data.federate import federate
+from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
+from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
+from fedtd_fast.engine import history, selection
+from fedtd_fast.engine.result import Result
+from fedtd_fast.engine.task import Task, Upload
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.devices import choose_device
+from fedtd_fast.registry import Registry
+
+TASKS = {
+    "graph": "fedtd_fast.engine.graphs.task:GraphTask",
+    "image": "fedtd_fast.engine.samples.task:SampleTask",
+    "table": "fedtd_fast.engine.samples.task:SampleTask",
+}
+
+
+class Federation:
+    """One run. Construction does the set-up, `step` plays a round, and `result` scores what has been played."""
+
+    def __init__(self, config: Config) -> None:
+        started = time.perf_counter()
+        self.config = config
+        self.device, self.device_reason = choose_device(config.device)
+        self._threads = config.threads or torch.get_num_threads()
+        self._budget = config.memory_budget or memory.default_budget(self.device)
+        self.history: list[history.Record] = []
+        with self._limits():
+            self._set_up()
+        self._setup_seconds = time.perf_counter() - started
+
+    def _set_up(self) -> None:
+        config = self.config
+        data = federate(config)
+        self._kind: Kind = data.kind
+        self._data_settings, self._notes, self._fingerprint = data.settings, list(data.notes), data.fingerprint
+        self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
+        self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
+        self.attack: Attack = self._build(ATTACKS, Attack, self._attack_choice, "attack")
+        self.defense: Defense = self._build(DEFENSES, Defense, self._defense_choice, "defense")
+        self.task: Task = pkgutil.resolve_name(TASKS[data.kind])(config, data, self.defense, self.device)
+
+        # The draw stands even when nobody attacks, so that a control has the same participants.
+        self._drawn = selection.draw_attackers(len(data.clients), config.malicious, config.seed).to(self.device)
+        self._attacks = self._drawn & (not isinstance(self.attack, NoAttack))
+        self._participants = selection.share_of(len(self._attacks), config.participation)
+        self.defense.prepare(self._defense_setup())
+        self.model = self.task.arm(self.attack if self._attacks.any() else None, self._attacks.nonzero().flatten())
+
+    def _build(self, registry: Registry, base: type, choice: Any, section: str) -> Any:
+        cls: Any = registry.load(choice) if isinstance(choice, str) else choice
+        if not (isinstance(cls, type) and issubclass(cls, base)):
+            raise InputError(f"{section} must be a name or a subclass of {base.__name__}, but got {choice!r}.")
+        if self._kind not in cls.kinds:  # type: ignore[attr-defined]
+            raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data.")
+        return settings.build(cls, self.config.section(section), section)
+
+    def _defense_setup(self) -> Setup:
+        clients, task = len(self._attacks), self.task
+        assumed = selection.attackers_per_round(clients, self._participants, int(self._drawn.sum()))
+        offers: dict[Needs, dict[str, Any]] = {
+            Needs.ATTACKER_COUNT: {"attacker_count": assumed},
+            Needs.ROOT_DATA: {"root": task.root},
+            Needs.VALIDATORS: {"validator": task.validator},
+            Needs.NOISE_INPUTS: {"noise": task.noise},
+            Needs.TRUE_ATTACKERS: {"true_attackers": self._attacks},
+        }
+        granted = {name: value for need in self.defense.needs for name, value in offers.get(need, {}).items()}
+        config = self.config
+        return Setup(
+            self._kind, clients, self._participants, config.rounds, task.judged, config.seed, self.device, **granted
+        )
+
+    @property
+    def finished(self) -> bool:
+        return len(self.history) >= self.config.rounds
+
+    def step(self) -> history.Record:
+        """Plays the next round and returns its record, which has scores if the round is one to evaluate."""
+        number, config = len(self.history) + 1, self.config
+        with self._limits():
+            started = time.perf_counter()
+            ids = selection.draw_participants(
+                self._drawn, self._participants, config.seed, number, stratified=self._kind != "graph"
+            )
+            verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
+            attacking = self._attacks[ids] & self.attack.is_active(number)
+            scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
+            record = {"round": number, "clients": None if len(ids) == len(self._attacks) else ids.tolist()}
+            record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored)
+            record["seconds"] = time.perf_counter() - started
+            if scored:
+                record |= history.score_record(self.task.evaluate(self.model))
+        self.history.append(record)
+        return record
+
+    def _aggregate(self, number: int, ids: Tensor, upload: Upload) -> tuple[Verdict, Tensor]:
+        """Sets the new model. Returns the verdict, and which participants it covers: those with finite uploads."""
+        updates, sizes, reports = upload.updates, upload.sizes, upload.reports
+        judged = updates.norms().isfinite()
+        for values in reports.values():
+            judged &= values.reshape(len(ids), -1).isfinite().all(1)
+        if not judged.any():
+            return Verdict(self.model), judged
+        if not judged.all():
+            kept = judged.nonzero().flatten()
+            ids, updates, sizes = ids[kept], updates.select(kept), sizes[kept]
+            reports = {name: values[kept] for name, values in reports.items()}
+        verdict = self.defense.aggregate(Round(number, self.model[: updates.shape[1]], updates, ids, sizes, reports))
+        model = self.task.adopt(verdict.model.float(), ids, verdict.weights)
+        if model.shape != self.model.shape:
+            raise InputError(f"the defense returned a model of shape {tuple(model.shape)}, not ({len(self.model)},).")
+        if not torch.stack(model.aminmax()).isfinite().all():
+            # Finite updates can still overflow in a sum. The round is then void.
+            return Verdict(self.model), torch.zeros_like(judged)
+        self.model = model
+        return verdict, judged
+
+    def validate(self) -> history.Record:
+        """The present model's scores on validation data, for choosing settings."""
+        with self._limits():
+            return history.score_record(self.task.validate(self.model))
+
+    def result(self) -> Result:
+        with self._limits():
+            last = self.history[-1] if self.history else {}
+            scores = last if "accuracy" in last else history.score_record(self.task.evaluate(self.model))
+            model = self.task.export(self.model)
+        non_finite = sum(record["non_finite"] for record in self.history)
+        return Result(
+            **{name: scores[name] for name in history.SCORES},
+            **history.mean_rates(self.history),
+            non_finite=non_finite,
+            attackers=self._attacks.nonzero().flatten().tolist(),
+            setup_seconds=self._setup_seconds,
+            seconds_per_round=sum(record["seconds"] for record in self.history) / max(1, len(self.history)),
+            engine=self.task.engine,
+            device=str(self.device),
+            notes=self._notes,
+            warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
+            history=self.history,
+            config=self.resolved_config(),
+            versions={
+                "fedtd_fast": __version__,
+                "source": cache.source_digest(),
+                "torch": str(torch.__version__),
+                "data": self._fingerprint,
+            },
+            model=model,
+        )
+
+    def resolved_config(self) -> dict[str, Any]:
+        """Every option and setting with its default filled in, as JSON values."""
+        chosen = dataclasses.replace(
+            self.config,
+            dataset=_name(self.config.dataset),
+            model=self.task.model_name,
+            attack=_name(self._attack_choice),
+            defense=_name(self._defense_choice),
+            set=self._data_settings
+            | self.task.settings
+            | settings.values_of(self.attack, "attack")
+            | settings.values_of(self.defense, "defense"),
+        )
+        return dict(json.loads(json.dumps(settings.values_of(chosen), default=str)))
+
+    def state(self) -> dict[str, Tensor]:
+        """With `history`, all that `restore` needs to go on as if the run had never stopped."""
+        owned = {f"{name}.{key}": value for name, owner in self._stateful().items() for key, value in owner.state.items()}
+        return {key: value.detach().cpu().contiguous().clone() for key, value in (owned | {"model": self.model}).items()}
+
+    def restore(self, state: Mapping[str, Tensor], records: list[history.Record]) -> None:
+        self.model, self.history = state["model"].to(self.device), list(records)
+        for name, owner in self._stateful().items():
+            own = {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
+            owner.state = {key: value.to(self.device) for key, value in own.items()}
+
+    def _stateful(self) -> dict[str, Attack | Defense | Task]:
+        return {"attack": self.attack, "defense": self.defense, "task": self.task}
+
+    @contextlib.contextmanager
+    def _limits(self) -> Iterator[None]:
+        with threads.limited_to(self._threads), memory.limited_to(self._budget):
+            yield
+
+
+def _name(choice: Any) -> str:
+    if isinstance(choice, str):
+        return choice
+    return f"{choice.__module__}:{choice.__qualname__}" if isinstance(choice, type) else f"<{type(choice).__name__}>"

@@ -1,0 +1,92 @@
+"""What the round loop asks of a kind of data. Graphs and samples (images, tables) each have one task."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fedtd_fast.attacks.base import Attack
+from fedtd_fast.defenses.base import Defense, Reports, Site
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.updates import Updates
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In percent, or None where there is nothing to measure.
+
+    `attack_success` follows the convention of the data's paper, and equals one of the two readings after it.
+    `majority_accuracy` is what always guessing the commonest test class would score.
+    """
+
+    accuracy: float | None
+    majority_accuracy: float | None
+    target_recall: float | None = None
+    attack_success: float | None = None
+    attack_success_with_target: float | None = None
+    attack_success_without_target: float | None = None
+
+
+@dataclass(frozen=True)
+class Upload:
+    """What the round's participants send. `sizes` counts their training samples."""
+
+    updates: Updates
+    sizes: Tensor
+    reports: Reports = field(default_factory=dict)
+
+
+class Task(ABC):
+    """Built as `Task(config, data, defense, device)`, which must be quick: slow work belongs in `arm`.
+
+    `settings` holds every `model.*` and `train.*` setting as resolved, and `state` whatever changes between rounds.
+    `judged` is the leading part of `layout` that defenses see. They never set running statistics: see `adopt`.
+    """
+
+    engine: str
+    model_name: str
+    layout: Layout
+    judged: Layout
+    settings: dict[str, Any]
+    state: dict[str, Tensor]
+    defense: Defense
+
+    @abstractmethod
+    def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:
+        """Prepares the attack for these client numbers, and returns the model that the first round starts from."""
+
+    @abstractmethod
+    def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
+        """Trains the clients `ids` (ascending), with whatever the attack does to their data, updates and reports.
+
+        The updates have the width of `judged`.
+        """
+
+    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
+        """The whole new model from the defense's. `ids` are the clients it judged and `weights` its verdict."""
+        return aggregate
+
+    @abstractmethod
+    def evaluate(self, model: Tensor) -> Scores: ...
+
+    @abstractmethod
+    def validate(self, model: Tensor) -> Scores:
+        """The same scores on data that `evaluate` never uses, for choosing settings."""
+
+    @abstractmethod
+    def label_counts(self) -> Tensor:
+        """Clients x classes: how many clean training samples each has."""
+
+    @abstractmethod
+    def root(self, size: int) -> Site: ...
+
+    @abstractmethod
+    def validator(self, client: int, per_class: int | None) -> Site: ...
+
+    @abstractmethod
+    def noise(self, count: int, draw: int) -> Site: ...
+
+    @abstractmethod
+    def export(self, model: Tensor) -> dict[str, Tensor]:
+        """The model as a state dict on the CPU."""

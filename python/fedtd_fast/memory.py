@@ -1,0 +1,49 @@
+"""The memory budget: how many bytes of updates, pairwise matrices and workspace a run may hold at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import psutil
+import torch
+
+from fedtd_fast.errors import InputError
+
+SHARE_OF_FREE_MEMORY = 0.5
+# Larger blocks are no faster, and a size that is usually the same keeps sums in the same order between machines.
+LARGEST_BLOCK = 64 * 2**20
+
+_budget: ContextVar[int | None] = ContextVar("memory_budget", default=None)
+
+
+def default_budget(device: torch.device) -> int:
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    return int(SHARE_OF_FREE_MEMORY * free)
+
+
+@contextmanager
+def limited_to(size: int) -> Iterator[None]:
+    token = _budget.set(size)
+    try:
+        yield
+    finally:
+        _budget.reset(token)
+
+
+def budget() -> int:
+    return _budget.get() or default_budget(torch.device("cpu"))
+
+
+def blocks(count: int, item_bytes: int) -> Iterator[slice]:
+    """Cuts `count` items into runs that take a small part of the budget, leaving room for temporaries."""
+    step = max(1, min(LARGEST_BLOCK, budget() // 8) // max(1, item_bytes))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def require(size: int, what: str) -> None:
+    """Refuses a job that must hold more than the budget."""
+    if size > budget():
+        raise InputError(
+            f"{what} needs about {size / 1e6:,.1f} MB, but memory_budget is {budget() / 1e6:,.1f} MB. "
+            "Raise memory_budget, or use fewer clients per round or a smaller model."
+        )

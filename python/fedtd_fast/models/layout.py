@@ -1,0 +1,82 @@
+"""How a module's state lies in the flat vector that the server works on."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedtd_fast.errors import InputError
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    is_statistic: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Trainable parameters in the module's order, then its running means and variances."""
+
+    entries: tuple[Entry, ...]
+    classes: int
+
+    @classmethod
+    def of(cls, module: nn.Module, classes: int) -> "Layout":
+        trainable = [(name, value, False) for name, value in module.named_parameters() if value.requires_grad]
+        running = [(name, value, True) for name, value in module.named_buffers() if _is_statistic(name)]
+        if not trainable:
+            raise InputError("the model has no trainable parameters.")
+        entries: list[Entry] = []
+        for name, value, is_statistic in trainable + running:
+            entries.append(Entry(name, tuple(value.shape), entries[-1].stop if entries else 0, is_statistic))
+        return cls(tuple(entries), classes)
+
+    @property
+    def size(self) -> int:
+        return self.entries[-1].stop
+
+    @property
+    def head(self) -> Entry:
+        """The output layer's weights, with one row per class."""
+        matrices = [entry for entry in self.entries if len(entry.shape) == 2 and entry.shape[0] == self.classes]
+        if not matrices:
+            raise InputError(f"the model has no output layer: no weight matrix has {self.classes} rows, one per class.")
+        return matrices[-1]
+
+    @property
+    def head_bias(self) -> Entry | None:
+        biases = [entry for entry in self.entries if "bias" in entry.name and entry.shape == (self.classes,)]
+        return biases[-1] if biases else None
+
+    def without_statistics(self) -> "Layout":
+        return Layout(tuple(entry for entry in self.entries if not entry.is_statistic), self.classes)
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views by name. Leading dimensions, such as one for clients, are kept."""
+        return {e.name: flat[..., e.start : e.stop].reshape(*flat.shape[:-1], *e.shape) for e in self.entries}
+
+    def flatten(self, module: nn.Module) -> Tensor:
+        state = _state(module)
+        return torch.cat([state[entry.name].detach().flatten() for entry in self.entries]).float()
+
+    @torch.no_grad()
+    def load(self, module: nn.Module, flat: Tensor) -> None:
+        state = _state(module)
+        for name, value in self.split(flat).items():
+            state[name].copy_(value)
+
+
+def _is_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var"))
+
+
+def _state(module: nn.Module) -> dict[str, Tensor]:
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}

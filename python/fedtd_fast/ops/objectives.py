@@ -1,0 +1,58 @@
+"""What a client does with the global model: its optimiser, and the losses that a defense may add."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Full-batch steps from a fresh optimiser. `adam` adds the decay to the gradient, and `adamw` decouples it.
+
+    With `upload="best"` the client returns the step with the best validation accuracy, the earliest on a tie.
+    """
+
+    steps: int = 5
+    optimizer: Literal["adamw", "adam"] = "adamw"
+    learning_rate: float = 0.01
+    weight_decay: float = 5e-4
+    upload: Literal["last", "best"] = "last"
+
+
+@dataclass(frozen=True)
+class Perturbation:
+    """`copies` disturbed copies of a client's graph.
+
+    Each loses a share `edge_drop` of its edges and `feature_drop` of its non-zero features, and gains
+    `edge_add` x max(edges, nodes) random pairs, less those that are loops or already edges.
+    """
+
+    copies: int = 1
+    edge_drop: float = 0.2
+    edge_add: float = 0.2
+    feature_drop: float = 0.2
+
+
+@dataclass(frozen=True)
+class EnergyShift:
+    """FedTD's L_ESC: the mean over nodes of Σ_j ‖∇S_j‖² + ½S_j², with S_j = (E - M_j)·E / (E² + `softening`).
+
+    `features="client"` takes the slope only along features that occur on the client, which keeps updates sparse.
+    """
+
+    perturbation: Perturbation = Perturbation()
+    weight: float = 1.0
+    softening: float = 0.01
+    features: Literal["all", "client"] = "all"
+
+
+@dataclass(frozen=True)
+class NormCalibration:
+    """FedTGE's local phase: after training, `steps` sign-like steps on the LayerNorm alone, then one ordinary step.
+
+    With p the log-sum-exp of a node's logits and q the same under shuffled feature columns and random edges, the loss
+    is L_ESC's for the score p - q/p (`code`) or (p - q)/p (`paper`), with 1/p softened to p / (p² + `softening`).
+    """
+
+    steps: int = 30
+    score: Literal["code", "paper"] = "code"
+    softening: float = 0.01
