@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(fedtd_fast LANGUAGES CXX)
 
 set(FEDTD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
-set(FEDTD_INSTRUCTION_SETS "" CACHE STRING "Some of baseline;avx2;avx512, for a quicker build. Empty: all that apply")
+set(FEDTD_INSTRUCTION_SETS "" CACHE STRING "For a quicker build: native, or some of baseline;avx2;avx512. Empty: all")
 option(FEDTD_SHIM "Also compile the CUDA sources for the CPU, against tests/shim. For tests only" OFF)
 option(FEDTD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 

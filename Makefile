@@ -1,10 +1,100 @@
-PYTHON ?= python3
-SETS ?= avx2
-SHIM ?= OFF
+# `make run` and `make test` need only Python 3.11 or later and a C++17 compiler; they keep the rest in .venv.
+#
+#   make run [ARGS=...]     one federation: fedtd run ARGS
+#   make test [ARGS=...]    the tests, on every instruction set and on the CUDA sources through the shim
+#   make sanitize           the native tests under AddressSanitizer and UBSan (Linux, GCC)
+#   make lint               ruff, mypy and clang-format
+#   make bench, bench-gpu   the benchmarks
+#   make wheel              an sdist and a repaired Linux wheel, in dist/
+#   make dev                rebuild the extension in place, for the Python that is active
 
-.PHONY: dev
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+# The CUDA kernels take a while to compile, so a checkout builds them only where they can run.
+CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
+SETS ?= native
+SHIM ?= ON
+
+BIN := $(abspath $(VENV))/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# A link to python/ with no build of its own: the rules below put the extension there.
+EDITABLE := -C wheel.cmake=false -C editable.mode=inplace --editable
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# $(call compile,python,build folder,package folder,CMake options)
+define compile
+	cmake -S . -B $(2) -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$$(command -v $(1))" \
+	    -Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)" -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/$(3)" $(4)
+	cmake --build $(2)
+endef
+
+.PHONY: run test sanitize lint bench bench-gpu wheel dev environment run-build test-build sanitize-build
+run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
+
+run: $(VENV)/.package run-build
+	$(BIN)/fedtd run $(ARGS)
+
+test: environment test-build
+	$(PYTEST) $(ARGS)
+
+# ASan must load first, and needs libstdc++ beside it to follow exceptions. Python never frees all of its memory.
+sanitize: environment sanitize-build
+	cd python && find . -name '*.py' | tar -cf - -T - | tar -xf - -C ../build/sanitize/python
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	    PYTHONPATH=$(CURDIR)/build/sanitize/python $(PYTEST) --capture=sys -m native $(ARGS)
+
+lint: environment
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
+
+bench: environment run-build
+	$(BIN)/python -m pytest bench --ignore bench/gpu $(ARGS)
+
+bench-gpu: CUDA = ON
+bench-gpu: environment run-build
+	$(BIN)/python -c "from fedtd_fast.ops.devices import choose_device; choose_device('cuda')"
+	$(INSTALL) "cupy-cuda$$($(BIN)/python -c "import torch; print(torch.version.cuda.split('.')[0])")x"
+	$(BIN)/python -m pytest bench/gpu $(ARGS)
+
+# The wheel is built from the sdist. It leaves libgomp out, to share the one that torch loads.
+wheel: $(VENV)/.tools
+	$(INSTALL) auditwheel build patchelf
+	rm -rf build/dist
+	$(BIN)/python -m build --outdir build/dist
+	auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/dist/*.whl
+	cp build/dist/*.tar.gz dist
+
 dev:
-	cmake -S . -B build/dev -G Ninja --log-level=WARNING -DPython_EXECUTABLE=$$(command -v $(PYTHON)) \
-	    -Dpybind11_DIR=$$($(PYTHON) -m pybind11 --cmakedir) -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/python/fedtd_fast \
-	    -DFEDTD_CUDA=OFF -DFEDTD_SHIM=$(SHIM) -DFEDTD_INSTRUCTION_SETS="$(SETS)"
-	cmake --build build/dev -j 2
+	$(call compile,$(PYTHON),build/dev,python/fedtd_fast,\
+	    -DFEDTD_CUDA=$(CUDA) -DFEDTD_SHIM=$(SHIM) -DFEDTD_INSTRUCTION_SETS="$(SETS)")
+
+run-build: $(VENV)/.tools
+	$(call compile,$(BIN)/python,build/venv,python/fedtd_fast,\
+	    -DFEDTD_CUDA=$(CUDA) -DFEDTD_SHIM=OFF -DFEDTD_INSTRUCTION_SETS="$(SETS)")
+
+test-build: $(VENV)/.tools
+	$(call compile,$(BIN)/python,build/venv,python/fedtd_fast,\
+	    -DFEDTD_CUDA=$(CUDA) -DFEDTD_SHIM=ON -DFEDTD_INSTRUCTION_SETS=)
+
+sanitize-build: $(VENV)/.tools
+	$(call compile,$(BIN)/python,build/sanitize,build/sanitize/python/fedtd_fast,\
+	    -DFEDTD_CUDA=OFF -DFEDTD_SHIM=ON -DFEDTD_INSTRUCTION_SETS="$(SETS)" -DFEDTD_SANITIZE=ON)
+
+environment: $(VENV)/.dev
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) cmake ninja pybind11
+	touch $@
+
+$(VENV)/.package: pyproject.toml $(VENV)/.tools
+	$(INSTALL) "$(TORCH)" $(EDITABLE) .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.tools
+	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[dev]"
+	touch $(VENV)/.package $@

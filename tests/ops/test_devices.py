@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops import _extension, devices
+
+
+@pytest.fixture
+def torch_sees_one_gpu(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+
+
+def test_without_a_gpu_auto_says_why_and_cuda_is_an_error(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices.choose_device("auto") == (torch.device("cpu"), "torch finds no CUDA GPU or driver")
+    with pytest.raises(InputError, match="no CUDA GPU"):
+        devices.choose_device("cuda")
+
+
+def test_a_build_without_cuda_is_named(torch_sees_one_gpu, monkeypatch):
+    monkeypatch.setattr(_extension, "TARGETS", _extension.INSTRUCTION_SETS)
+    device, reason = devices.choose_device("auto")
+    assert device.type == "cpu" and "built without CUDA" in reason
+
+
+def test_a_gpu_that_cannot_run_the_kernels_is_passed_over(torch_sees_one_gpu, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("no kernel image is available\nmore")
+
+    monkeypatch.setattr(_extension, "TARGETS", (*_extension.TARGETS, "cuda"))
+    monkeypatch.setattr(_extension, "call", refuse)
+    monkeypatch.setattr(devices, "_cuda_device", lambda index: torch.device("cpu"))
+    assert devices.choose_device("auto")[1] == "a trial kernel failed on the GPU (no kernel image is available)"
+
+
+def test_a_gpu_number_out_of_range(torch_sees_one_gpu):
+    with pytest.raises(InputError, match="finds 1 GPU"):
+        devices.choose_device("cuda:1")
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "", "mps"])
+def test_unknown_names(name):
+    with pytest.raises(InputError, match="unknown device"):
+        devices.choose_device(name)
