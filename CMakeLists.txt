@@ -39,4 +39,12 @@ endfunction()
 include(cmake/cuda.cmake)
 include(cmake/cpu.cmake)
 
+# Two OpenMP runtimes in one process abort it on macOS, so point the extension at torch's copy.
+if(APPLE)
+    target_link_options(_native PRIVATE LINKER:-rpath,@loader_path/../torch/lib LINKER:-headerpad_max_install_names)
+    set_target_properties(_native PROPERTIES BUILD_RPATH ${Python_SITEARCH}/torch/lib)
+    add_custom_command(TARGET _native POST_BUILD
+        COMMAND install_name_tool -change ${OpenMP_libomp_LIBRARY} @rpath/libomp.dylib $<TARGET_FILE:_native>)
+endif()
+
 install(TARGETS _native LIBRARY DESTINATION fedtd_fast)
