@@ -1,1 +1,33 @@
-"""A lab for backdoor attacks and defenses in federated learning."""
+"""A lab for backdoor attacks and defenses in federated learning.
+
+Names are imported on first use, so that importing the package does not import torch.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedtd_fast import ops
+    from fedtd_fast.engine.result import Result
+    from fedtd_fast.engine.run import run
+    from fedtd_fast.errors import InputError
+
+__all__ = ["InputError", "Result", "__version__", "ops", "run"]
+__version__ = "0.1.0"
+
+_SOURCES = {
+    "InputError": "errors:InputError",
+    "Result": "engine.result:Result",
+    "ops": "ops",
+    "run": "engine.run:run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _SOURCES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.{_SOURCES[name]}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,3 +13,5 @@ DEFENSES = Registry(
     extensible=True,
 )
 DEFAULT_DEFENSES = {"graph": "fedtd", "image": "flame", "table": "flame"}
+NO_DEFENSE = "fedavg"
+ORACLE = "oracle"

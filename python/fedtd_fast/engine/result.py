@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import tomli_w
 from torch import Tensor
 
-from fedtd_fast.errors import InputError
+from fedtd_fast.engine.files import move_aside, write_atomically
 
 FORMAT_VERSION = 1
 
@@ -39,14 +40,18 @@ class Result(Mapping[str, Any]):
     attackers: list[int]
     setup_seconds: float
     seconds_per_round: float
+    kind: str
     engine: str
+    engine_reason: str
     device: str
+    device_reason: str
     notes: list[str]
     warnings: list[str]
     history: list[dict[str, Any]] = field(repr=False)
     config: dict[str, Any] = field(repr=False)
     versions: dict[str, str] = field(repr=False)
     controls: dict[str, dict[str, Any]] | None = field(default=None, repr=False)
+    success: bool | None = None
     format_version: int = FORMAT_VERSION
     model: dict[str, Tensor] = field(default_factory=dict, repr=False)
 
@@ -64,34 +69,22 @@ class Result(Mapping[str, Any]):
     def to_json(self) -> str:
         return json.dumps(dict(self), allow_nan=False)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes `result.json`, `config.toml` and `model.safetensors`."""
-        import tomli_w
-
+    def save(self, folder: str | os.PathLike[str], *, keep_earlier: bool = True) -> None:
+        """Writes `result.json`, `config.toml` and `model.safetensors`. Files of those names move to `earlier/N`."""
         options = _without_none(self.config) | {"set": _without_none(self.config["set"])}
-        write_atomically(Path(folder, "config.toml"), tomli_w.dumps(options).encode())
-        write_atomically(Path(folder, "model.safetensors"), safetensors.torch.save(self.model))
-        write_atomically(Path(folder, "result.json"), self.to_json().encode())
+        # The result goes first: on a disk that is nearly full, it is the one to keep.
+        contents = {
+            "result.json": self.to_json().encode(),
+            "config.toml": tomli_w.dumps(options).encode(errors="replace"),
+            "model.safetensors": safetensors.torch.save(self.model),
+        }
+        if keep_earlier:
+            move_aside(Path(folder), contents)
+        for name, content in contents.items():
+            write_atomically(Path(folder, name), content)
 
 
 _SAVED = tuple(entry.name for entry in dataclasses.fields(Result) if entry.name != "model")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leaves the old file or the whole new one, whenever the process dies or the disk fills."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}.") from error
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Task(ABC):
     """
 
     engine: str
+    engine_reason: str = ""
     model_name: str
     layout: Layout
     judged: Layout
