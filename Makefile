@@ -40,10 +40,9 @@ test: environment test-build
 
 # ASan must load first, and needs libstdc++ beside it to follow exceptions. Python never frees all of its memory.
 sanitize: environment sanitize-build
-	cd python && find . -name '*.py' | tar -cf - -T - | tar -xf - -C ../build/sanitize/python
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-	    PYTHONPATH=$(CURDIR)/build/sanitize/python $(PYTEST) --capture=sys -m native $(ARGS)
+	    $(PYTEST) --extension=$(CURDIR)/build/sanitize --capture=sys -m native $(ARGS)
 
 lint: environment
 	$(BIN)/ruff check
@@ -81,7 +80,7 @@ test-build: $(VENV)/.tools
 	    -DFEDTD_CUDA=$(CUDA) -DFEDTD_SHIM=ON -DFEDTD_INSTRUCTION_SETS=)
 
 sanitize-build: $(VENV)/.tools
-	$(call compile,$(BIN)/python,build/sanitize,build/sanitize/python/fedtd_fast,\
+	$(call compile,$(BIN)/python,build/sanitize,build/sanitize,\
 	    -DFEDTD_CUDA=OFF -DFEDTD_SHIM=ON -DFEDTD_INSTRUCTION_SETS="$(SETS)" -DFEDTD_SANITIZE=ON)
 
 environment: $(VENV)/.dev

@@ -1,9 +1,27 @@
 """Fixtures for every test."""
 
+import importlib.machinery
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--extension", metavar="FOLDER", help="test the extension built there, not the installed one")
+
+
+def pytest_configure(config):
+    if folder := config.getoption("--extension"):
+        import torch  # noqa: F401  (its OpenMP runtime must load first)
+
+        spec = importlib.machinery.PathFinder.find_spec("fedtd_fast._native", [folder])
+        if spec is None or spec.name in sys.modules:
+            raise pytest.UsageError(f"cannot load the extension in {folder}")
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
 
 
 def pytest_collection_modifyitems(items):
