@@ -1,0 +1,113 @@
+"""Small statistics that have a defined value on degenerate input, and the same bits at any thread count."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds, threads
+
+# Values that differ by less than this share of their size differ by rounding alone.
+ROUNDING = 1e-12
+# Past this size, Lanczos iteration finds a few eigenvectors sooner than a full decomposition does.
+LARGEST_FULL_DECOMPOSITION = 256
+
+
+def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quotient, or 0 where the denominator is 0."""
+    return torch.where(denominator == 0, 0, numerator / denominator)
+
+
+def sorted_rows(values: Tensor) -> Tensor:
+    """Ascending along the last axis. NumPy's vectorised sort is several times faster than torch's on the CPU."""
+    return torch.from_numpy(np.sort(values.contiguous().numpy())) if values.is_cpu else values.sort().values
+
+
+def sorting_order(values: Tensor) -> Tensor:
+    """The indices that sort the last axis, with ties in no promised order."""
+    return torch.from_numpy(np.argsort(values.contiguous().numpy())) if values.is_cpu else values.argsort()
+
+
+def median(values: Tensor) -> Tensor:
+    """Over the first axis. Unlike torch's, it averages the two middle values of an even count."""
+    ordered = values.sort(0).values
+    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+
+
+def largest(values: Tensor, count: int) -> Tensor:
+    """Marks exactly `count` (at least 1) of each row's values: the largest, and of equal ones the earliest."""
+    place = values.shape[-1] - count
+    if values.is_cpu:
+        cut = torch.from_numpy(np.partition(values.numpy(), place)[..., place, None].copy())
+    else:
+        cut = values.kthvalue(place + 1, keepdim=True).values
+    above, tied = values > cut, values == cut
+    return above | tied & (tied.cumsum(-1, dtype=torch.int32) <= count - above.sum(-1, keepdim=True, dtype=torch.int32))
+
+
+@threads.limited_to(1)
+def spread(values: Tensor) -> Tensor:
+    """Each column's population standard deviation, or 0 if the column is constant but for rounding."""
+    deviation, mean = torch.std_mean(values, 0, correction=0)
+    return deviation * (deviation > ROUNDING * mean.abs())
+
+
+@threads.limited_to(1)
+def standardized(values: Tensor) -> Tensor:
+    """Columns with mean 0 and variance 1. A constant column becomes 0."""
+    deviation = spread(values)
+    return (values - values.mean(0)).mul_(ratio(torch.ones_like(deviation), deviation))
+
+
+def unit_interval(values: Tensor) -> Tensor:
+    """Scaled to run from 0 to 1. Equal values all become 1."""
+    width = values.max() - values.min()
+    return torch.where(width > ROUNDING * values.abs().max(), (values - values.min()) / width, 1)
+
+
+def logit_weights(values: Tensor, epsilon: float = 0) -> Tensor:
+    """ln(v/(1 − v) + ε) + ½ within [0, 1], which is 0 up to v ≈ 0.378 and 1 from v ≈ 0.622."""
+    return ((values / (1 - values) + epsilon).log() + 0.5).clamp(0, 1)
+
+
+@threads.limited_to(1)
+def principal_components(points: Tensor, count: int = 2) -> Tensor:
+    """The K points' coordinates on their `count` leading principal axes, and 0 on axes that they lack."""
+    centred = points - points.mean(0)
+    if len(points) <= LARGEST_FULL_DECOMPOSITION:
+        return embed_inner_products(centred @ centred.T, count)
+    return _coordinates(*_leading_eigenpairs([centred, centred.T], count), count)
+
+
+@threads.limited_to(1)
+def embed_inner_products(gram: Tensor, count: int) -> Tensor:
+    """The principal components of centred points, from their K x K inner products."""
+    if len(gram) <= LARGEST_FULL_DECOMPOSITION:
+        return _coordinates(*torch.linalg.eigh(gram), count)
+    return _coordinates(*_leading_eigenpairs([gram], count), count)
+
+
+def _leading_eigenpairs(factors: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Of the product of `factors`, which is symmetric and never formed."""
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    first, size = factors[0], len(factors[0])
+    if not first.any():
+        return first.new_zeros(count), first.new_zeros(size, count)
+
+    def multiply(vector: np.ndarray) -> np.ndarray:
+        product = first.new_tensor(vector)
+        for factor in reversed(factors):
+            product = factor @ product
+        return product.cpu().numpy()
+
+    start = seeds.numpy_rng(0, "lanczos").standard_normal(size)
+    values, vectors = eigsh(LinearOperator((size, size), multiply, dtype=np.float64), count, which="LA", v0=start)
+    return first.new_tensor(values), first.new_tensor(vectors)
+
+
+def _coordinates(ascending_values: Tensor, vectors: Tensor, count: int) -> Tensor:
+    values, vectors = ascending_values[-count:].flip(0), vectors[:, -count:].flip(1)
+    lengths = (values * (values > ROUNDING * values[0].abs())).sqrt()
+    # An axis has no sign of its own. Pointing it at the skew keeps plots alike from round to round.
+    signs = torch.where(vectors.pow(3).sum(0) < 0, -1, 1)
+    return torch.nn.functional.pad(vectors * lengths * signs, (0, count - len(values)))
