@@ -64,7 +64,8 @@ class GraphNet(nn.Module):
         return self.classify(hidden, edge_index, edge_weight)
 
     def drop_inputs(self, x: Tensor) -> Tensor:
-        return self._drop(x) if self.network.kind == "gat" else x
+        """As in the fused kernels, a slope along the features is taken at the first layer's input, after dropout."""
+        return x + (self._drop(x) - x).detach() if self.network.kind == "gat" else x
 
     def embed(self, projected: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """The hidden units, before dropout, from X·W₁."""

@@ -129,4 +129,6 @@ def _within(indices: Tensor, limit: int) -> bool:
 
 
 def _finite(values: Tensor) -> bool:
-    return values.dtype == torch.float32 and (values.numel() == 0 or bool(torch.stack(values.aminmax()).isfinite().all()))
+    return values.dtype == torch.float32 and (
+        values.numel() == 0 or bool(torch.stack(values.aminmax()).isfinite().all())
+    )

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -56,3 +61,20 @@ class NormCalibration:
     steps: int = 30
     score: Literal["code", "paper"] = "code"
     softening: float = 0.01
+
+    def shuffles(self, seed: int, round: int, features: int) -> Tensor:
+        """For each step, where each feature column goes (int32). All clients use the same."""
+        columns = torch.arange(features, dtype=torch.int32).expand(self.steps, -1).numpy()
+        return torch.from_numpy(
+            seeds.numpy_rng(seed, "shuffled features", round).permuted(columns, axis=1)
+        ).contiguous()
+
+
+def round_key(seed: int, round: int) -> int:
+    """The key from which each client derives its dropout and perturbations in this round."""
+    return seeds.key(seed, "local training", round)
+
+
+def run_key(seed: int) -> int:
+    """The key from which each client derives what it draws only once."""
+    return seeds.key(seed, "local training")

@@ -25,3 +25,34 @@ def gather(ptr: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
 def count(flags: Tensor, ptr: Tensor) -> Tensor:
     """How many of each run's flags are set."""
     return ptr_of(flags)[ptr.long()].diff()
+
+
+def quantiles(values: Tensor, ptr: Tensor, levels: int) -> Tensor:
+    """Runs x `levels`: evenly spaced quantiles of float32 values, from least to greatest, interpolated linearly.
+
+    An empty run gives zeros.
+    """
+    if not len(values):
+        return values.new_zeros(len(ptr) - 1, levels)
+    # One sort of integers: the run in the high half, and the value's bits, made monotonic, in the low half.
+    bits = values.contiguous().view(torch.int32).long()
+    keys = sort_keys((owners(ptr) << 32) + _monotonic(bits) + 2**31)
+    last = (ptr.diff()[:, None] - 1).clamp(min=0)
+    position = last * torch.arange(levels, dtype=torch.float64, device=ptr.device) / (levels - 1)
+    ranks = torch.stack([position.floor(), position.ceil()]).long()
+    picked = keys[(ptr[:-1, None] + ranks).clamp(max=len(keys) - 1)]
+    low, high = _monotonic((picked & 0xFFFFFFFF) - 2**31).int().view(torch.float32)
+    return (low + (high - low) * position.frac().float()).masked_fill(ptr.diff()[:, None] == 0, 0)
+
+
+def sort_keys(keys: Tensor) -> Tensor:
+    """May overwrite `keys`. NumPy's vectorised sort, with no indices to carry, is many times faster than torch's."""
+    if keys.device.type != "cpu":
+        return keys.sort().values
+    keys.numpy().sort()
+    return keys
+
+
+def _monotonic(bits: Tensor) -> Tensor:
+    """Orders the bits of floats as the floats are ordered. It is its own inverse."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -1,0 +1,108 @@
+"""FedTD: clients train with L_ESC and report a summary of their energies and topology; the server favours the clients
+whose summaries resemble many others'.
+
+From "Topology- and Distribution-Aware Backdoor Defense Against Federated Graph Learning". docs/fedtd.md lists what the
+paper leaves open; each of those choices is a setting here.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedtd_fast import ops, seeds, threads
+from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
+from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.energy_reference import energy
+from fedtd_fast.ops.objectives import EnergyShift, Perturbation
+from fedtd_fast.settings import Finite, NonNegative, Positive, Share
+
+# Reports must be finite, so an unknown homophily travels as this.
+UNKNOWN = -1.0
+
+
+@dataclass
+class FedTD(Defense):
+    """`topology`, `energies`, `esc` and `homophily` switch off one part each: the paper's four ablations."""
+
+    kinds = ("graph",)
+    needs = Needs.REPORTS
+
+    tau: Finite = 0.5
+    gamma: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    topology: bool = True
+    energies: bool = True
+    esc: bool = True
+    homophily: bool = True
+    perturbations: Annotated[int, Field(ge=1, le=1024)] = 1
+    edge_drop: Share = 0.2
+    edge_add: Annotated[float, Field(ge=0, le=10)] = 0.2
+    feature_drop: Share = 0.2
+    softening: Positive = 0.01
+    esc_weight: NonNegative = 1.0
+    esc_features: Literal["all", "client"] = "all"
+    quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
+    estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
+    self_links: bool = False
+
+    _described: tuple[ClientGraphs, Tensor, Tensor] | None = field(init=False, repr=False, default=None)
+
+    def prepare(self, setup: Setup) -> None:
+        if not (self.topology or self.energies):
+            raise InputError("fedtd needs defense.topology or defense.energies: without both there is no estimate.")
+        super().prepare(setup)
+
+    def objective(self) -> Objective | None:
+        perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
+        return EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features) if self.esc else None
+
+    def node_features(self, clients: ClientGraphs) -> Tensor:
+        """One row of topology features per node. Override this to add your own."""
+        return torch.as_tensor(ops.node_features(clients.graph))
+
+    def report(self, local: Local) -> Reports:
+        # One thread, because torch's vector and scalar code round differently and threads move the seam between them.
+        with threads.limited_to(1):
+            topology, homophily = self._describe(local.clients)
+            ptr = ragged.ptr_of(local.clients.ptr.diff()[local.ids])
+            energies = _normalised(ragged.quantiles(energy(local.logits), ptr, self.quantiles))
+            summary = torch.cat([energies * self.energies, topology[local.ids] * self.topology], 1)
+            return {"estimate": summary @ self._projection(summary), "homophily": homophily[local.ids]}
+
+    def aggregate(self, round: Round) -> Verdict:
+        estimates, homophily = round.reports["estimate"], round.reports["homophily"]
+        known = homophily.masked_fill((homophily < 0) | (not self.homophily), math.nan)
+        degrees = ops.virtual_degrees(estimates, known, self.tau) + self.self_links
+        weights = (self.gamma * degrees.double() / degrees.max().clamp(min=1)).softmax(0)
+        features = torch.cat([estimates, homophily[:, None]], 1)
+        return Verdict(round.model + round.updates.weighted_sum(weights), weights, features=features)
+
+    def _describe(self, clients: ClientGraphs) -> tuple[Tensor, Tensor]:
+        """Every client's topology summary and homophily, which change only when the graphs do."""
+        if self._described is None or self._described[0] is not clients:
+            columns = self.node_features(clients).float().unbind(1)
+            summary = torch.cat([ragged.quantiles(column, clients.ptr, self.quantiles) for column in columns], 1)
+            self._described = clients, _normalised(summary), label_homophily(clients)
+        return self._described[1:]
+
+    def _projection(self, summary: Tensor) -> Tensor:
+        """The paper gives its one-layer MLP no loss, so it stays a random linear map, the same for all clients."""
+        shape = (summary.shape[1], self.estimate_size)
+        return torch.randn(shape, generator=seeds.torch_rng(self.setup.seed, "estimate")).to(summary) / shape[0] ** 0.5
+
+
+def label_homophily(clients: ClientGraphs) -> Tensor:
+    """Per client, the share of edges with one label at both ends, among those whose labels it knows."""
+    source, target = clients.labels[clients.graph.edge_index()]
+    known, edge_ptr = (source != UNLABELLED) & (target != UNLABELLED), clients.graph.offsets[clients.ptr]
+    alike, counted = ragged.count(known & (source == target), edge_ptr), ragged.count(known, edge_ptr)
+    return torch.where(counted > 0, alike / counted, UNKNOWN)
+
+
+def _normalised(rows: Tensor) -> Tensor:
+    return torch.nn.functional.layer_norm(rows, rows.shape[1:])

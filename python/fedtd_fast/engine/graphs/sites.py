@@ -1,0 +1,67 @@
+"""Clean graphs on which a defense may have models run: the server's root data, validators and random inputs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.graphs import Graphs
+
+
+@dataclass(frozen=True, eq=False)
+class GraphSite:
+    """One graph, of which `nodes` are scored."""
+
+    graph: ClientGraphs
+    nodes: Tensor
+    trainer: Trainer
+    lesson: Lesson
+
+    @property
+    def labels(self) -> Tensor:
+        return self.graph.labels[self.nodes].long()
+
+    def logits(self, models: Tensor) -> Tensor:
+        logits = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), models).logits
+        return logits.unflatten(0, (len(models), self.graph.graph.num_nodes))[:, self.nodes]
+
+    def activations(self, model: Tensor) -> list[Tensor]:
+        outputs = self.trainer.run(self.graph, self.nodes.new_zeros(1), model[None], hidden=True)
+        return [layer[self.nodes] for layer in (outputs.hidden, outputs.logits) if layer is not None]
+
+    def train(self, model: Tensor, round: int) -> Tensor:
+        only = self.nodes.new_zeros(1)
+        return self.trainer.train(self.graph, only, model[None], replace(self.lesson, round=round))[0].rows(only)[0]
+
+
+def root_graph(clients: ClientGraphs, size: int, seed: int) -> tuple[ClientGraphs, Tensor]:
+    """A copy of at most `size` training nodes with the edges among them. Clients keep theirs."""
+    train = clients.has_role(Role.TRAIN).nonzero().flatten()
+    if not len(train):
+        raise InputError("the defense needs root data, but no client has a training node.")
+    chosen = torch.randperm(len(train), generator=seeds.torch_rng(seed, "root data"))[:size].to(train.device)
+    return clients.subgraph(train[chosen].sort().values), torch.arange(len(chosen), device=train.device)
+
+
+def validator_graph(clients: ClientGraphs, client: int, per_class: int | None) -> tuple[ClientGraphs, Tensor]:
+    graph = clients.select(torch.tensor([client], device=clients.device))
+    nodes = graph.has_role(Role.TRAIN | Role.VALIDATION).nonzero().flatten()
+    if per_class is None:
+        return graph, nodes
+    labels, order = graph.labels[nodes].sort(stable=True)
+    rank_in_class = torch.arange(len(nodes), device=nodes.device) - torch.searchsorted(labels, labels)
+    return graph, nodes[order[rank_in_class < per_class]].sort().values
+
+
+def noise_graph(like: ClientGraphs, count: int, seed: int, draw: int) -> tuple[ClientGraphs, Tensor]:
+    """Isolated nodes with features uniform on 0 to 1."""
+    features = torch.rand(count, like.features.width, generator=seeds.torch_rng(seed, "noise inputs", draw))
+    graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), count)
+    zeros = torch.zeros(count, dtype=torch.int32)
+    noise = ClientGraphs(graph, Features.from_dense(features), zeros, zeros.byte())
+    return noise.to(like.device), torch.arange(count, device=like.device)

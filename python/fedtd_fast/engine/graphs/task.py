@@ -1,0 +1,143 @@
+"""A round of node classification."""
+
+import copy
+import functools
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
+from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
+from fedtd_fast.engine.graphs import choices, sites
+from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
+from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
+from fedtd_fast.engine.task import Scores, Task, Upload
+from fedtd_fast.errors import InputError
+from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops import ragged
+from fedtd_fast.updates import Updates, collect
+
+
+class GraphTask(Task):
+    def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
+        schedule, train_settings = choices.choose_schedule(config)
+        module, self.model_name, model_settings = choices.choose_module(config, data, defense)
+        self._module = module.to(device)
+        self.layout = self.judged = Layout.of(module, data.classes)
+        self.trainer = choices.choose_trainer(config, self._module, self.layout, defense)
+        self.engine = self.trainer.name
+        self.settings, self.state, self.defense = model_settings | train_settings, {}, defense
+        self._plain_lesson = Lesson(config.seed, 0, schedule)
+        self._by_client = data.average_over_clients
+        self._with_test = data.clients.to(device)
+        self._clean = self._with_test.without_test()
+
+    def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:
+        if not isinstance(attack, GraphAttack | None):
+            raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
+        self._attack, self._attackers = attack, attackers
+        model = self.layout.flatten(self._module)
+        if attack:
+            module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
+            attack.prepare(AttackSetup(self._clean, attackers, self.layout.classes, module, self.layout, seed))
+        self._scorer = GraphScorer(self._with_test, attack, attackers, self._by_client)
+        return model
+
+    def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
+        attack = self._attack if self._attack and self._attack.is_active(round) else None
+        clients = attack.poison(round, model) if attack else self._clean
+        models = self._models(model, ids)
+        updates, outputs = self._train(clients, ids, models, round)
+        reports = self._report(round, clients, ids, outputs)
+        if attack and (mine := torch.isin(ids, self._attackers)).any():
+
+            def on_clean_data() -> Reports:
+                liars = mine.nonzero().flatten()
+                trained = models.expand(len(ids), -1)[liars] + updates.rows(liars)
+                outputs = self.trainer.run(self._clean, ids[liars], trained, hidden=self._wants_hidden)
+                return self._report(round, self._clean, ids[liars], outputs)
+
+            reports = attack.forge(round, reports, mine, on_clean_data)
+            updates = attack.tamper(round, model, updates, mine)
+        # The clean counts: an attacker would not give itself away by counting its victims.
+        return Upload(updates, self._sizes[ids], reports)
+
+    def _train(self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int) -> tuple[Updates, Outputs | None]:
+        lesson = replace(
+            self._plain_lesson,
+            round=round,
+            objective=self.defense.objective(),
+            outputs=Needs.REPORTS in self.defense.needs,
+            hidden=self._wants_hidden,
+        )
+        parts: list[Outputs] = []
+
+        def train_some(some: slice) -> Updates:
+            updates, outputs = self.trainer.train(
+                clients, ids[some], models[some] if len(models) > 1 else models, lesson
+            )
+            parts.extend([outputs] if outputs else [])
+            return updates
+
+        updates = collect(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
+        return updates, Outputs.joined(parts) if parts else None
+
+    def _report(self, round: int, clients: ClientGraphs, ids: Tensor, outputs: Outputs | None) -> Reports:
+        return self.defense.report(Local(round, clients, ids, outputs.logits, outputs.hidden)) if outputs else {}
+
+    def _models(self, model: Tensor, ids: Tensor) -> Tensor:
+        own = self.defense.client_models()
+        return model[None] if own is None else own[ids]
+
+    @property
+    def _wants_hidden(self) -> bool:
+        return Needs.HIDDEN_UNITS in self.defense.needs
+
+    @functools.cached_property
+    def _sizes(self) -> Tensor:
+        return ragged.count(self._clean.has_role(Role.TRAIN), self._clean.ptr)
+
+    def evaluate(self, model: Tensor) -> Scores:
+        return self._scorer.score(model, functools.partial(self._predict, model))
+
+    def validate(self, model: Tensor) -> Scores:
+        scorer = GraphScorer(validation_as_test(self._clean), self._attack, self._attackers, self._by_client)
+        return scorer.score(model, functools.partial(self._predict, model))
+
+    def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor) -> Tensor:
+        def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
+            ids = torch.arange(len(graphs), device=graphs.device)
+            outputs = self.trainer.run(graphs, ids, self._models(model, owners), hidden=self._wants_hidden)
+            return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
+
+        return self.defense.predict(clients, run).argmax(1)
+
+    def label_counts(self) -> Tensor:
+        train, classes = self._clean.has_role(Role.TRAIN), self.layout.classes
+        cells = self._clean.graph.graph_of_node()[train] * classes + self._clean.labels[train]
+        return cells.bincount(minlength=len(self._clean) * classes).view(-1, classes)
+
+    def root(self, size: int) -> Site:
+        return self._site(*sites.root_graph(self._clean, size, self._plain_lesson.seed))
+
+    def validator(self, client: int, per_class: int | None) -> Site:
+        return self._site(*sites.validator_graph(self._clean, client, per_class))
+
+    def noise(self, count: int, draw: int) -> Site:
+        return self._site(*sites.noise_graph(self._clean, count, self._plain_lesson.seed, draw))
+
+    def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
+        lesson = replace(self._plain_lesson, seed=seeds.key(self._plain_lesson.seed, "server"))
+        return sites.GraphSite(graph, nodes, self.trainer, lesson)
+
+    def export(self, model: Tensor) -> dict[str, Tensor]:
+        module = copy.deepcopy(self._module).cpu()
+        self.layout.load(module, model)
+        if isinstance(module, GraphNet):
+            return module.pyg_state()
+        return {name: value.clone(memory_format=torch.contiguous_format) for name, value in module.state_dict().items()}

@@ -1,0 +1,36 @@
+"""The kernels' random numbers (csrc/common/random.h) in NumPy, so that references draw exactly what kernels draw."""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+_MASK = 2**64 - 1
+
+
+def derive(key: int, *path: int) -> int:
+    """The key of a sub-stream: one SplitMix64 step for each number in `path`."""
+    for number in path:
+        key = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
+        key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+        key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _MASK
+        key ^= key >> 31
+    return key
+
+
+def bits(key: int, counters: ArrayLike) -> NDArray[np.uint32]:
+    low, high = np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32)
+    return _scramble(_scramble(np.asarray(counters).astype(np.uint32) ^ low) + high)
+
+
+def survives(key: int, counters: ArrayLike, rate: float) -> NDArray[np.bool_]:
+    """False with probability `rate`."""
+    return (bits(key, counters) >> 8).astype(np.float32) * np.float32(2**-24) >= np.float32(rate)
+
+
+def below(key: int, counters: ArrayLike, limit: int) -> NDArray[np.int64]:
+    return (bits(key, counters).astype(np.int64) * limit) >> 32
+
+
+def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+    return x ^ x >> 16
