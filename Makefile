@@ -4,7 +4,8 @@
 #   make test [ARGS=...]    the tests, on every instruction set and on the CUDA sources through the shim
 #   make sanitize           the native tests under AddressSanitizer and UBSan (Linux, GCC)
 #   make lint               ruff, mypy and clang-format
-#   make bench, bench-gpu   the benchmarks
+#   make bench, bench-gpu   the benchmarks; `bench` saves its run in .benchmarks/
+#   make bench-check        fail if a speed ratio has fallen since the saved runs
 #   make wheel              an sdist and a repaired Linux wheel, in dist/
 #   make dev                rebuild the extension in place, for the Python that is active
 
@@ -29,7 +30,7 @@ define compile
 	cmake --build $(2)
 endef
 
-.PHONY: run test sanitize lint bench bench-gpu wheel dev environment run-build test-build sanitize-build
+.PHONY: run test sanitize lint bench bench-check bench-gpu wheel dev environment run-build test-build sanitize-build
 run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
 
 run: $(VENV)/.package run-build
@@ -51,7 +52,10 @@ lint: environment
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
 
 bench: environment run-build
-	$(BIN)/python -m pytest bench --ignore bench/gpu $(ARGS)
+	$(BIN)/python -m pytest bench --ignore bench/gpu --benchmark-autosave $(ARGS)
+
+bench-check: environment run-build
+	$(BIN)/python -m pytest bench --ignore bench/gpu --check-ratios .benchmarks $(ARGS)
 
 bench-gpu: CUDA = ON
 bench-gpu: environment run-build

@@ -1,0 +1,121 @@
+"""A FedAvg round of GCN for all clients at once, in plain torch with sparse matrices.
+
+It uses the native trainer's main idea too: a client holds only the rows of W₁ whose features it has. Clients are
+padded to one size so that their second layers form one batched product, and the optimiser is torch's fused one.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.objectives import Schedule
+
+SCHEDULE = Schedule()
+# Past this share of non-zero features, a batched dense product beats the sparse one.
+DENSE_FROM = 0.15
+
+
+class Sparse:
+    """A CSR matrix beside its transpose, which torch would otherwise rebuild in every backward pass."""
+
+    def __init__(self, rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> None:
+        entries = torch.sparse_coo_tensor(torch.stack([rows, columns]), values, shape, check_invariants=False)
+        self.matrix, self.transpose = _csr(entries), _csr(entries.t())
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return _Product.apply(self, dense.flatten(0, -2))
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, sparse, dense):
+        context.sparse = sparse
+        return sparse.matrix @ dense
+
+    @staticmethod
+    def backward(context, gradient):
+        return None, context.sparse.transpose @ gradient.contiguous()
+
+
+def _csr(entries: Tensor) -> Tensor:
+    csr = entries.coalesce().to_sparse_csr()
+    indices = csr.crow_indices().int(), csr.col_indices().int()
+    return torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
+
+
+class BatchedTorch:
+    """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device."""
+
+    def __init__(self, clients: ClientGraphs, state: dict[str, Tensor], dropout: float) -> None:
+        self._start = {name: value.to(clients.device) for name, value in state.items()}
+        self._dropout, self._count, self._size = dropout, len(clients), int(clients.ptr.diff().max())
+        owner = clients.graph.graph_of_node().long()
+        nodes = torch.arange(len(owner), device=clients.device)
+        place, places = owner * self._size + nodes - clients.ptr[owner], self._count * self._size
+
+        source, target = torch.cat([clients.graph.edge_index(), nodes.expand(2, -1)], 1)
+        scale = (clients.graph.degrees() + 1).rsqrt()
+        self._adjacency = Sparse(place[target], place[source], scale[source] * scale[target], (places, places))
+
+        train = clients.has_role(Role.TRAIN)
+        self._train, self._labels = place[train], clients.labels[train].long()
+        self._shares = 1 / owner[train].bincount()[owner[train]]
+
+        node, column, value = _entries(clients)
+        width = clients.features.width
+        if len(value) > DENSE_FROM * len(owner) * width:
+            self._rows = None
+            self._x = value.new_zeros(places, width).index_put((place[node], column), value)
+        else:
+            held, slot = (owner[node] * width + column).unique(return_inverse=True)
+            self._rows, self._x = held % width, Sparse(place[node], slot, value, (places, len(held)))
+            self._idle = self._count - self._rows.bincount(minlength=width)
+
+    def __call__(self) -> dict[str, Tensor]:
+        start, count = self._start, self._count
+        first = start["conv1.lin.weight"].T.contiguous()
+        shared = (start["conv1.bias"][None], start["conv2.lin.weight"].T, start["conv2.bias"][None])
+        own_rows = first.repeat(count, 1, 1) if self._rows is None else first.index_select(0, self._rows)
+        parameters = [value.requires_grad_() for value in (own_rows, *(part.repeat(count, 1, 1) for part in shared))]
+        rate, decay = SCHEDULE.learning_rate, SCHEDULE.weight_decay
+        optimiser = torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        for _ in range(SCHEDULE.steps):
+            optimiser.zero_grad()
+            logits = self._logits(*parameters).index_select(0, self._train)
+            (functional.cross_entropy(logits, self._labels, reduction="none") @ self._shares).backward()
+            optimiser.step()
+
+        weight1, bias1, weight2, bias2 = (value.detach() for value in parameters)
+        if self._rows is None:
+            total = weight1.sum(0)
+        else:
+            total = (first * self._idle[:, None] * (1 - rate * decay) ** SCHEDULE.steps).index_add_(
+                0, self._rows, weight1
+            )
+        return {
+            "conv1.lin.weight": total.T / count,
+            "conv1.bias": bias1.mean(0)[0],
+            "conv2.lin.weight": weight2.mean(0).T,
+            "conv2.bias": bias2.mean(0)[0],
+        }
+
+    def _logits(self, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
+        by_client = (self._count, self._size)
+        projected = (self._x.unflatten(0, by_client) if self._rows is None else self._x) @ weight1
+        hidden = ((self._adjacency @ projected).unflatten(0, by_client) + bias1).relu_()
+        # Quicker on the CPU than `dropout`, which draws its mask one value at a time.
+        mask = torch.rand_like(hidden).ge_(self._dropout).div_(1 - self._dropout)
+        return ((self._adjacency @ ((hidden * mask) @ weight2)).unflatten(0, by_client) + bias2).flatten(0, 1)
+
+
+def _entries(clients: ClientGraphs) -> tuple[Tensor, Tensor, Tensor]:
+    """The node, the column and the value of each non-zero feature."""
+    features = clients.features
+    row, column = features.dense.nonzero().T
+    return (
+        torch.cat([ragged.owners(features.offsets), features.dense_nodes[row]]).long(),
+        torch.cat([features.columns, column]),
+        torch.cat([features.values, features.dense[row, column]]),
+    )
