@@ -1,1 +1,35 @@
 """Readers, partitions, and the batches of clients."""
+
+from fedtd_fast.registry import Registry
+
+DATASETS = Registry(
+    "dataset",
+    __name__,
+    {
+        "synthetic": "synthetic:Synthetic",
+        "cora": "readers.planetoid:Cora",
+        "citeseer": "readers.planetoid:CiteSeer",
+        "pubmed": "readers.planetoid:PubMed",
+        "cs": "readers.gnn_benchmark:CS",
+        "physics": "readers.gnn_benchmark:Physics",
+        "photo": "readers.gnn_benchmark:Photo",
+        "actor": "readers.actor:Actor",
+    },
+)
+
+# The reader of a dataset that is given as a path, by the path's suffix.
+FORMATS = Registry("file format", __name__, {".npz": "readers.gnn_benchmark:GraphFile"})
+
+PARTITIONS = Registry(
+    "partition",
+    __name__,
+    {
+        "iid": "partitions.even:Iid",
+        "louvain": "partitions.louvain:Louvain",
+        "dirichlet": "partitions.skewed:Dirichlet",
+        "classes": "partitions.skewed:Classes",
+        "quantity": "partitions.skewed:Quantity",
+        "noise": "partitions.even:Noise",
+        "natural": "partitions.even:Natural",
+    },
+)

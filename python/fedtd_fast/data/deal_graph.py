@@ -1,0 +1,75 @@
+"""From a whole graph to its clients' induced subgraphs."""
+
+from dataclasses import replace
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation
+from fedtd_fast.data.partitions.base import EVERYBODY, Deal, Partition
+from fedtd_fast.data.roles import draw_roles
+from fedtd_fast.data.sources import Graph, GraphSource
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES, Graphs
+
+
+def deal_graph(source: GraphSource, partition: Partition, config: Config) -> GraphFederation:
+    graph = source.read(config)
+    fingerprint = graph.fingerprint()
+    if source.largest_component:
+        graph = largest_component(graph)
+    if source.row_normalize:
+        graph = row_normalized(graph)
+    node_bytes = 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
+    deal = partition.deal(graph.labels, config.clients, config.seed, item_bytes=node_bytes, adjacency=graph.adjacency)
+
+    notes = [*graph.notes, *deal.notes]
+    rounding_was_given = source.rounding is not None
+    roles = draw_roles(deal, graph.labels, source, config.seed)
+    if source.rounding == "random" and not rounding_was_given:
+        notes.append("The clients are too small to round their splits down, so they round at random (data.rounding).")
+    if partition.overlap and source.shared_roles == "independent":
+        notes.append(
+            "Clients split the shared nodes independently, so one's test nodes are another's training nodes and "
+            "accuracy is inflated (data.shared_roles)."
+        )
+    clients = ClientGraphs(
+        induced_subgraphs(graph.adjacency, deal),
+        Features.from_matrix(graph.features[deal.items]),
+        torch.from_numpy(graph.labels[deal.items]),
+        torch.from_numpy(roles),
+    )
+    return GraphFederation(clients, graph.classes, source.test_split == "halves", fingerprint, notes=tuple(notes))
+
+
+def largest_component(graph: Graph) -> Graph:
+    from scipy.sparse.csgraph import connected_components
+
+    component = connected_components(graph.adjacency, directed=False)[1]
+    kept = np.flatnonzero(component == np.bincount(component).argmax())
+    adjacency = graph.adjacency[kept][:, kept].sorted_indices()
+    return replace(graph, adjacency=adjacency, features=graph.features[kept], labels=graph.labels[kept])
+
+
+def row_normalized(graph: Graph) -> Graph:
+    """The absolute values of each row then sum to 1. Rows of zeros stay."""
+    features = graph.features.copy()
+    features.eliminate_zeros()
+    features.data /= np.repeat(abs(features).sum(axis=1), np.diff(features.indptr))
+    return replace(graph, features=features)
+
+
+def induced_subgraphs(adjacency: scipy.sparse.csr_array, deal: Deal) -> Graphs:
+    holders, rows = deal.holders(), adjacency[deal.items]
+    client, owner = np.repeat(holders, np.diff(rows.indptr)), deal.owner[rows.indices]
+    kept = np.flatnonzero((owner == client) | (owner == EVERYBODY))
+    if len(holders) > MAX_NODES or len(kept) > 2 * MAX_EDGES:
+        raise InputError(f"the clients together would pass the limit of {MAX_NODES:,} nodes or {MAX_EDGES:,} edges.")
+    # A client's nodes keep their order, so each row stays sorted.
+    total = len(deal.owner)
+    neighbors = np.searchsorted(holders * total + deal.items, client[kept] * total + rows.indices[kept])
+    offsets = np.searchsorted(kept, rows.indptr)
+    return Graphs.unchecked(*(torch.from_numpy(part).int() for part in (offsets, neighbors, deal.ptr)))

@@ -1,0 +1,67 @@
+"""From a whole set of images or rows to its clients' normalised tensors."""
+
+import functools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_samples import ClientSamples, SampleFederation, no_edge_cases
+from fedtd_fast.data.partitions.base import Partition
+from fedtd_fast.data.sources import SampleSource
+
+
+def deal_samples(source: SampleSource, partition: Partition, config: Config) -> SampleFederation:
+    samples = source.read(config)
+    notes = list(samples.notes)
+    rows = _subset(len(samples.train.labels), source.train_size, "training", notes)
+    test = samples.test.take(_subset(len(samples.test.labels), source.test_size, "test", notes))
+    train = samples.train
+    groups = None if train.groups is None else train.groups[rows]
+    sample_bytes = 32 + 5 * train.inputs[0].size
+    deal = partition.deal(train.labels[rows], config.clients, config.seed, item_bytes=sample_bytes, groups=groups)
+    index = rows[deal.items]
+
+    shape = (-1, 1, 1) if source.kind == "image" else (-1,)
+    mean, std = (torch.tensor(part, dtype=torch.float32).view(shape) for part in (samples.mean, samples.std))
+
+    def normalized(stored: np.ndarray) -> Tensor:
+        raw = torch.from_numpy(stored.astype(np.float32, order="C"))
+        return (raw.div_(255) if source.kind == "image" else raw).sub_(mean).div_(std)
+
+    @functools.cache
+    def edge_cases() -> tuple[Tensor, Tensor]:
+        return no_edge_cases() if read_edge_cases is None else tuple(map(normalized, read_edge_cases()))  # type: ignore[return-value]
+
+    read_edge_cases = samples.edge_cases
+    clients = ClientSamples(
+        inputs=normalized(train.inputs[index]),
+        labels=torch.from_numpy(train.labels[index].astype(np.int64)),
+        ptr=torch.from_numpy(deal.ptr),
+        index=torch.from_numpy(index),
+        noise=torch.from_numpy(partition.noise_levels(config.clients)).float(),
+        mean=mean,
+        std=std,
+        columns=samples.columns,
+    )
+    return SampleFederation(
+        source.kind,
+        clients,
+        normalized(test.inputs),
+        torch.from_numpy(test.labels.astype(np.int64)),
+        samples.classes,
+        augment=getattr(source, "augment", False),
+        edge_cases=edge_cases,
+        fingerprint=samples.fingerprint(),
+        notes=(*notes, *deal.notes),
+    )
+
+
+def _subset(total: int, limit: int | None, name: str, notes: list[str]) -> np.ndarray:
+    """The same rows whatever the run's seed, and a smaller subset lies within a larger one."""
+    if limit is None or limit >= total:
+        return np.arange(total)
+    notes.append(f"A subset was used: {limit:,} of {total:,} {name} samples, drawn at random.")
+    return np.sort(seeds.numpy_rng(0, f"{name} subset").permutation(total)[:limit])

@@ -1,0 +1,44 @@
+"""From a config to a federation: find the reader, check the settings, read, and deal."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from fedtd_fast import settings
+from fedtd_fast.config import Config
+from fedtd_fast.data import DATASETS, FORMATS, PARTITIONS
+from fedtd_fast.data.client_graphs import GraphFederation
+from fedtd_fast.data.client_samples import SampleFederation
+from fedtd_fast.data.deal_graph import deal_graph
+from fedtd_fast.data.deal_samples import deal_samples
+from fedtd_fast.data.sources import GraphSource, SampleSource
+from fedtd_fast.errors import InputError
+
+
+def federate(config: Config) -> GraphFederation | SampleFederation:
+    """The dataset dealt to the clients, on the CPU."""
+    reader = reader_of(config.dataset)
+    defaults = reader.paper if config.protocol == "paper" else {}
+    source: Any = settings.build(reader, defaults | config.section("data"), "data")
+    partition = settings.build(PARTITIONS.load(config.partition), config.section("partition"), "partition")
+    if source.kind not in partition.kinds:
+        fitting = ", ".join(name for name in PARTITIONS.names() if source.kind in PARTITIONS.load(name).kinds)
+        raise InputError(
+            f"the partition {config.partition!r} does not work on {source.kind} data. These do: {fitting}."
+        )
+    federation = (deal_graph if source.kind == "graph" else deal_samples)(source, partition, config)
+    return replace(federation, settings=settings.values_of(source, "data") | settings.values_of(partition, "partition"))
+
+
+def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
+    """The reader for a name or a path. Its `kind` says what the data are, and its fields are the `data.*` settings."""
+    if not isinstance(dataset, str | os.PathLike):
+        raise InputError(f"dataset must be a name or a path, but got a {type(dataset).__name__}.")
+    text = os.fspath(dataset)
+    suffix = os.path.splitext(text)[1].lower()
+    if suffix in FORMATS:
+        return FORMATS.load(suffix)
+    if suffix or os.path.dirname(text):
+        raise InputError(f"cannot read {text}: a dataset given as a path must end in {', '.join(FORMATS.names())}.")
+    spelled = {name.replace("-", ""): name for name in DATASETS.names()}
+    return DATASETS.load(spelled.get(text.strip().lower().replace("-", "").replace("_", ""), text))

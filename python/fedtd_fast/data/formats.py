@@ -1,0 +1,141 @@
+"""Reads arrays from files without running code from them, and without trusting the sizes that they declare."""
+
+import contextlib
+import io
+import math
+import pickle
+import pickletools
+import tarfile
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import scipy.sparse
+
+from fedtd_fast.errors import InputError
+
+# The most that one file, or one array in it, may hold when unpacked.
+MAX_BYTES = 8 * 2**30
+
+_PICKLED_TYPES = {
+    *("numpy.ndarray", "numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
+    *("scipy.sparse.csr.csr_matrix", "scipy.sparse._csr.csr_matrix", "__builtin__.list", "builtins.list"),
+}
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
+    *(pickle.UnpicklingError, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
+)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a truncated or wrong file makes a parser raise into an error that names the file."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except _DAMAGE as error:
+        cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
+        raise InputError(f"cannot read {path}: it is truncated or not in the expected format ({cause}).") from error
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(f"it declares {size:,} bytes, past the limit of {MAX_BYTES // 2**30} GiB.")
+
+
+def read_bytes(path: Path) -> bytes:
+    check_size(path.stat().st_size)
+    return path.read_bytes()
+
+
+def read_array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, *, fortran: bool = False) -> np.ndarray:
+    """The rest of the file. Memory grows with the bytes that are there, whatever the header says."""
+    if dtype.kind not in "biuf":
+        raise InputError(f"it holds an array of {dtype}, where numbers were expected.")
+    check_size(size := math.prod(shape) * dtype.itemsize)
+    data = bytearray()
+    while len(data) <= size and (block := file.read(2**20)):
+        data += block
+    if len(data) != size:
+        found = "more" if len(data) > size else f"only {len(data):,}: it is truncated"
+        raise InputError(f"it declares {size:,} bytes of data, but holds {found}.")
+    array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+class Npz(zipfile.ZipFile):
+    """Unlike `np.load`, checks each header before it allocates."""
+
+    def __contains__(self, name: str) -> bool:
+        return f"{name}.npy" in self.namelist()
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise InputError(f"it has no array named {name!r}.")
+        with self.open(f"{name}.npy") as file:
+            old = np.lib.format.read_magic(file) == (1, 0)
+            header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+            shape, fortran, dtype = header(file)
+            return read_array(file, shape, dtype, fortran=fortran)
+
+
+def checked_csr(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: Any) -> scipy.sparse.csr_array:
+    """SciPy's native code trusts the indices of a matrix, so those from a file are checked first."""
+    rows, columns = map(int, shape)
+    if indices.dtype.kind not in "iu" or indptr.dtype.kind not in "iu" or indptr.shape != (rows + 1,):
+        raise InputError(f"a sparse matrix of {rows:,} rows needs integer indices and {rows + 1:,} offsets.")
+    if indptr[0] != 0 or indptr[-1] != len(indices) or (indptr[1:] < indptr[:-1]).any():
+        raise InputError("the offsets of a sparse matrix must rise from 0 to its number of entries.")
+    if len(outside := indices[(indices < 0) | (indices >= columns)]):
+        raise InputError(f"the index {outside[0]} is out of range for a sparse matrix of {columns:,} columns.")
+    return scipy.sparse.csr_array((data, indices, indptr), shape=(rows, columns))
+
+
+class _Recorded:
+    """Stands in for a class that a pickle names. It only keeps what it is given."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        wanted = f"{module}.{name}"
+        if wanted == "collections.defaultdict":
+            return lambda _: {}
+        if wanted not in _PICKLED_TYPES:
+            raise InputError(f"it is a pickle that asks for {wanted[:80]!r}, but may hold only arrays.")
+        # A pickle can set attributes on what it is handed, so it gets a class of its own.
+        return type(name, (_Recorded,), {})
+
+
+def unpickle(data: bytes) -> Any:
+    """Plain containers and numbers. Pass its arrays to `pickled_array` or `pickled_csr`."""
+    # This pass fails on a length that the data do not back, for which the unpickler would allocate.
+    for operation, argument, _ in pickletools.genops(data):
+        if operation.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
+            raise InputError("it is a pickle that declares more than it holds.")
+    return _Unpickler(io.BytesIO(data), encoding="latin1").load()
+
+
+def pickled_array(recorded: Any) -> np.ndarray:
+    _, shape, kind, fortran, data = recorded.state
+    dtype = np.dtype(kind.arguments[0]).newbyteorder(kind.state[1])
+    # Python 2 wrote bytes as text.
+    raw = data.encode("latin1") if isinstance(data, str) else data
+    return read_array(io.BytesIO(raw), tuple(map(int, shape)), dtype, fortran=fortran)
+
+
+def pickled_csr(recorded: Any) -> scipy.sparse.csr_array:
+    data, indices, indptr = (pickled_array(recorded.state[name]) for name in ("data", "indices", "indptr"))
+    return checked_csr(data, indices, indptr, recorded.state["_shape"])

@@ -1,0 +1,1 @@
+"""Ways to deal the nodes or samples of a dataset to clients."""

@@ -1,0 +1,143 @@
+"""What a reader returns, and the `data.*` settings that all readers of one kind share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from fedtd_fast import cache
+from fedtd_fast.config import Config, Kind
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.features import MAX_WIDTH
+from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.settings import Count, Share
+
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A whole dataset. `adjacency` is symmetric, with sorted rows and no self-loops."""
+
+    adjacency: scipy.sparse.csr_array
+    features: scipy.sparse.csr_array
+    labels: np.ndarray
+    classes: int
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def from_arrays(cls, edge_index: np.ndarray, features: Any, labels: np.ndarray, *notes: str) -> "Graph":
+        """Checks the parts against each other. Directions and repeats of edges are ignored, and self-loops dropped."""
+        if labels.ndim != 1 or labels.dtype.kind not in "iu":
+            raise InputError(f"labels must be one integer per node, but are {labels.dtype} of shape {labels.shape}.")
+        if features.ndim != 2 or features.shape[0] != len(labels) or not 1 <= features.shape[1] <= MAX_WIDTH:
+            needed = f"{len(labels):,} rows, one per label, and 1 to {MAX_WIDTH:,} columns"
+            raise InputError(f"the features need {needed}, but have shape {features.shape}.")
+        if not len(labels) or labels.min() < UNLABELLED or not 1 <= labels.max() < MAX_CLASSES:
+            raise InputError(f"labels must name 2 to {MAX_CLASSES:,} classes, from 0, with {UNLABELLED} for no label.")
+        with np.errstate(over="ignore"):
+            features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
+        features.sum_duplicates()
+        if not np.isfinite(features.data).all():
+            raise InputError("the features hold NaN or infinity; every feature must be a finite float32.")
+        graph = Graphs.from_edge_index(edge_index, len(labels))
+        parts = np.ones(len(graph.neighbors), bool), graph.neighbors.numpy(), graph.offsets.numpy()
+        adjacency = scipy.sparse.csr_array(parts, shape=(len(labels), len(labels)))
+        return cls(adjacency, features, labels.astype(np.int32), int(labels.max()) + 1, notes)
+
+    def fingerprint(self) -> str:
+        edges, features = self.adjacency, self.features
+        return digest(edges.indptr, edges.indices, features.indptr, features.indices, features.data, self.labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """Samples as stored: uint8 images [n, channels, height, width], or float32 rows. `groups` are writers or states."""
+
+    inputs: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        for name, part in (("labels", self.labels), ("writers", self.groups)):
+            if part is not None and (part.shape != (len(self.inputs),) or part.dtype.kind not in "iu"):
+                raise InputError(f"found {len(self.inputs):,} samples, but {part.dtype} {name} of shape {part.shape}.")
+
+    def take(self, rows: np.ndarray) -> "Split":
+        groups = None if self.groups is None else self.groups[rows]
+        return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], groups=groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """A whole dataset of images or rows. `mean` and `std` hold one value per channel or column."""
+
+    train: Split
+    test: Split
+    classes: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    columns: tuple[str, ...] = ()
+    edge_cases: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, split in (("training", self.train), ("test", self.test)):
+            if not len(split.labels):
+                raise InputError(f"the {name} set is empty.")
+            if split.labels.min() < 0 or split.labels.max() >= self.classes:
+                raise InputError(f"the {name} set has labels outside 0 to {self.classes - 1}.")
+
+    def fingerprint(self) -> str:
+        return digest(self.train.inputs, self.train.labels, self.test.inputs, self.test.labels)
+
+
+def digest(*arrays: np.ndarray) -> str:
+    return cache.digest(*(torch.from_numpy(np.require(array, requirements="W")) for array in arrays))
+
+
+@dataclass
+class GraphSource(ABC):
+    """A reader of graphs. Its fields are the `data.*` settings, and `paper` their defaults under that protocol."""
+
+    kind: ClassVar[Kind] = "graph"
+    paper: ClassVar[dict[str, Any]] = {"test_split": "halves", "shared_roles": "independent"}
+
+    largest_component: bool = False
+    row_normalize: bool = False
+    train_share: Share = 0.6
+    validation_share: Share = 0.2
+    test_share: Share = 0.2
+    rounding: Literal["down", "random"] | None = None
+    test_split: Literal["all", "halves"] = "all"
+    shared_roles: Literal["same", "independent"] = "same"
+
+    def __post_init__(self) -> None:
+        if (total := self.train_share + self.validation_share + self.test_share) > 1 + 1e-9:
+            raise InputError(
+                f"data.train_share, data.validation_share and data.test_share add up to {total:g}, past 1."
+            )
+        if not (self.train_share and self.test_share):
+            raise InputError("data.train_share and data.test_share must be above 0.")
+
+    @abstractmethod
+    def read(self, config: Config) -> Graph: ...
+
+
+@dataclass
+class SampleSource(ABC):
+    """A reader of images or tables; see `GraphSource`."""
+
+    kind: ClassVar[Literal["image", "table"]] = "image"
+    paper: ClassVar[dict[str, Any]] = {}
+
+    train_size: Count | None = None
+    test_size: Count | None = None
+
+    @abstractmethod
+    def read(self, config: Config) -> Samples: ...
