@@ -7,6 +7,11 @@ ATTACKS = Registry(
     __name__,
     {
         "none": "base:NoAttack",
+        "renyi": "renyi:Renyi",
+        "ws": "ws:WattsStrogatz",
+        "ba": "ba:BarabasiAlbert",
+        "gta": "gta:Gta",
+        "ugba": "ugba:Ugba",
     },
     extensible=True,
 )

@@ -1,0 +1,17 @@
+"""GTA: Xi, Pang, Ji and Wang, "Graph Backdoor", USENIX Security 2021, in Bkd-FedGNN's version for nodes."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fedtd_fast.attacks.generators.training import train_jointly
+from fedtd_fast.attacks.subgraphs.crews import Crew
+from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
+
+
+@dataclass
+class Gta(GeneratorAttack):
+    """Learns both the features and the inner edges of each victim's trigger."""
+
+    def train(self, crew: Crew) -> dict[str, Tensor]:
+        return self.trained(crew, train_jointly, links=None)

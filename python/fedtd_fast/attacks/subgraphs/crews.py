@@ -1,0 +1,75 @@
+"""A crew is the attackers who share one trained network. This gives each crew its data and runs its training."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import cache, memory, seeds, threads
+from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
+from fedtd_fast.ops import ragged
+
+MAX_CREWS = 8
+# A crew trains on its first members, until they hold this many labelled nodes.
+ENOUGH_NODES = 4096
+# A larger graph is cut down to a random sample of this many nodes.
+MAX_NODES = 32_768
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Crew:
+    """`graph` is what the crew trains on, and `nodes` the number of each of its nodes among all attackers' nodes."""
+
+    graph: ClientGraphs
+    nodes: Tensor
+    seed: int
+
+    def find(self, nodes: Tensor) -> Tensor:
+        """The numbers in `graph` of those of `nodes` that it holds."""
+        return torch.isin(self.nodes, nodes).nonzero().flatten()
+
+    def trained(
+        self, name: str, inputs: Mapping[str, Any], train: Callable[[], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """`train()`, or its cached result. `inputs` is all that it depends on besides the crew's graph and seed."""
+        graph = self.graph
+        structure = (graph.graph.offsets, graph.graph.neighbors, graph.labels, graph.roles)
+        data = cache.digest(*structure, *vars(graph.features).values())
+        described = {**inputs, "data": data, "seed": self.seed, "device": graph.device.type}
+        weights = cache.cached(name, described, torch.enable_grad()(train), code=("attacks/generators", "models"))
+        # A fresh copy is aligned the same way whether it was read or computed, and BLAS then gives the same bits.
+        return {key: weight.to(graph.device, copy=True) for key, weight in weights.items()}
+
+
+def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, seed: int) -> list[Crew]:
+    """`ids` holds the attackers' client numbers, and `crew_of` the crew of each."""
+    known = (attackers.labels != UNLABELLED) | (attackers.graph.degrees() > 0)
+    sizes = ragged.count(attackers.labels != UNLABELLED, attackers.ptr)
+    crews = []
+    for number in range(int(crew_of.max()) + 1):
+        members = (crew_of == number).nonzero().flatten()
+        members = members[ragged.ptr_of(sizes[members])[:-1] < ENOUGH_NODES]
+        key = seeds.key(seed, "crew", int(ids[members[0]]))
+        nodes = ragged.gather(attackers.ptr, members)[0]
+        nodes = nodes[known[nodes]]
+        if len(nodes) > MAX_NODES:
+            sample = torch.randperm(len(nodes), generator=seeds.torch_rng(key, "sample"))[:MAX_NODES]
+            nodes = nodes[sample.sort().values.to(nodes.device)]
+        crews.append(Crew(attackers.subgraph(nodes), nodes, key))
+    return crews
+
+
+def side_by_side(work: Callable[[T], R], jobs: Sequence[T], bytes_each: int = 1) -> list[R]:
+    """Gives each job one thread, so that its result does not depend on how many the run has."""
+    workers = min(torch.get_num_threads(), len(jobs), memory.budget() // bytes_each)
+    with threads.limited_to(1):
+        if workers <= 1:
+            return [work(job) for job in jobs]
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            return list(pool.map(work, jobs))

@@ -1,0 +1,36 @@
+"""Many small random graphs at once. Each function returns `count` x `size` x `size` symmetric boolean matrices."""
+
+import torch
+from torch import Tensor
+
+
+def erdos_renyi(count: int, size: int, probability: float, rng: torch.Generator) -> Tensor:
+    """A draw with no edge becomes the complete graph."""
+    upper = (torch.rand(count, size, size, generator=rng) < probability).triu(1)
+    upper[~upper.flatten(1).any(1)] = torch.ones(size, size, dtype=torch.bool).triu(1)
+    return upper | upper.mT
+
+
+def watts_strogatz(count: int, size: int, rewiring: float, rng: torch.Generator) -> Tensor:
+    """A ring, each of whose edges in turn may have its far end moved to a node that the near end has no edge to."""
+    itself = torch.eye(size, dtype=torch.bool)
+    joined = ((itself.roll(1, 0) | itself.roll(1, 1)) & ~itself).repeat(count, 1, 1)
+    for near in range(size):
+        far, free = (near + 1) % size, ~(joined[:, near] | itself[near])
+        moved = ((torch.rand(count, generator=rng) < rewiring) & free.any(1)).nonzero().flatten()
+        new = torch.multinomial(free[moved].float(), 1, generator=rng).flatten()
+        joined[moved, near, far] = joined[moved, far, near] = False
+        joined[moved, near, new] = joined[moved, new, near] = True
+    return joined
+
+
+def barabasi_albert(count: int, size: int, edges_per_node: int, rng: torch.Generator) -> Tensor:
+    """A star centred on node 0. Each later node joins distinct earlier ones, chosen in proportion to their degrees."""
+    edges = min(edges_per_node, size - 1)
+    joined = torch.zeros(count, size, size, dtype=torch.bool)
+    joined[:, 0, 1 : edges + 1] = joined[:, 1 : edges + 1, 0] = True
+    graphs = torch.arange(count)[:, None]
+    for node in range(edges + 1, size):
+        chosen = torch.multinomial(joined.sum(2).float(), edges, generator=rng)
+        joined[graphs, node, chosen] = joined[graphs, chosen, node] = True
+    return joined

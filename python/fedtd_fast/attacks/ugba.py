@@ -1,0 +1,27 @@
+"""UGBA: Dai, Lin, Zhang and Wang, "Unnoticeable Backdoor Attacks on Graph Neural Networks", WWW 2023."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+from torch import Tensor
+
+from fedtd_fast.attacks.generators.training import train_unnoticeably
+from fedtd_fast.attacks.subgraphs.attack import VictimChoice
+from fedtd_fast.attacks.subgraphs.crews import Crew
+from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
+from fedtd_fast.settings import NonNegative
+
+
+@dataclass
+class Ugba(GeneratorAttack):
+    """Learns triggers whose edges join similar nodes. `similarity` is the paper's T, and `similarity_weight` its β."""
+
+    victims: VictimChoice = "cluster"
+    similarity: Annotated[float, Field(ge=-1, le=1)] = 0.8
+    similarity_weight: NonNegative = 100.0
+
+    def train(self, crew: Crew) -> dict[str, Tensor]:
+        return self.trained(
+            crew, train_unnoticeably, similarity=self.similarity, similarity_weight=self.similarity_weight
+        )
