@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -26,8 +26,11 @@ def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
     for name in values:
         if name not in known:
             raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
+    # Only the settings are checked: other fields hold tensors and modules, which pydantic does not know.
+    hints = get_type_hints(cls, include_extras=True)
+    given: Any = dataclasses.make_dataclass("Given", [(name, hints[name]) for name in values])
     try:
-        return TypeAdapter(cls).validate_python(dict(values))
+        return cls(**vars(TypeAdapter(given).validate_python(dict(values))))
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "value_error":

@@ -75,11 +75,12 @@ class Attack:
         if self.report == "collude":
             forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
         elif self.report == "mimic" and len(honest):
-            picks = torch.randint(len(honest), (len(liars),), generator=seeds.torch_rng(self.setup.seed, "mimic", round))
+            rng = seeds.torch_rng(self.setup.seed, "mimic", round)
+            picks = torch.randint(len(honest), (len(liars),), generator=rng)
             forged = {name: values[honest[picks.to(honest.device)]] for name, values in reports.items()}
         else:
             forged = on_clean_data()
-        return {name: values.index_copy(0, liars, _padded_like(forged[name], values)) for name, values in reports.items()}
+        return {name: true.index_copy(0, liars, _padded_like(forged[name], true)) for name, true in reports.items()}
 
 
 @dataclass

@@ -19,7 +19,7 @@ Limit = Callable[[Tensor], Tensor]
 
 
 def pairs(size: int, device: torch.device) -> Tensor:
-    """2 x s(s − 1)/2: the possible edges inside a trigger. `links` everywhere holds one value for each, in this order."""
+    """2 x s(s − 1)/2: the possible edges inside a trigger. `links` holds a value for each, in this order."""
     return torch.triu_indices(size, size, 1, device=device)
 
 
