@@ -12,6 +12,7 @@ ATTACKS = Registry(
         "ba": "ba:BarabasiAlbert",
         "gta": "gta:Gta",
         "ugba": "ugba:Ugba",
+        "opt-gdba": "opt_gdba:OptGdba",
     },
     extensible=True,
 )

@@ -27,6 +27,8 @@ COPIES_IN_TRAINING = 5
 # Trigger features are copied twice on their way into a graph.
 COPIES_OF_FEATURES = 3
 
+Steps = Annotated[int, Field(ge=1, le=1_000_000)]
+
 
 @dataclass
 class GeneratorAttack(SubgraphAttack):
@@ -34,7 +36,7 @@ class GeneratorAttack(SubgraphAttack):
 
     features: Literal["learned", "bounded"] = "learned"
     generator_width: Count | Literal["full"] = 128
-    generator_steps: Annotated[int, Field(ge=1, le=1_000_000)] = 400
+    generator_steps: Steps = 400
 
     @abstractmethod
     def train(self, crew: Crew) -> dict[str, Tensor]:
