@@ -75,6 +75,6 @@ def _first_neighbors(graph: Graphs, nodes: Tensor) -> Tensor:
 
 def _joined(graph: Graphs, members: Tensor) -> Tensor:
     source, sink = graph.edge_index()
-    edges = nn.functional.pad(source * 2**32 + sink, (0, 1), value=2**63 - 1)
-    asked = members[:, :, None] * 2**32 + members[:, None]
+    edges = nn.functional.pad(source * 2**31 + sink, (0, 1), value=2**62)
+    asked = members[:, :, None] * 2**31 + members[:, None]
     return edges[torch.searchsorted(edges, asked)] == asked
