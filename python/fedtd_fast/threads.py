@@ -1,9 +1,12 @@
 """The thread count, which torch and the native kernels share."""
 
+import functools
+import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
+from threadpoolctl import ThreadpoolController
 
 
 @contextmanager
@@ -15,3 +18,15 @@ def limited_to(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def single_threaded_numpy() -> AbstractContextManager[object]:
+    """The same for NumPy and SciPy, whose matrix products have threads of their own."""
+    return _pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _pools() -> ThreadpoolController:
+    """Finding the loaded libraries is slow, so it is done once, with SciPy's among them."""
+    importlib.import_module("scipy.linalg")
+    return ThreadpoolController()

@@ -46,8 +46,8 @@ class Site(Protocol):
     def logits(self, models: Tensor) -> Tensor:
         """M x n x classes, without dropout."""
 
-    def activations(self, model: Tensor) -> list[Tensor]:
-        """One model's output at each layer, n x width each, ending with the logits."""
+    def activations(self, models: Tensor) -> list[Tensor]:
+        """The output of each layer, M x n x width, ending with the logits."""
 
     def train(self, model: Tensor, round: int) -> Tensor:
         """The update that an honest client holding these data would send."""
@@ -89,6 +89,10 @@ class Local:
     ids: Tensor
     logits: Tensor
     hidden: Tensor | None = None
+
+    def reporting(self) -> ClientGraphs:
+        """The clients `ids` (ascending) alone, so that their nodes line up with `logits`."""
+        return self.clients if len(self.ids) == len(self.clients) else self.clients.select(self.ids)
 
 
 @dataclass(frozen=True)

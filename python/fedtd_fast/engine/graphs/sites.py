@@ -27,12 +27,15 @@ class GraphSite:
         return self.graph.labels[self.nodes].long()
 
     def logits(self, models: Tensor) -> Tensor:
-        logits = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), models).logits
-        return logits.unflatten(0, (len(models), self.graph.graph.num_nodes))[:, self.nodes]
+        return self._layers(models, hidden=False)[-1]
 
-    def activations(self, model: Tensor) -> list[Tensor]:
-        outputs = self.trainer.run(self.graph, self.nodes.new_zeros(1), model[None], hidden=True)
-        return [layer[self.nodes] for layer in (outputs.hidden, outputs.logits) if layer is not None]
+    def activations(self, models: Tensor) -> list[Tensor]:
+        return self._layers(models, hidden=True)
+
+    def _layers(self, models: Tensor, *, hidden: bool) -> list[Tensor]:
+        outputs = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), models, hidden=hidden)
+        layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), self.graph.graph.num_nodes)
+        return [layer.unflatten(0, shape)[:, self.nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
         only = self.nodes.new_zeros(1)

@@ -1,0 +1,91 @@
+"""DeepSight (Rieger et al., NDSS 2022): clusters models by their output layers and their answers to noise, and rejects
+the clusters in which many seem to have been trained on few labels."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedtd_fast import memory, threads
+from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
+from fedtd_fast.defenses.parts import clusters, combiners, limits, validation
+from fedtd_fast.defenses.parts.numerics import median, ratio
+from fedtd_fast.defenses.parts.vectors import Vectors
+from fedtd_fast.settings import Count, Share
+
+# A node's noise is as wide as the graph's features, and dense.
+NOISE_INPUTS = {"graph": 1000, "image": 20_000, "table": 20_000}
+# Ratios of probabilities are capped at e to this power, so that distances between them stay finite.
+LARGEST_LOG_RATIO = 80
+
+
+@dataclass
+class DeepSight(Defense):
+    """A cluster is accepted if its share of suspicious models is under `tau`. A model in no cluster stands alone.
+
+    Models answer `draws` sets of `noise_inputs` random inputs: by default 20,000, or on graphs 1,000 isolated nodes.
+    """
+
+    needs = Needs.NOISE_INPUTS
+
+    tau: Share = 1 / 3
+    noise_inputs: Count | None = None
+    draws: Annotated[int, Field(ge=1, le=100)] = 3
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        limits.require_pairwise(setup, "deepsight", 6)
+        self._weights, self._bias = setup.layout.head, setup.layout.head_bias
+        self._inputs = self.noise_inputs or NOISE_INPUTS[setup.kind]
+        memory.require(32 * self._inputs * setup.layout.classes, "deepsight's answers to defense.noise_inputs")
+
+    def aggregate(self, round: Round) -> Verdict:
+        classes = self.setup.layout.classes
+        weights = round.updates.columns(self._weights.start, self._weights.stop)
+        bias = round.updates.columns(self._bias.start, self._bias.stop) if self._bias else None
+        with threads.limited_to(1):
+            energies = weights.double().abs().unflatten(1, (classes, -1)).sum(2) + (0 if bias is None else bias.abs())
+            neups = ratio(energies.square(), energies.square().sum(1, keepdim=True))
+        exceedings = (neups > max(0.01, 1 / classes) * neups.amax(1, keepdim=True)).sum(1).double()
+        suspicious = exceedings <= median(exceedings) / 2
+
+        changes = Vectors.of(weights if bias is None else bias)
+        ddifs = [self._division_differences(round, draw) for draw in range(self.draws)]
+        labels = _ensemble(ddifs, neups, changes.matrix(changes.cosine_distances))
+        sizes = labels.bincount()
+        accepted = (labels[suspicious].bincount(minlength=len(sizes)).double() / sizes < self.tau)[labels]
+        features = torch.column_stack([exceedings, labels, neups])
+        return combiners.clipped_mean(round, accepted, median(round.updates.norms()), features)
+
+    def _division_differences(self, round: Round, draw: int) -> Tensor:
+        """Clients x classes: the mean over random inputs of a model's probability divided by the global model's."""
+        assert self.setup.noise is not None
+        site = self.setup.noise(self._inputs, draw)
+        before = site.logits(round.model[None])
+        blocks = validation.model_blocks(round, before.numel())
+        return torch.cat([_mean_ratios(site.logits(models), before) for models in blocks])
+
+
+@threads.limited_to(1)
+def _mean_ratios(logits: Tensor, before: Tensor) -> Tensor:
+    log_ratios = validation.log_probabilities(logits).sub_(validation.log_probabilities(before))
+    return log_ratios.clamp_(max=LARGEST_LOG_RATIO).exp_().mean(1)
+
+
+def _ensemble(ddifs: list[Tensor], neups: Tensor, cosine_distances: Tensor) -> Tensor:
+    """Clusters by how many of the three views put two clients apart."""
+
+    def apart(rows: Tensor, precomputed: bool = False) -> np.ndarray:
+        labels = clusters.density_clusters(rows.cpu().numpy(), precomputed=precomputed)
+        return labels[:, None] != labels
+
+    with threads.single_threaded_numpy():
+        by_answers = sum(apart(ddif).astype(np.float64) for ddif in ddifs) / len(ddifs)
+        merged = (by_answers + apart(neups) + apart(cosine_distances, True)) / 3
+        labels = clusters.density_clusters(merged, precomputed=True)
+    alone = labels < 0
+    labels[alone] = labels.max() + 1 + np.arange(alone.sum())
+    return torch.from_numpy(labels).long().to(neups.device)

@@ -1,0 +1,99 @@
+"""FedGTA (Li et al., VLDB 2024): each client gets the mean model of those whose propagated labels resemble its own.
+
+It is a method of personalisation, filters nobody, and has no global model.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from fedtd_fast import memory, threads
+from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.settings import Positive
+
+
+@dataclass
+class FedGTA(Defense):
+    """Two clients share models when the cosine of their `moments`, of orders 1 to `orders`, exceeds `epsilon`."""
+
+    kinds = ("graph",)
+    needs = Needs.REPORTS | Needs.HISTORY
+
+    moments: Literal["raw", "central", "hybrid"] = "hybrid"
+    orders: Annotated[int, Field(ge=1, le=100)] = 10
+    epsilon: Annotated[float, Field(ge=-1, le=1)] = 0.5
+    steps: Annotated[int, Field(ge=0, le=1000)] = 5
+    temperature: Positive = 20.0
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        memory.require(4 * (setup.clients + setup.participants) * setup.layout.size, "FedGTA's model for each client")
+
+    def client_models(self) -> Tensor | None:
+        return self.state.get("models")
+
+    @threads.limited_to(1)
+    def report(self, local: Local) -> Reports:
+        clients = local.reporting()
+        graph, known = clients.graph, clients.has_role(Role.TRAIN)[:, None]
+        truth = functional.one_hot(clients.labels.long().clamp(min=0), local.logits.shape[1]) * known
+        start = torch.where(known, truth, local.logits.softmax(1))
+        spread = start
+        for _ in range(self.steps):
+            spread = 0.5 * _smoothed(spread, graph) + 0.5 * start + truth
+        sharp = torch.where(known, truth, spread.softmax(1))
+        soft = torch.where(known, truth, (spread / self.temperature).softmax(1))
+        certainty = graph.degrees() * (1 / math.e + soft.xlogy(soft)).sum(1)
+        return {"moments": self._moments(sharp, graph), "confidence": _client_sums(certainty[:, None], graph)[:, 0]}
+
+    def _moments(self, values: Tensor, graph: Graphs) -> Tensor:
+        sizes = graph.ptr.diff().clamp(min=1)[:, None]
+        centred = values - (_client_sums(values, graph) / sizes)[graph.graph_of_node()]
+        base = {"raw": values, "central": centred, "hybrid": torch.cat([values, centred], 1)}[self.moments].double()
+        power, sums = torch.ones_like(base), []
+        for _ in range(self.orders):
+            sums.append(_client_sums(power.mul_(base), graph))
+        return (torch.cat(sums, 1) / sizes).float()
+
+    def aggregate(self, round: Round) -> Verdict:
+        if "models" not in self.state:
+            self.state["models"] = round.model.repeat(self.setup.clients, 1)
+        models = self.state["models"]
+        trained = models[round.clients]
+        for block, rows in round.updates.row_blocks():
+            trained[block] += rows
+
+        with threads.limited_to(1):
+            units = functional.normalize(round.reports["moments"].double(), dim=1)
+            confidence = round.reports["confidence"].double().clamp(min=0)
+            shares, group_sizes = confidence.new_zeros(2, len(units))
+            for block in memory.blocks(len(units), max(24 * len(units), 8 * trained.shape[1])):
+                members = units[block] @ units.T > self.epsilon
+                members.diagonal(block.start).fill_(True)
+                # Most clients have the same group, whose mean is then computed once.
+                groups, group_of = members.unique(dim=0, return_inverse=True)
+                weights = groups * confidence
+                weights = functional.normalize(torch.where(weights.any(1, keepdim=True), weights, groups), p=1, dim=1)
+                models[round.clients[block]] = (weights.float() @ trained)[group_of]
+                shares += group_of.bincount().double() @ weights
+                group_sizes[block] = members.sum(1)
+            return Verdict(models.mean(0), shares / len(units), features=torch.stack([confidence, group_sizes], 1))
+
+
+def _smoothed(values: Tensor, graph: Graphs) -> Tensor:
+    """Â·values, with Â the symmetrically normalised adjacency with loops."""
+    scale = (graph.degrees() + 1).rsqrt()[:, None]
+    scaled = scale * values
+    received = functional.embedding_bag(graph.neighbors, scaled, graph.offsets, mode="sum", include_last_offset=True)
+    return scale * (scaled + received)
+
+
+def _client_sums(values: Tensor, graph: Graphs) -> Tensor:
+    return torch.segment_reduce(values, "sum", offsets=graph.ptr)

@@ -1,0 +1,89 @@
+"""FedTGE (Wan et al., ICLR 2025): clients calibrate and report their nodes' energies, and the server clusters them."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from fedtd_fast import memory, seeds, threads
+from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Verdict
+from fedtd_fast.defenses.parts import combiners, finch
+from fedtd_fast.ops.objectives import NormCalibration
+from fedtd_fast.settings import Positive, Share
+
+
+@dataclass
+class FedTGE(Defense):
+    """An energy here is the log-sum-exp of a node's logits, as in the authors' code: the paper's has the other sign.
+
+    `suspect` is the cluster to reject: the one with the `highest` energies (the code), or the `lowest` (the paper).
+    When there is just one cluster, a random share `keep` of it stays. Attackers report their trigger nodes too, so
+    padding alone can expose them; `lengths="cut"` cuts every report to the shortest instead.
+    """
+
+    kinds = ("graph",)
+    needs = Needs.LAYER_NORM | Needs.REPORTS
+
+    tau: Annotated[float, Field(ge=-1, le=1)] = 0.85
+    alpha: Share = 0.1
+    keep: Annotated[float, Field(gt=0, le=1)] = 0.7
+    suspect: Literal["highest", "lowest"] = "highest"
+    lengths: Literal["pad", "cut"] = "pad"
+    steps: Annotated[int, Field(ge=0, le=100_000)] = 30
+    score: Literal["code", "paper"] = "code"
+    softening: Positive = 0.01
+
+    def objective(self) -> NormCalibration:
+        return NormCalibration(self.steps, self.score, self.softening)
+
+    @threads.limited_to(1)
+    def report(self, local: Local) -> Reports:
+        sizes = local.clients.ptr.diff()[local.ids]
+        longest = max(1, int(sizes.max()))
+        memory.require(24 * len(sizes) * longest, "Padding FedTGE's reports to the largest client")
+        present = torch.arange(longest, device=sizes.device) < sizes[:, None]
+        energies = local.logits.new_zeros(present.shape).masked_scatter_(present, local.logits.logsumexp(1))
+        return {"energies": energies}
+
+    def aggregate(self, round: Round) -> Verdict:
+        with threads.limited_to(1):
+            energies = self._of_equal_length(round.reports["energies"].double())
+            clusters = finch.first_partition(energies)
+            remaining = self._outside_suspect_cluster(energies, clusters, round.number)
+            degrees, weights = energies.new_zeros(2, len(energies))
+            degrees[remaining], weights[remaining] = self._propagate(energies[remaining])
+            features = torch.stack([energies.mean(1), degrees, clusters], 1)
+        if len(energies) == 1:
+            degrees = weights = torch.ones_like(weights)
+        return combiners.weighted_sum(round, weights, degrees > 0, features)
+
+    def _of_equal_length(self, energies: Tensor) -> Tensor:
+        if self.lengths == "pad":
+            return energies
+        lengths = ((energies != 0) * torch.arange(1, energies.shape[1] + 1, device=energies.device)).amax(1)
+        return energies[:, : int(lengths.masked_fill(lengths == 0, energies.shape[1]).min())]
+
+    def _outside_suspect_cluster(self, energies: Tensor, clusters: Tensor, number: int) -> Tensor:
+        if not clusters.any():
+            order = torch.randperm(len(clusters), generator=seeds.torch_rng(self.setup.seed, "fedtge", number))
+            return order[: math.ceil(round(self.keep * len(clusters), 6))].to(clusters.device)
+        totals = finch.means(energies, clusters).sum(1)
+        return (clusters != (totals.argmax() if self.suspect == "highest" else totals.argmin())).nonzero().flatten()
+
+    def _propagate(self, energies: Tensor) -> tuple[Tensor, Tensor]:
+        """Degrees and weights. Propagation is linear and only each vector's mean is used, so it runs on the means."""
+        units, own = functional.normalize(energies, dim=1), energies.mean(1)
+        degrees, received = torch.empty_like(own), torch.empty_like(own)
+        for block in memory.blocks(len(units), 16 * len(units)):
+            links = (units[block] @ units.T > self.tau).double()
+            links.diagonal(block.start).zero_()
+            degrees[block], received[block] = links.sum(1), links @ own
+        shares = degrees / degrees.sum().clamp(min=1)
+        propagated = self.alpha * own + (1 - self.alpha) * shares * received / degrees.clamp(min=1)
+        # A negative energy would give a negative weight. If all are negative, the degrees alone decide.
+        weights = shares * propagated.clamp(min=0)
+        return degrees, weights / weights.sum() if weights.any() else shares

@@ -1,0 +1,150 @@
+"""FGGP (Wan et al., AAAI 2024): clients align class prototypes across two views, and prototypes vote on predictions.
+
+It addresses domain shift, and filters nobody.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Annotated, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedtd_fast import memory, seeds, threads
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.defenses.parts import combiners, finch
+from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
+from fedtd_fast.errors import InputError
+from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.settings import Count, Positive
+
+PerNode = Annotated[int, Field(ge=0, le=1000)]
+
+
+@dataclass
+class FGGP(Defense):
+    """Every `refresh` rounds each node is joined to its `neighbors` nearest in the global model's embedding.
+
+    The second view is drawn from those edges, the real ones and `pairs` random pairs per node, where the authors use
+    all n² pairs. The model itself, followed by a ReLU, stands in for their separate encoder. The server queues the last
+    `queue` prototypes per class, on average, and a node takes the vote of the `voters` nearest.
+    """
+
+    kinds = ("graph",)
+    needs = Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.HISTORY
+
+    refresh: Count = 20
+    neighbors: PerNode = 3
+    pairs: PerNode = 3
+    temperature: Positive = 0.5
+    queue: Count = 10
+    voters: Count = 30
+    vote_temperature: Positive = 0.1
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        if setup.layout.entries[0].name != "weight1":
+            raise InputError("fggp needs the hidden units of a built-in model: choose gcn, sage or gat.")
+        self._latest: tuple[tuple[int, int], AugmentedGraph] | None = None
+
+    def objective(self) -> CustomLoss:
+        return self._loss
+
+    def _loss(self, module: nn.Module, client: ClientGraphs, number: int, round: int) -> Tensor:
+        net, features = cast(GraphNet, module), client.features
+        if net.network.kind == "gat":
+            features = replace(features, values=net.drop_inputs(features.values), dense=net.drop_inputs(features.dense))
+        projected = features.times(net.weight1)
+        if not len(projected):
+            return projected.sum()
+        if self._latest is None or self._latest[0] != (number, round):
+            self._latest = (number, round), self._augment(net, client, number, round)
+        graph = self._latest[1]
+
+        codes = net.classify(net.embed(projected, graph.edges), graph.edges).relu()
+        scores = graph.scores(codes)
+        views = [(graph.real_edges, None), graph.sample(codes, scores)]
+        hidden = [net.embed(projected, *view) for view in views]
+        logits = [net.classify(units, *view) for units, view in zip(hidden, views, strict=True)]
+
+        known = client.has_role(Role.TRAIN)
+        targets = client.labels.long().masked_fill(~known, -1)
+        errors = functional.cross_entropy(torch.cat(logits), targets.repeat(2), ignore_index=-1, reduction="sum")
+        labels, confidence = _pseudo_labels(logits[0], client)
+        # Prototypes are compared by cosine, so weighted sums serve as well as means.
+        membership = (labels.bincount().nonzero() == labels) * confidence
+        alignment = _contrast(membership @ hidden[1], membership @ hidden[0], self.temperature)
+        return errors / known.sum().clamp(min=1) + graph.reconstruction_loss(scores) + alignment
+
+    @torch.no_grad()
+    def _augment(self, net: GraphNet, client: ClientGraphs, number: int, round: int) -> AugmentedGraph:
+        """Called at a client's first step of a round, when `net` is still the global model."""
+        stamp = torch.tensor([(round - 1) // self.refresh, client.graph.num_nodes], device=client.device)
+        if not torch.equal(stamp, self.state.get(f"stamp.{number}", stamp[:0])):
+            training = net.training
+            embedding = net.eval().embed(client.features.times(net.weight1), client.graph.edge_index())
+            net.train(training)
+            self.state[f"stamp.{number}"] = stamp
+            self.state[f"nearest.{number}"] = finch.nearest_by_cosine(embedding, self.neighbors)
+        generator = seeds.torch_rng(self.setup.seed, "fggp", round, number, device=client.device)
+        return AugmentedGraph(client.graph, self.state[f"nearest.{number}"], self.pairs, generator)
+
+    @threads.limited_to(1)
+    def report(self, local: Local) -> Reports:
+        """A class that a client neither holds nor predicts has a prototype of zeros."""
+        assert local.hidden is not None
+        clients, classes = local.reporting(), local.logits.shape[1]
+        labels, confidence = _pseudo_labels(local.logits, clients)
+        weighted = functional.pad(local.hidden, (0, 1), value=1) * confidence[:, None]
+        sums = weighted.new_zeros(len(clients) * classes, weighted.shape[1])
+        sums.index_add_(0, clients.graph.graph_of_node() * classes + labels, weighted)
+        prototypes = sums[:, :-1] / sums[:, -1:].clamp(min=torch.finfo().tiny)
+        return {"prototypes": prototypes.unflatten(0, (-1, classes)), "nodes": clients.ptr.diff().float()}
+
+    def aggregate(self, round: Round) -> Verdict:
+        self._enqueue(round.reports["prototypes"])
+        nodes = round.reports["nodes"].double().clamp(min=0)
+        return combiners.weighted_sum(round, combiners.shares(nodes if nodes.any() else nodes + 1))
+
+    @threads.limited_to(1)
+    def _enqueue(self, prototypes: Tensor) -> None:
+        queue = self.state.get("queue", prototypes[:0, 0])
+        labels = self.state.get("queue_labels", prototypes.new_empty(0, dtype=torch.long))
+        for label, sent in enumerate(prototypes.unbind(1)):
+            sent = sent[sent.any(1)].double()
+            if len(sent):
+                centres = functional.normalize(finch.means(sent, finch.coarsest_partition(sent)), dim=1).float()
+                queue, labels = torch.cat([queue, centres]), functional.pad(labels, (0, len(centres)), value=label)
+        length = self.queue * prototypes.shape[1]
+        self.state |= {"queue": queue[-length:], "queue_labels": labels[-length:]}
+
+    def predict(self, clients: ClientGraphs, run: Callable[[ClientGraphs], tuple[Tensor, Tensor]]) -> Tensor:
+        logits, hidden = run(clients)
+        queue = self.state.get("queue", hidden[:0])
+        if not len(queue):
+            return logits
+        votes = torch.zeros_like(logits)
+        with threads.limited_to(1):
+            for block in memory.blocks(len(hidden), 16 * len(queue)):
+                nearest = (functional.normalize(hidden[block], dim=1) @ queue.T).topk(min(self.voters, len(queue)))
+                weights = (nearest.values / self.vote_temperature).softmax(1)
+                votes[block].scatter_add_(1, self.state["queue_labels"][nearest.indices], weights)
+        return votes
+
+
+def _pseudo_labels(logits: Tensor, clients: ClientGraphs) -> tuple[Tensor, Tensor]:
+    """Each node's class and the confidence in it: the true label and 1 on training nodes, the prediction elsewhere."""
+    known = clients.has_role(Role.TRAIN)
+    confidence, predicted = logits.softmax(1).max(1)
+    return torch.where(known, clients.labels, predicted), confidence.masked_fill(known, 1)
+
+
+def _contrast(anchors: Tensor, partners: Tensor, temperature: float) -> Tensor:
+    """InfoNCE: row c of `anchors` must pick row c of `partners` from among all other rows of both."""
+    units = functional.normalize(torch.cat([partners, anchors]), dim=1)
+    own = torch.arange(len(anchors), device=units.device)
+    logits = (units[len(own) :] @ units.T / temperature).scatter(1, own[:, None] + len(own), -torch.inf)
+    return functional.cross_entropy(logits, own)

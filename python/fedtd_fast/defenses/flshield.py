@@ -1,0 +1,91 @@
+"""FLShield (Kabir et al., IEEE S&P 2024), in its bijective form: validators measure what each model does to the loss
+of each class, and the half whose worst class fares worst is rejected."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtd_fast import memory, seeds, threads
+from fedtd_fast.defenses.base import Defense, Needs, Round, Site, Verdict
+from fedtd_fast.defenses.parts import clusters, combiners, identifiers, metrics, validation
+from fedtd_fast.defenses.parts.imputation import impute
+from fedtd_fast.defenses.parts.limits import Variant
+from fedtd_fast.defenses.parts.numerics import median, ratio
+from fedtd_fast.defenses.parts.vectors import Vectors
+from fedtd_fast.settings import Count, Share
+
+TAUS = {"original": 0.75, "study": 0.25}
+
+
+@dataclass
+class FLShield(Defense):
+    """A client is judged by a representative: its own update, mixed with a share `tau` of those that resemble it.
+
+    At most `validators` of the participants validate, honestly, each on at most `per_class` samples of a class. The
+    study compares whole models rather than updates, and does not clip.
+    """
+
+    needs = Needs.VALIDATORS
+
+    variant: Variant = "original"
+    tau: Share | None = None
+    validators: Count = 25
+    per_class: Count = 30
+
+    def aggregate(self, round: Round) -> Verdict:
+        assert self.setup.validator is not None
+        chosen = round.clients[validation.draw_validators(round, self.setup, self.validators)].tolist()
+        sites = [site for client in chosen if len((site := self.setup.validator(client, self.per_class)).labels)]
+        if sites:
+            impacts = self._consensus(round.number, self._loss_impacts(round, sites), sites)
+            accepted = identifiers.keep_lowest(-impacts.amin(1), len(impacts) - len(impacts) // 2)
+        else:
+            impacts = round.model.new_zeros(len(round.clients), self.setup.layout.classes)
+            accepted = torch.ones_like(round.clients, dtype=torch.bool)
+        features = impacts.nan_to_num(posinf=0)
+        if self.variant == "study":
+            return combiners.mean(round, accepted, features)
+        return combiners.clipped_mean(round, accepted, median(round.updates.norms()), features)
+
+    def _loss_impacts(self, round: Round, sites: list[Site]) -> Tensor:
+        """Validators x classes x clients: the global model's mean loss less the representative's."""
+        vectors = metrics.models(round) if self.variant == "study" else metrics.updates(round)
+        outputs = max(len(site.labels) for site in sites) * self.setup.layout.classes
+        losses = []
+        for block in memory.blocks(len(vectors), 8 * len(round.model) + 16 * (outputs + len(vectors))):
+            models = round.model + round.updates.weighted_sum(self._mixtures(vectors, block))
+            # The global model rides along with the first block.
+            models = models if losses else torch.cat([round.model[None], models])
+            losses.append(torch.stack([self._class_losses(site, models) for site in sites]))
+        whole = torch.cat(losses, 2)
+        return whole[..., :1] - whole[..., 1:]
+
+    def _mixtures(self, vectors: Vectors, rows: slice) -> Tensor:
+        """Each representative's share of every update. A client that resembles nobody represents itself."""
+        shrinking = combiners.clip_factors(vectors.lengths, vectors.lengths[rows, None])
+        likeness = vectors.peer_cosines(rows).clamp(min=0) * shrinking
+        with threads.limited_to(1):
+            tau = TAUS[self.variant] if self.tau is None else self.tau
+            mixtures = tau * ratio(likeness, likeness.sum(1, keepdim=True))
+            mixtures.diagonal(rows.start).copy_(1 - mixtures.sum(1))
+        return mixtures
+
+    def _class_losses(self, site: Site, models: Tensor) -> Tensor:
+        logits, labels = site.logits(models), site.labels
+        with threads.limited_to(1):
+            of_truth = validation.log_probabilities(logits).gather(2, labels.expand(len(models), -1)[..., None])
+            return -validation.class_means(of_truth[..., 0], labels, logits.shape[2]).T
+
+    @threads.limited_to(1)
+    def _consensus(self, number: int, impacts: Tensor, sites: list[Site]) -> Tensor:
+        """Clients x classes: the mean report of the larger group of validators. A class that none holds is infinite."""
+        known = torch.stack([site.labels.bincount(minlength=impacts.shape[1]) > 0 for site in sites]).cpu()
+        held, seed = known.any(0), self.setup.seed
+        reports = impute(impacts.cpu()[:, held], known[:, held], seeds.torch_rng(seed, "flshield imputation", number))
+        with threads.single_threaded_numpy():
+            groups = clusters.k_means(reports.flatten(1).numpy(), 2, seeds.numpy_rng(seed, "flshield", number))[1]
+        consensus = torch.full(impacts.shape[1:], torch.inf, dtype=torch.float64)
+        consensus[held] = reports[groups == np.bincount(groups).argmax()].mean(0)
+        return consensus.T.to(impacts.device)
