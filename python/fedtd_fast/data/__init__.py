@@ -14,6 +14,14 @@ DATASETS = Registry(
         "physics": "readers.gnn_benchmark:Physics",
         "photo": "readers.gnn_benchmark:Photo",
         "actor": "readers.actor:Actor",
+        "mnist": "readers.mnist:Mnist",
+        "fashion-mnist": "readers.mnist:FashionMnist",
+        "emnist": "readers.mnist:Emnist",
+        "femnist": "readers.femnist:Femnist",
+        "cifar10": "readers.cifar:Cifar10",
+        "cifar100": "readers.cifar:Cifar100",
+        "cinic10": "readers.cinic:Cinic10",
+        "loan": "readers.loan:Loan",
     },
 )
 

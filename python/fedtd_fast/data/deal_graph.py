@@ -27,10 +27,9 @@ def deal_graph(source: GraphSource, partition: Partition, config: Config) -> Gra
     deal = partition.deal(graph.labels, config.clients, config.seed, item_bytes=node_bytes, adjacency=graph.adjacency)
 
     notes = [*graph.notes, *deal.notes]
-    rounding_was_given = source.rounding is not None
     roles = draw_roles(deal, graph.labels, source, config.seed)
-    if source.rounding == "random" and not rounding_was_given:
-        notes.append("The clients are too small to round their splits down, so they round at random (data.rounding).")
+    if source.rounding == "random":
+        notes.append("Clients round the sizes of their splits at random, as tiny ones must (data.rounding).")
     if partition.overlap and source.shared_roles == "independent":
         notes.append(
             "Clients split the shared nodes independently, so one's test nodes are another's training nodes and "

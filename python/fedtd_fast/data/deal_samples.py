@@ -1,6 +1,7 @@
 """From a whole set of images or rows to its clients' normalised tensors."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -27,15 +28,7 @@ def deal_samples(source: SampleSource, partition: Partition, config: Config) -> 
     shape = (-1, 1, 1) if source.kind == "image" else (-1,)
     mean, std = (torch.tensor(part, dtype=torch.float32).view(shape) for part in (samples.mean, samples.std))
 
-    def normalized(stored: np.ndarray) -> Tensor:
-        raw = torch.from_numpy(stored.astype(np.float32, order="C"))
-        return (raw.div_(255) if source.kind == "image" else raw).sub_(mean).div_(std)
-
-    @functools.cache
-    def edge_cases() -> tuple[Tensor, Tensor]:
-        return no_edge_cases() if read_edge_cases is None else tuple(map(normalized, read_edge_cases()))  # type: ignore[return-value]
-
-    read_edge_cases = samples.edge_cases
+    normalized = functools.partial(_normalized, mean=mean, std=std)
     clients = ClientSamples(
         inputs=normalized(train.inputs[index]),
         labels=torch.from_numpy(train.labels[index].astype(np.int64)),
@@ -52,11 +45,30 @@ def deal_samples(source: SampleSource, partition: Partition, config: Config) -> 
         normalized(test.inputs),
         torch.from_numpy(test.labels.astype(np.int64)),
         samples.classes,
-        augment=getattr(source, "augment", False),
-        edge_cases=edge_cases,
+        augment=samples.augment,
+        edge_cases=_lazily(samples.edge_cases, normalized),
         fingerprint=samples.fingerprint(),
         notes=(*notes, *deal.notes),
     )
+
+
+def _normalized(stored: np.ndarray, mean: Tensor, std: Tensor) -> Tensor:
+    raw = torch.from_numpy(stored.astype(np.float32, order="C"))
+    return (raw.div_(255) if stored.dtype == np.uint8 else raw).sub_(mean).div_(std)
+
+
+def _lazily(
+    read: Callable[[], tuple[np.ndarray, np.ndarray]] | None, normalized: Callable[[np.ndarray], Tensor]
+) -> Callable[[], tuple[Tensor, Tensor]]:
+    if read is None:
+        return no_edge_cases
+
+    @functools.cache
+    def edge_cases() -> tuple[Tensor, Tensor]:
+        train, test = read()
+        return normalized(train), normalized(test)
+
+    return edge_cases
 
 
 def _subset(total: int, limit: int | None, name: str, notes: list[str]) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reads arrays from files without running code from them, and without trusting the sizes that they declare."""
 
 import contextlib
+import csv
 import io
 import math
 import pickle
@@ -9,8 +10,8 @@ import tarfile
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 from typing import IO, Any
 
 import numpy as np
@@ -27,22 +28,29 @@ _PICKLED_TYPES = {
 }
 _DAMAGE = (
     *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
+    *(SyntaxError, csv.Error),
     *(pickle.UnpicklingError, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
 
+class _Unreadable(InputError):
+    """Already names a file, so the `reading` of the folder or archive around that file lets it pass."""
+
+
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: PurePath) -> Iterator[None]:
     """Turns whatever a truncated or wrong file makes a parser raise into an error that names the file."""
     try:
         yield
+    except _Unreadable:
+        raise
     except InputError as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+        raise _Unreadable(f"cannot read {path}: {error}") from error
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+        raise _Unreadable(f"cannot read {path}: {error.strerror}.") from error
     except _DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
-        raise InputError(f"cannot read {path}: it is truncated or not in the expected format ({cause}).") from error
+        raise _Unreadable(f"cannot read {path}: it is truncated or not in the expected format ({cause}).") from error
 
 
 def check_size(size: int) -> None:
@@ -84,6 +92,20 @@ class Npz(zipfile.ZipFile):
             header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
             shape, fortran, dtype = header(file)
             return read_array(file, shape, dtype, fortran=fortran)
+
+
+def files_in(path: Path, wanted: Callable[[PurePath], bool]) -> Iterator[tuple[PurePath, bytes]]:
+    """The wanted files of a folder or a `.tar.gz`, by relative path, in no fixed order. Nothing is unpacked to disk."""
+    if path.is_dir():
+        for file in path.rglob("*"):
+            if wanted(name := file.relative_to(path)):
+                yield name, read_bytes(file)
+        return
+    with tarfile.open(path, "r:gz") as archive:
+        for member in archive:
+            check_size(member.offset_data + member.size)
+            if member.isfile() and wanted(PurePath(member.name)) and (content := archive.extractfile(member)):
+                yield PurePath(member.name), content.read()
 
 
 def checked_csr(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: Any) -> scipy.sparse.csr_array:

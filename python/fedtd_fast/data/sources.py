@@ -1,7 +1,7 @@
 """What a reader returns, and the `data.*` settings that all readers of one kind share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -68,6 +68,15 @@ class Split:
             if part is not None and (part.shape != (len(self.inputs),) or part.dtype.kind not in "iu"):
                 raise InputError(f"found {len(self.inputs):,} samples, but {part.dtype} {name} of shape {part.shape}.")
 
+    @classmethod
+    def join(cls, parts: Sequence["Split"]) -> "Split":
+        groups = [part.groups for part in parts if part.groups is not None]
+        inputs, labels = (
+            np.concatenate([part.inputs for part in parts]),
+            np.concatenate([part.labels for part in parts]),
+        )
+        return cls(inputs, labels, np.concatenate(groups) if groups else None)
+
     def take(self, rows: np.ndarray) -> "Split":
         groups = None if self.groups is None else self.groups[rows]
         return replace(self, inputs=self.inputs[rows], labels=self.labels[rows], groups=groups)
@@ -83,6 +92,7 @@ class Samples:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     columns: tuple[str, ...] = ()
+    augment: bool = False
     edge_cases: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
     notes: tuple[str, ...] = ()
 
@@ -95,6 +105,19 @@ class Samples:
 
     def fingerprint(self) -> str:
         return digest(self.train.inputs, self.train.labels, self.test.inputs, self.test.labels)
+
+
+def channels_first(images: np.ndarray, *shape: int) -> np.ndarray:
+    """Checks that these are uint8 images of this height, width and, if they have colour, number of channels."""
+    if images.dtype != np.uint8 or images.shape[1:] != shape:
+        raise InputError(f"needed uint8 images of shape {shape}, but found {images.dtype} of shape {images.shape[1:]}.")
+    return images[:, None] if len(shape) == 2 else images.transpose(0, 3, 1, 2)
+
+
+def subset_note(splits: Sequence[Split], published: int) -> tuple[str, ...]:
+    held = sum(len(split.labels) for split in splits)
+    note = f"A subset was used: the files hold {held:,} of the {published:,} published samples."
+    return (note,) if held < published else ()
 
 
 def digest(*arrays: np.ndarray) -> str:
