@@ -1,6 +1,8 @@
 """Settings and preconditions that several defenses share."""
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Literal
 
 from fedtd_fast import memory
@@ -42,3 +44,8 @@ class CountingDefense(Defense):
 def require_pairwise(setup: Setup, name: str, matrices: int = 1) -> None:
     """Refuses a method that holds so many K x K float64 matrices, if they exceed the memory budget."""
     memory.require(8 * matrices * setup.participants**2, f"{name}, comparing {setup.participants:,} clients in pairs,")
+
+
+def count_of(total: int, share: float) -> int:
+    """⌊share·total⌋, with the share read as the decimal that was typed: in binary, 0.29 · 100 falls short of 29."""
+    return math.floor(Fraction(str(share)) * total)

@@ -2,9 +2,11 @@
 
 import torch
 
-from fedtd_fast.defenses.base import Round
+from fedtd_fast import memory
+from fedtd_fast.defenses.base import Round, Setup
 from fedtd_fast.defenses.parts.vectors import Vectors
-from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.layout import Entry, Layout
+from fedtd_fast.updates import DenseUpdates
 
 
 def updates(round: Round) -> Vectors:
@@ -17,5 +19,26 @@ def models(round: Round) -> Vectors:
 
 def last_layer(round: Round, layout: Layout, *, bias: bool = False) -> Vectors:
     """The change in the output layer's weights, and on request in its bias."""
-    entries = [layout.head, layout.head_bias] if bias else [layout.head]
-    return Vectors.of(torch.cat([round.updates.columns(entry.start, entry.stop) for entry in entries if entry], 1))
+    return Vectors.of(
+        torch.cat([round.updates.columns(entry.start, entry.stop) for entry in head(layout, bias=bias)], 1)
+    )
+
+
+def head(layout: Layout, *, bias: bool = False) -> list[Entry]:
+    return [layout.head, layout.head_bias] if bias and layout.head_bias else [layout.head]
+
+
+def low_frequencies(round: Round) -> Vectors:
+    """FreqFed's low DCT coefficients of each model. The transform is linear, so the global model takes it once."""
+    return Vectors(DenseUpdates(round.updates.low_frequencies()), DenseUpdates(round.model[None]).low_frequencies()[0])
+
+
+def require_last_layer(setup: Setup) -> None:
+    width = setup.layout.head.stop - setup.layout.head.start
+    memory.require(8 * setup.participants * width, f"holding {setup.participants:,} clients' output layers")
+
+
+def require_low_frequencies(setup: Setup) -> None:
+    """About an eighth of the coefficients are kept, at four bytes each."""
+    size = setup.participants * setup.layout.size // 2
+    memory.require(size, f"holding {setup.participants:,} clients' low frequencies")

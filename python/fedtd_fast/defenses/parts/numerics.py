@@ -1,20 +1,34 @@
 """Small statistics that have a defined value on degenerate input, and the same bits at any thread count."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedtd_fast import seeds, threads
+from fedtd_fast import memory, seeds, threads
 
 # Values that differ by less than this share of their size differ by rounding alone.
 ROUNDING = 1e-12
 # Past this size, Lanczos iteration finds a few eigenvectors sooner than a full decomposition does.
 LARGEST_FULL_DECOMPOSITION = 256
+CACHE_BYTES = 2**20
 
 
 def ratio(numerator: Tensor, denominator: Tensor) -> Tensor:
     """The quotient, or 0 where the denominator is 0."""
     return torch.where(denominator == 0, 0, numerator / denominator)
+
+
+def cache_blocks(count: int, item_bytes: int) -> Iterator[slice]:
+    """Runs so short that a chain of elementwise steps stays in the processor's cache, and within the budget."""
+    step = max(1, min(CACHE_BYTES, memory.budget() // 64) // item_bytes)
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+@threads.limited_to(1)
+def row_sums(values: Tensor) -> Tensor:
+    return values.sum(-1)
 
 
 def sorted_rows(values: Tensor) -> Tensor:

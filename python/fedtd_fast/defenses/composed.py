@@ -1,0 +1,112 @@
+"""A detector put together in the config: any metric, amplifier, identifier and combiner go with any other."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.defenses.base import Needs, Round, Setup, Verdict
+from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
+from fedtd_fast.defenses.parts.limits import CountingDefense, require_pairwise
+from fedtd_fast.defenses.parts.vectors import Vectors
+from fedtd_fast.errors import InputError
+from fedtd_fast.settings import Count, Finite
+from fedtd_fast.updates import DenseUpdates
+
+Metric = Literal["update", "model", "last-layer", "low-frequency"]
+Amplifier = Literal[
+    "peer-distances", "neighbors", "nearest-peer", "median-reference", "multi-metrics", "length", "root-update"
+]
+Identifier = Literal["hdbscan", "top-k", "threshold", "2-means"]
+Combiner = Literal["mean", "size-weighted", "clipped"]
+
+
+@dataclass
+class Composed(CountingDefense):
+    """A client's score is the mean of its latest `window`. `root_size` samples train the `root-update`."""
+
+    metric: Metric = "update"
+    amplifier: Amplifier = "peer-distances"
+    identifier: Identifier = "hdbscan"
+    combiner: Combiner = "mean"
+    threshold: Finite | None = None
+    window: Count = 1
+    root_size: Count = 100
+
+    def __post_init__(self) -> None:
+        if self.amplifier == "root-update":
+            self.needs = self.needs | Needs.ROOT_DATA  # type: ignore[misc]
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        if (self.identifier == "threshold") != (self.threshold is not None):
+            raise InputError("defense.identifier=threshold and a value for defense.threshold go together.")
+        if self.identifier == "top-k":
+            self.require_participants("the identifier top-k", 1, 1)
+        if self.amplifier == "median-reference":
+            require_pairwise(setup, "the amplifier median-reference", matrices=3)
+        if self.identifier == "hdbscan":
+            require_pairwise(setup, "the identifier hdbscan", matrices=2)
+        if self.metric == "last-layer":
+            metrics.require_last_layer(setup)
+        if self.metric == "low-frequency":
+            metrics.require_low_frequencies(setup)
+        self._root = setup.root(self.root_size) if setup.root else None
+        self.state = amplifiers.score_window(setup.clients, self.window, setup.device)
+
+    def aggregate(self, round: Round) -> Verdict:
+        vectors = self._vectors(round)
+        if (self.amplifier, self.identifier, self.window) == ("peer-distances", "hdbscan", 1):
+            distances = amplifiers.peer_distances(vectors)
+            accepted, features = identifiers.majority_cluster(distances), numerics.principal_components(distances)
+        else:
+            features = amplifiers.recent_mean(self.state, round.clients, self._scores(round, vectors))[round.clients]
+            accepted = self._identify(features)
+        if self.combiner == "clipped":
+            return combiners.clipped_mean(round, accepted, numerics.median(round.updates.norms()), features)
+        return (combiners.mean if self.combiner == "mean" else combiners.size_weighted_mean)(round, accepted, features)
+
+    def _vectors(self, round: Round) -> Vectors:
+        match self.metric:
+            case "update":
+                return metrics.updates(round)
+            case "model":
+                return metrics.models(round)
+            case "last-layer":
+                return metrics.last_layer(round, self.setup.layout)
+            case "low-frequency":
+                return metrics.low_frequencies(round)
+
+    def _scores(self, round: Round, vectors: Vectors) -> Tensor:
+        match self.amplifier:
+            case "peer-distances":
+                return amplifiers.distance_sum(vectors) / max(1, len(vectors) - 1)
+            case "neighbors":
+                return amplifiers.neighbor_distances(vectors, max(1, len(vectors) - self.assumed_attackers - 2))
+            case "nearest-peer":
+                return amplifiers.nearest_peer(vectors)
+            case "median-reference":
+                return amplifiers.median_reference(amplifiers.peer_distances(vectors))[0]
+            case "multi-metrics":
+                return amplifiers.whitened_lengths(amplifiers.peer_sums(vectors))
+            case "length":
+                return vectors.lengths
+            case "root-update":
+                assert self._root is not None
+                update = self._root.train(round.model, round.number).nan_to_num(0, 0, 0)
+                clean = self._vectors(replace(round, updates=DenseUpdates(update[None])))
+                vector = clean.updates.rows(torch.zeros_like(round.clients[:1]))[0]
+                return 1 - vectors.cosines_to(vector if clean.origin is None else clean.origin + vector)
+
+    def _identify(self, scores: Tensor) -> Tensor:
+        match self.identifier:
+            case "hdbscan":
+                return identifiers.majority_cluster((scores[:, None] - scores).abs_())
+            case "top-k":
+                return identifiers.keep_lowest(scores, len(scores) - self.tolerated(len(scores)))
+            case "threshold":
+                assert self.threshold is not None
+                return identifiers.below(scores, self.threshold)
+            case "2-means":
+                return identifiers.two_means(scores)
