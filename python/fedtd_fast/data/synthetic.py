@@ -21,7 +21,7 @@ from fedtd_fast.settings import Count, Index, Share
 
 MAX_ENTRIES = 1_000_000_000
 # The share of a community's nodes that have its leading class.
-PURITY = 0.95
+PURITY = 0.9
 NODES_PER_BLOCK = 2**16
 
 
@@ -36,7 +36,7 @@ class Synthetic(GraphSource):
     signal: Share = 0.3
     degree: Annotated[float, Field(ge=0, le=10_000)] = 4.0
     community_size: Count = 100
-    mixing: Share = 0.1
+    mixing: Share = 0.05
     seed: Index = 0
 
     def read(self, config: Config) -> Graph:
