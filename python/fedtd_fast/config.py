@@ -1,7 +1,7 @@
 """The options of one federation. This file imports nothing heavy, so a mistake is reported at once."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -45,8 +45,7 @@ class Config:
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Config":
         """Dotted settings may stand beside the options, or under `set` as a mapping or as `KEY=VALUE` texts."""
-        plain = {name: value for name, value in options.items() if name != "set"}
-        given = dict(_flatten(plain)) | dict(_flatten(_as_mapping(options.get("set") or {})))
+        given = flat_options(options)
         dotted = {name: value for name, value in given.items() if "." in name}
         for name in dotted:
             if name.partition(".")[0] not in SECTIONS:
@@ -57,6 +56,22 @@ class Config:
     def section(self, name: str) -> dict[str, Any]:
         """The settings `name.*`, without that prefix."""
         return {key.partition(".")[2]: value for key, value in self.set.items() if key.startswith(f"{name}.")}
+
+
+def flat_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Options and dotted settings side by side, in lower case with underscores. Those under `set` win."""
+    plain = _unique(_flatten({name: value for name, value in options.items() if name.lower() != "set"}))
+    assigned = (_as_mapping(value or {}) for name, value in options.items() if name.lower() == "set")
+    return plain | _unique(pair for values in assigned for pair in _flatten(values))
+
+
+def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in values:
+            raise InputError(f"{name} is given twice, as {values[name]!r} and as {value!r}.")
+        values[name] = value
+    return values
 
 
 def _as_mapping(assignments: Any) -> Mapping[str, Any]:
@@ -80,6 +95,8 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _tidy(name: str, value: Any) -> Any:
+    if isinstance(value, bool) and name != "keep_features" and hasattr(Config, name):
+        raise InputError(f"{name} is not a switch, but got {value}.")
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not isinstance(value, str) or name in ("dataset", "data_root"):

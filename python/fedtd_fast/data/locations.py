@@ -5,6 +5,9 @@ import logging
 import os
 import tempfile
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from fedtd_fast import cache
@@ -13,6 +16,18 @@ from fedtd_fast.data.formats import MAX_BYTES, check_size
 from fedtd_fast.errors import InputError
 
 TIMEOUT_SECONDS = 30
+
+_offline = ContextVar("offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Inside, a file that would be downloaded is an error that says so."""
+    token = _offline.set(True)
+    try:
+        yield
+    finally:
+        _offline.reset(token)
 
 
 def downloads() -> Path:
@@ -39,6 +54,8 @@ def fetch(config: Config, folder: str, name: str, base_url: str) -> Path:
     if found := find(config, f"{folder}/{name}"):
         return found
     url, target = f"{base_url}/{name}", downloads() / folder / name
+    if _offline.get():
+        raise InputError(f"{root(config) / folder / name} does not exist. A run would download {url}.")
     logging.getLogger(__name__).warning("Downloading %s", url)
     try:
         _download(url, target)

@@ -9,9 +9,9 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.engine import history
 from fedtd_fast.engine.result import Result
 
-# The non-IID study's rule: attack success below this, and no more than these points of accuracy lost.
 BACKDOOR_LIMIT = 20.0
 ACCURACY_ALLOWANCE = 3.0
+SUCCESS_RULE = f"attack success below {BACKDOOR_LIMIT:g}, and accuracy at most {ACCURACY_ALLOWANCE:g} below no defense"
 # Attackers who keep this part of their proportional weight have not been told apart.
 UNNOTICED_WEIGHT = 0.9
 

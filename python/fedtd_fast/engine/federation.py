@@ -50,7 +50,7 @@ class Federation:
         config = self.config
         data = federate(config)
         self._kind: Kind = data.kind
-        self._data_settings, self._notes, self._fingerprint = data.settings, list(data.notes), data.fingerprint
+        self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
         self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
         self.attack: Attack = self._build(ATTACKS, Attack, self._attack_choice, "attack")
@@ -164,7 +164,7 @@ class Federation:
                 "fedtd_fast": __version__,
                 "source": cache.source_digest(),
                 "torch": str(torch.__version__),
-                "data": self._fingerprint,
+                "data": self.fingerprint,
             },
             model=model,
         )

@@ -74,5 +74,6 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not UTF-8 text, which TOML requires. Save it again as UTF-8.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, and Windows paths single ones."
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, Windows paths need single ones, "
+            "and settings such as attack.target go under [set]."
         ) from error

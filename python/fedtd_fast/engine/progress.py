@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 @contextmanager
-def progress_bar(label: str, total: int, *, shown: bool) -> Iterator[Callable[[int, str], None]]:
+def progress_bar(label: str, total: int, *, shown: bool, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields `show(done, status)`."""
     if not shown:
         yield lambda done, status: None
@@ -22,5 +22,5 @@ def progress_bar(label: str, total: int, *, shown: bool) -> Iterator[Callable[[i
         TextColumn("{task.fields[status]}", markup=False),
     )
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
-        task = bar.add_task(label, total=total, status="setting up")
+        task = bar.add_task(label, total=total, completed=done, status="setting up")
         yield lambda done, status: bar.update(task, completed=done, status=status)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedtd_fast.config import Config
-from fedtd_fast.engine import files
+from fedtd_fast.engine import files, preflight
 from fedtd_fast.engine.progress import progress_bar
 from fedtd_fast.errors import InputError
 
@@ -33,11 +33,14 @@ def run(
         run(dataset="cora", partition="louvain", clients=100, set={"defense.tau": 0.6}).accuracy
     """
     config = Config.from_options(options)
+    controls, progress = switch("controls", controls), switch("progress", progress)
+    preflight.check_names(config)
     folder = None if out is None else files.writable_folder(out)
 
-    # Only now, since a mistake in the options should not wait for torch.
+    # Only now, since a misspelt name should not wait for torch.
     from fedtd_fast.engine.controls import cautions, run_controls, succeeds
 
+    preflight.check_settings(config)
     result = _play(config, "training", progress=progress)
     counted = result.warnings
     result.warnings = counted + cautions(result)
@@ -49,6 +52,13 @@ def run(
         result.warnings = counted + cautions(result)
         _save(result, folder, keep_earlier=False)
     return result
+
+
+def switch(name: str, value: object) -> bool:
+    """The text "false" would otherwise count as true."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, without quotes, but got {value!r}.")
+    return value
 
 
 def _play(config: Config, label: str, *, progress: bool) -> "Result":

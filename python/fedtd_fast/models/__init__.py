@@ -3,3 +3,14 @@
 from fedtd_fast.registry import Registry
 
 GRAPH_MODELS = Registry("graph model", __name__, {"gcn": "graph_net:Gcn", "gat": "graph_net:Gat", "sage": "graph_net:Sage"})
+SAMPLE_MODELS = Registry(
+    "image or table model",
+    __name__,
+    {
+        "mlp": "sample_nets:Mlp",
+        "cnn": "sample_nets:Cnn",
+        "resnet18": "sample_nets:ResNet18",
+        "resnet34": "sample_nets:ResNet34",
+        "resnet50": "sample_nets:ResNet50",
+    },
+)

@@ -1,0 +1,61 @@
+"""`fedtd run`."""
+
+import contextlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtd_fast.cli.options import Assignments, DataRoot, Device, Json, MemoryBudget, option
+
+
+def command(
+    context: typer.Context,
+    file: Annotated[Path | None, typer.Argument(metavar="FILE.toml", help="Options, which flags override.")] = None,
+    dataset: Annotated[str | None, option("NAME|PATH", "See `fedtd list` for all names. [default: synthetic]")] = None,
+    data_root: DataRoot = None,
+    partition: Annotated[str | None, option("NAME", "How the data are dealt to clients. [default: iid]")] = None,
+    clients: Annotated[int | None, option("N", "Number of clients. [default: 10]")] = None,
+    malicious: Annotated[float | None, option("SHARE", "Share of clients that attack. [default: 0.3]")] = None,
+    participation: Annotated[float | None, option("SHARE", "Share of clients in each round. [default: 1.0]")] = None,
+    model: Annotated[str | None, option("NAME", "[default: by kind of data]")] = None,
+    attack: Annotated[str | None, option("NAME", "Or file.py:Class. [default: renyi for graphs, else dba]")] = None,
+    defense: Annotated[str | None, option("NAME", "Or file.py:Class. [default: fedtd for graphs, else flame]")] = None,
+    rounds: Annotated[int | None, option("N", "[default: 100]")] = None,
+    local_epochs: Annotated[int | None, option("N", "Local epochs in a round. [default: 5]")] = None,
+    seed: Annotated[int | None, option("N", "[default: 0]")] = None,
+    protocol: Annotated[str | None, option("NAME", "default, or paper for the papers' own recipe.")] = None,
+    eval_every: Annotated[int | None, option("N", "Rounds between scores; 0: only at the end. [default: 10]")] = None,
+    device: Device = None,
+    threads: Annotated[str | None, option("N", "[default: auto]")] = None,
+    engine: Annotated[str | None, option("NAME", "auto, native or torch. [default: auto]")] = None,
+    memory_budget: MemoryBudget = None,
+    keep_features: Annotated[bool, typer.Option("--keep-features", help="Record what clients were judged by.")] = False,
+    assignments: Assignments = None,
+    controls: Annotated[
+        bool, typer.Option("--controls", help="Also run no attack, no defense and the oracle.")
+    ] = False,
+    json: Json = False,
+    out: Annotated[str | None, option("DIR", "Save the result, the config and the model here.")] = None,
+) -> None:
+    """Train one federation under an attack and a defense."""
+    from fedtd_fast.cli.summary import print_summary
+    from fedtd_fast.config import flat_options
+    from fedtd_fast.engine.files import read_toml
+    from fedtd_fast.engine.run import UnsavedResult, run, switch
+
+    given = {name: value for name, value in context.params.items() if value is not None and value is not False}
+    flags = {name: value for name, value in given.items() if name not in ("file", "assignments")}
+    options = flat_options(read_toml(file) if file else {}) | flat_options(flags | {"set": assignments})
+    show = (lambda result: print(result.to_json())) if switch("json", options.pop("json", False)) else print_summary
+    try:
+        # Whatever a library or a user's own attack prints must not land in the JSON.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = run(**{"progress": True} | options)
+    except UnsavedResult as error:
+        show(error.result)
+        raise
+    show(result)
+    if "out" in options:
+        print(f"Saved to {options['out']}", file=sys.stderr)

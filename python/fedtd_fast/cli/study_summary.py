@@ -1,0 +1,86 @@
+"""A study's outcome, or its forecast, for people to read."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from fedtd_fast.cli.printing import duration, print_table, say
+from fedtd_fast.studies.results import SavedStudy
+
+MEASURES = ("accuracy", "failure_rate", "balanced")
+ROWS_SHOWN = 60
+FAILURES_SHOWN = 10
+
+
+def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
+    groups: dict[tuple[str, ...], list[dict[str, Any]]] = {}
+    axes = [axis for axis in study.axes if axis != "seed"]
+    for cell in study.cells:
+        if cell.result:
+            groups.setdefault(tuple(str(cell.axes.get(axis, "-")) for axis in axes), []).append(cell.result)
+    return {
+        "name": study.name,
+        "folder": str(study.folder),
+        "cells": len(study.cells),
+        "finished": sum(map(len, groups.values())),
+        "seconds": seconds,
+        "means": [
+            {"axes": dict(zip(axes, place, strict=True)), "runs": len(runs)}
+            | {name: _mean(runs, name) for name in MEASURES}
+            for place, runs in groups.items()
+        ],
+        "notes": list(dict.fromkeys(note for runs in groups.values() for run in runs for note in run["notes"])),
+        "failures": [
+            {"cell": cell.key, "axes": cell.axes, "error": cell.error} for cell in study.cells if not cell.result
+        ],
+    }
+
+
+def print_outcome(summary: Mapping[str, Any]) -> None:
+    if means := summary["means"]:
+        rows = (
+            [
+                *mean["axes"].values(),
+                mean["runs"],
+                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in MEASURES),
+            ]
+            for mean in means[:ROWS_SHOWN]
+        )
+        print_table(rows, [*means[0]["axes"], "runs", *MEASURES], numbers_from=len(means[0]["axes"]))
+        say(f"... and {len(means) - ROWS_SHOWN:,} more rows.\n" if len(means) > ROWS_SHOWN else "")
+    for note in summary["notes"]:
+        say(f"Note: {note}")
+    for failure in summary["failures"][:FAILURES_SHOWN]:
+        say(f"Failed ({_place(failure['axes']) or 'the only cell'}): {failure['error']}", "red")
+    say(f"{summary['finished']:,} of {summary['cells']:,} cells are finished, after {duration(summary['seconds'])}.")
+    if summary["failures"]:
+        say(f"{len(summary['failures']):,} failed: see {summary['folder']}/failed. The same command tries them again.")
+    say(f"Results: {summary['folder']}/results.csv. For tables and figures: fedtd report {summary['folder']}")
+
+
+def print_forecast(forecast: Mapping[str, Any]) -> None:
+    cells = forecast["cells"]
+    for cell in cells:
+        say(f"{cell['state']:<9} {'trial: ' if cell['trial'] else ''}{_place(cell['axes']) or 'the only cell'}")
+    say(f"\n{forecast['name']}: {forecast['description']}" if forecast["description"] else "")
+    counts = {state: sum(cell["state"] == state for cell in cells) for state in ("finished", "to run", "no data")}
+    say(f"{len(cells):,} cells: " + ", ".join(f"{count:,} {state}" for state, count in counts.items()) + ".")
+    for dataset, advice in forecast["missing_data"].items():
+        say(f"Missing data, {dataset}: {advice}", "yellow")
+    if not forecast["missing_data"]:
+        say("Missing data: none.")
+    if forecast["seconds"] is None:
+        say("Time estimate: none, since no cell could be tried.")
+    else:
+        bound = "more than" if forecast["lower_bound"] else "about"
+        say(f"Time estimate: {bound} {duration(forecast['seconds'])} on {forecast['workers']} worker(s).")
+        say("It counts the rounds of cells that have their data, and not the training of triggers.")
+
+
+def _place(axes: Mapping[str, Any]) -> str:
+    return ", ".join(f"{axis}={value}" for axis, value in axes.items())
+
+
+def _mean(runs: list[dict[str, Any]], name: str) -> float | None:
+    values = [run[name] for run in runs if run[name] is not None]
+    return statistics.fmean(values) if values else None

@@ -1,0 +1,62 @@
+"""A result, for people to read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedtd_fast.cli.printing import duration, print_table, say
+
+MEASURES = {
+    "accuracy": "Accuracy",
+    "attack_success": "Attack success",
+    "attack_success_with_target": "  counting the target class",
+    "attack_success_without_target": "  leaving it out",
+    "failure_rate": "Failure rate",
+    "balanced": "Balanced",
+    "attacker_weight": "Attackers' weight",
+    "tpr": "Attackers rejected (TPR)",
+    "tnr": "Honest accepted (TNR)",
+}
+
+
+def print_summary(result: Mapping[str, Any]) -> None:
+    say()
+    print_table(_facts(result))
+    say()
+    runs = {"this run": result} | {name.replace("_", " "): run for name, run in (result["controls"] or {}).items()}
+    rows = [
+        [label, *("-" if run[name] is None else f"{run[name]:.1f}" for run in runs.values())]
+        for name, label in MEASURES.items()
+        if any(run[name] is not None for run in runs.values())
+    ]
+    print_table(rows, ["percent", *runs], numbers_from=1)
+    say()
+    if result["success"] is not None:
+        from fedtd_fast.engine.controls import SUCCESS_RULE
+
+        say(f"The defense {'succeeds' if result['success'] else 'fails'} by the study's rule: {SUCCESS_RULE}.", "bold")
+    for note in result["notes"]:
+        say(f"Note: {note}")
+    for warning in result["warnings"]:
+        say(f"Warning: {warning}", "yellow")
+
+
+def _facts(result: Mapping[str, Any]) -> list[tuple[str, str]]:
+    config = result["config"]
+    taking_part = f", {100 * config['participation']:g}% in each round" if config["participation"] < 1 else ""
+    attackers = f", by {len(result['attackers']):,} of the clients" if result["attackers"] else ", by no client"
+    return [
+        ("Data", f"{config['dataset']}, {config['partition']} partition, {config['clients']:,} clients{taking_part}"),
+        (
+            "Training",
+            f"{config['model']}, {config['rounds']:,} rounds, {config['protocol']} protocol, seed {config['seed']}",
+        ),
+        ("Attack", config["attack"] + attackers),
+        ("Defense", config["defense"]),
+        ("Engine", _with_reason(result["engine"], result["engine_reason"])),
+        ("Device", _with_reason(result["device"], result["device_reason"])),
+        ("Time", f"{duration(result['setup_seconds'])} to set up, {duration(result['seconds_per_round'])} per round"),
+    ]
+
+
+def _with_reason(choice: str, reason: str) -> str:
+    return f"{choice} ({reason})" if reason else choice

@@ -1,0 +1,57 @@
+"""Checks of a config that need no data, so that a mistake is reported before any slow work."""
+
+import dataclasses
+import os
+from typing import Any
+
+from fedtd_fast import settings
+from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
+from fedtd_fast.config import Config
+from fedtd_fast.data import PARTITIONS
+from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
+from fedtd_fast.errors import unknown_name
+from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
+
+
+def check_names(config: Config) -> None:
+    """Answers before torch is imported. A name with a colon is the user's own code, and is checked by loading it."""
+    for option, registries in (
+        ("partition", [PARTITIONS]),
+        ("model", [GRAPH_MODELS, SAMPLE_MODELS]),
+        ("attack", [ATTACKS]),
+        ("defense", [DEFENSES]),
+    ):
+        name = getattr(config, option)
+        if isinstance(name, str) and ":" not in name and not any(name in registry for registry in registries):
+            raise unknown_name(option, name, [known for registry in registries for known in registry.names()])
+
+
+def with_methods_named(config: Config) -> Config:
+    """With the attack and the defense that the kind of data implies, where none is given."""
+    from fedtd_fast.data.federate import reader_of
+
+    kind = reader_of(config.dataset).kind
+    return dataclasses.replace(
+        config, attack=config.attack or DEFAULT_ATTACKS[kind], defense=config.defense or DEFAULT_DEFENSES[kind]
+    )
+
+
+def load_methods(dataset: str, partition: str, attack: Any, defense: Any) -> dict[str, type]:
+    """The dataclasses whose fields are the settings, by group. What is no dataclass is left for the run to refuse."""
+    from fedtd_fast.data.federate import reader_of
+
+    methods = {
+        "data": reader_of(dataset),
+        "partition": PARTITIONS.load(partition),
+        "attack": ATTACKS.load(attack) if isinstance(attack, str) else attack,
+        "defense": DEFENSES.load(defense) if isinstance(defense, str) else defense,
+    }
+    return {group: cls for group, cls in methods.items() if isinstance(cls, type) and dataclasses.is_dataclass(cls)}
+
+
+def check_settings(config: Config) -> None:
+    """Finds a misspelt or impossible setting before the data are downloaded, read or partitioned."""
+    if isinstance(config.dataset, str | os.PathLike):
+        named = with_methods_named(config)
+        for group, cls in load_methods(named.dataset, named.partition, named.attack, named.defense).items():
+            settings.build(cls, config.section(group), group)

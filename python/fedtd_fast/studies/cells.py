@@ -1,0 +1,125 @@
+"""The cells of a study: one run each, checked, and named by everything that decides its result."""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedtd_fast import settings
+from fedtd_fast.config import Config, flat_options
+from fedtd_fast.engine import preflight
+from fedtd_fast.errors import InputError
+from fedtd_fast.studies.definition import Definition, Options
+
+MAX_CELLS = 100_000
+_DEFAULTS = settings.values_of(Config())
+
+
+@dataclass(frozen=True)
+class Cell:
+    """`options` holds those that differ from the defaults, and `axes` the cell's place on each axis that affects it.
+
+    A `trial` belongs to a search, and is scored on validation data.
+    """
+
+    key: str
+    options: Options
+    axes: dict[str, Any] = field(default_factory=dict)
+    trial: bool = False
+
+    def get(self, name: str) -> Any:
+        return self.options.get(name, _DEFAULTS.get(name))
+
+    @property
+    def shared_work(self) -> str:
+        """Equal for cells that have one partition, trigger and warm-up."""
+        return canonical({name: value for name, value in self.options.items() if name.split(".")[0] != "defense"})
+
+
+class Planner:
+    """Makes cells. It loads each method once, which for a user's file also fixes the code that keys are made from."""
+
+    def __init__(self) -> None:
+        self._load = functools.cache(preflight.load_methods)
+        self._source = functools.cache(_users_source)
+
+    def cells(self, definition: Definition) -> list[Cell]:
+        """In the order of the grids, without repeats. A setting applies to the cells whose method has it."""
+        require_within_limit(sum(math.prod(map(len, grid.values())) for grid in definition.grids))
+        combinations = list(_combinations(definition))
+        lacking = [self._lacking(options) for options, _ in combinations]
+        # A setting that no method has is a mistake, and stays to be reported.
+        used = {
+            name for (options, _), lacks in zip(combinations, lacking, strict=True) for name in options.keys() - lacks
+        }
+        cells: dict[str, Cell] = {}
+        for (options, axes), lacks in zip(combinations, lacking, strict=True):
+            cell = self.cell(_without(options, lacks & used), _without(axes, lacks & used))
+            cells.setdefault(cell.key, cell)
+        return list(cells.values())
+
+    def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
+        config, methods = self._resolve(options)
+        for section, method in methods.items():
+            settings.build(method, config.section(section), section)
+        values = flat_options(settings.values_of(config))
+        chosen = {name: value for name, value in values.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
+        # Where the data lie does not matter: the store compares their contents.
+        identity = [_without(chosen, {"data_root"}), trial, [*filter(None, map(self._source, methods.values()))]]
+        key = hashlib.sha256(canonical(identity).encode()).hexdigest()[:20]
+        places = {axis: values[axis] if axis in options and options[axis] == at else at for axis, at in axes.items()}
+        return Cell(key, chosen, places, trial)
+
+    def _resolve(self, options: Options) -> tuple[Config, dict[str, type]]:
+        config = Config.from_options(options)
+        for name in ("dataset", "model", "attack", "defense"):
+            if not isinstance(getattr(config, name), str | None):
+                raise InputError(f"{name} must be one name, but got {getattr(config, name)!r}. Lists go under [grid].")
+        preflight.check_names(config)
+        config = preflight.with_methods_named(config)
+        return config, self._load(config.dataset, config.partition, config.attack, config.defense)
+
+    def _lacking(self, options: Options) -> set[str]:
+        config, methods = self._resolve(options)
+        return {
+            f"{section}.{name}"
+            for section, method in methods.items()
+            for name in config.section(section).keys() - {entry.name for entry in dataclasses.fields(method)}
+        }
+
+
+def require_within_limit(count: int) -> None:
+    if count > MAX_CELLS:
+        raise InputError(f"the study has {count:,} runs, past the limit of {MAX_CELLS:,}. Split it in several.")
+
+
+def canonical(value: Any) -> str:
+    try:
+        return json.dumps(value, sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a study's values must be text, finite numbers, true or false: {error}.") from error
+
+
+def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, Any]]]:
+    for grid in definition.grids:
+        for levels in itertools.product(*grid.values()):
+            options = definition.base | {name: value for level in levels for name, value in level.options.items()}
+            yield options, {axis: level.shown for axis, level in zip(grid, levels, strict=True)}
+
+
+def _users_source(method: type) -> str | None:
+    """Editing one's own attack or defense changes the key, as changing a setting does."""
+    if method.__module__.startswith("fedtd_fast."):
+        return None
+    return hashlib.sha256(Path(inspect.getfile(method)).read_bytes()).hexdigest()
+
+
+def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}

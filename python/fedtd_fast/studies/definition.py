@@ -1,0 +1,156 @@
+"""A study as its TOML file gives it: base options, grids of axes, and a search."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from fedtd_fast import settings
+from fedtd_fast.config import flat_options
+from fedtd_fast.engine.files import read_toml
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.settings import Index
+from fedtd_fast.studies import PRESETS, preset_names
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Level:
+    """One value of an axis: what a table of results calls it, and the options that it sets."""
+
+    shown: Any
+    options: Options
+
+
+Grid = dict[str, list[Level]]
+
+
+@dataclass
+class Search:
+    """`spaces` maps a defense to the values to try for its settings. `using` changes options in the trials only."""
+
+    seeds: list[Index] = field(default_factory=lambda: [1000])
+    metric: Literal["balanced", "accuracy", "failure_rate"] = "balanced"
+    using: Options = field(default_factory=dict)
+    spaces: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    description: str
+    quick: bool
+    base: Options
+    grids: list[Grid]
+    search: Search
+
+
+def read_definition(
+    source: str | os.PathLike[str],
+    *,
+    quick: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+    axes: Mapping[str, list[Any]] | None = None,
+) -> Definition:
+    """`source` is a preset's name or a file. `overrides` fix options in every cell, and `axes` replace the file's."""
+    path = _locate(os.fspath(source))
+    whole = _lowered(read_toml(path))
+    if quick and "quick" not in whole:
+        raise InputError(f"{path.name} has no [quick] table, so it has no quick size.")
+    description, small = str(whole.pop("description", "")), _lowered(_table("quick", whole.pop("quick", {})))
+    grids, search, seeds = _grids(whole.pop("grid", {})), whole.pop("search", {}), whole.pop("seeds", None)
+    grids = _replaced(grids, {} if seeds is None else _grid({"seed": seeds}))
+    base = flat_options(whole)
+    if quick:
+        search = small.pop("search", search)
+        small_grid, small_seeds = small.pop("grid", {}), small.pop("seeds", None)
+        grids = _grids(small_grid) if isinstance(small_grid, list) else _replaced(grids, _grid(small_grid))
+        grids = _replaced(grids, {} if small_seeds is None else _grid({"seed": small_seeds}))
+        base, grids = _fixed(base, grids, flat_options(small))
+    base, grids = _fixed(base, _narrowed(grids, _grid(axes or {})), flat_options(overrides or {}))
+    return Definition(path.stem, description, quick, base, grids, _search(search))
+
+
+def _locate(source: str) -> Path:
+    if source.lower() in preset_names() and not os.path.isfile(source):
+        return PRESETS / f"{source.lower()}.toml"
+    if os.path.isfile(source) or source.lower().endswith(".toml"):
+        return Path(source)
+    raise unknown_name("study", source, preset_names())
+
+
+def _grids(written: Any) -> list[Grid]:
+    return [_grid(table) for table in (written if isinstance(written, list) and written else [written])]
+
+
+def _grid(table: Any) -> Grid:
+    axes = {"seed" if name == "seeds" else name: values for name, values in flat_options(_table("grid", table)).items()}
+    return {axis: [_level(axis, value) for value in _values(axis, values)] for axis, values in axes.items()}
+
+
+def _level(axis: str, value: Any) -> Level:
+    if not isinstance(value, dict):
+        return Level(value, {axis: value})
+    options = flat_options(value)
+    label = options.pop("label", None)
+    described = ", ".join(f"{name}={entry}" for name, entry in options.items()) or "default"
+    return Level(described if label is None else str(label), options)
+
+
+def _replaced(grids: list[Grid], axes: Grid) -> list[Grid]:
+    return [grid | axes for grid in grids]
+
+
+def _narrowed(grids: list[Grid], axes: Grid) -> list[Grid]:
+    """A value that is the label of one of the file's levels stands for that level."""
+    known = {(axis, str(level.shown)): level for grid in grids for axis, levels in grid.items() for level in levels}
+    chosen = {axis: [known.get((axis, str(level.shown)), level) for level in levels] for axis, levels in axes.items()}
+    return _replaced(grids, chosen)
+
+
+def _fixed(base: Options, grids: list[Grid], options: Options) -> tuple[Options, list[Grid]]:
+    """The options win over the base, over axes of their names, and over what other axes set."""
+
+    def yielding(level: Level) -> Level:
+        return Level(level.shown, {name: value for name, value in level.options.items() if name not in options})
+
+    kept = [{axis: [*map(yielding, levels)] for axis, levels in grid.items() if axis not in options} for grid in grids]
+    return base | options, kept
+
+
+def _search(written: Any) -> Search:
+    table = _lowered(_table("search", written))
+    spaces = {name: dict(_space(space)) for name, space in table.items() if name != "using" and isinstance(space, dict)}
+    own = {name: value for name, value in table.items() if name not in spaces}
+    search = settings.build(Search, own | {"spaces": spaces}, "search")
+    _values("search.seeds", search.seeds)
+    search.using = flat_options(search.using)
+    return search
+
+
+def _space(table: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
+    for name, values in flat_options(table).items():
+        if "." in name and not name.startswith("defense."):
+            raise InputError(f"a search chooses only a defense's own settings, but got {name}.")
+        yield f"defense.{name.removeprefix('defense.')}", _values(name, values)
+
+
+def _values(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, list) or not values:
+        raise InputError(f"{name} must be a list of at least one value, in [brackets], but got {values!r}.")
+    return values
+
+
+def _table(name: str, value: Any) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must be a table, written [{name}], but got {value!r}.")
+    return value
+
+
+def _lowered(table: Mapping[str, Any]) -> dict[str, Any]:
+    lowered = {name.lower(): value for name, value in table.items()}
+    if len(lowered) < len(table):
+        raise InputError(f"a name is given twice, in different letter case, among {', '.join(table)}.")
+    return lowered

@@ -1,0 +1,87 @@
+"""How a study uses the machine or the cluster. None of this changes which results it holds."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import psutil
+from pydantic import ByteSize, Field
+
+from fedtd_fast import memory
+from fedtd_fast.config import MAX_THREADS
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.devices import choose_device
+from fedtd_fast.settings import NonNegative
+from fedtd_fast.studies import jobs
+from fedtd_fast.studies.cells import Cell
+from fedtd_fast.studies.freshness import OtherCode
+from fedtd_fast.studies.workers import LocalProcess, ThisProcess, Worker
+
+MAX_WORKERS = 10_000
+# By default no more workers start than have this much free memory each.
+WORKER_MEMORY = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class Crew:
+    """`machine` holds the options that suit its workers, and `play` is what they run."""
+
+    workers: list[Worker]
+    machine: dict[str, Any]
+    play: Callable[[jobs.Job], jobs.Outcome] = jobs.play
+
+
+@dataclass
+class Execution:
+    executor: Literal["local", "ray"] = "local"
+    workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None = None
+    threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] = 1
+    memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
+    data_root: str | None = None
+    checkpoint_every: NonNegative = 30.0
+    other_code: OtherCode = None
+    address: str | None = None
+    shards: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor != "ray" and (self.address or self.shards):
+            raise InputError("address and shards belong to Ray: add `--executor ray`.")
+
+    @property
+    def machine(self) -> dict[str, Any]:
+        return {"threads": self.threads, "memory_budget": self.memory_budget, "data_root": self.data_root}
+
+    def local_workers(self, cells: list[Cell]) -> int:
+        """One per core that memory allows, or one if the cells share a GPU."""
+        if self.workers is not None:
+            return min(self.workers, len(cells))
+        if _on_gpu(cells):
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max((cell.get("threads") or self.threads for cell in cells), default=1)
+        return max(1, min(cores // threads, psutil.virtual_memory().available // WORKER_MEMORY, len(cells)))
+
+    @contextmanager
+    def crew(self, cells: list[Cell]) -> Iterator[Crew]:
+        with ExitStack() as stack:
+            crew = self._ray_crew(cells, stack) if self.executor == "ray" else self._local_crew(cells)
+            for worker in crew.workers:
+                stack.callback(worker.close)
+            yield crew
+
+    def _local_crew(self, cells: list[Cell]) -> Crew:
+        count = self.local_workers(cells)
+        workers: list[Worker] = [LocalProcess(self.threads) for _ in range(count)] or [ThisProcess()]
+        if self.memory_budget or count < 2:
+            return Crew(workers, self.machine)
+        share = memory.default_budget(choose_device("cuda" if _on_gpu(cells) else "cpu")[0]) // count
+        return Crew(workers, self.machine | {"memory_budget": share})
+
+    def _ray_crew(self, cells: list[Cell], stack: ExitStack) -> Crew:
+        raise InputError("the Ray executor is not available yet.")
+
+
+def _on_gpu(cells: list[Cell]) -> bool:
+    return any(choose_device(name)[0].type == "cuda" for name in {cell.get("device") for cell in cells})

@@ -1,0 +1,60 @@
+"""Which saved results still answer the question. Settings are in a cell's key; this looks at code and data."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from fedtd_fast import __version__, cache
+from fedtd_fast.config import Config
+from fedtd_fast.data.federate import federate
+from fedtd_fast.errors import InputError
+from fedtd_fast.studies.cells import Cell, canonical
+from fedtd_fast.studies.store import Record, Store
+
+OtherCode = Literal["keep", "rerun"] | None
+# A change to a table or a message alters no result.
+COMPUTING_PACKAGES = ("ops", "updates", "data", "models", "attacks", "defenses", "engine")
+
+
+@functools.cache
+def code_version() -> str:
+    """The release, and a fingerprint of the Python and the compiled code that results depend on."""
+    package = Path(cache.__file__).parent
+    hasher = hashlib.sha256("".join(map(cache.source_digest, COMPUTING_PACKAGES)).encode())
+    for path in sorted([*package.glob("*.py"), *package.glob("_native*.so"), *package.glob("_native*.pyd")]):
+        hasher.update(path.read_bytes())
+    return f"{__version__}+{hasher.hexdigest()[:12]}"
+
+
+def stale_cells(cells: list[Cell], store: Store, machine: Mapping[str, Any], other_code: OtherCode) -> list[Cell]:
+    """The cells whose saved record must go: it is damaged, its data have changed, or its code has and may not stay."""
+    saved = store.finished_keys()
+    stale, foreign, by_data = [], [], dict[str, list[tuple[Cell, Record]]]()
+    for cell in (cell for cell in cells if cell.key in saved):
+        record = store.record(cell.key)
+        if record is None or (record["code"] != code_version() and other_code == "rerun"):
+            stale.append(cell)
+        else:
+            source = {name: value for name, value in cell.options.items() if name.startswith("data")}
+            by_data.setdefault(canonical([source, record["data"]]), []).append((cell, record))
+    for group in by_data.values():
+        if _data_changed(*group[0], machine):
+            stale += [cell for cell, _ in group]
+        else:
+            foreign += [record["code"] for _, record in group if record["code"] != code_version()]
+    if foreign and other_code is None:
+        raise InputError(
+            f"{len(foreign):,} finished cells in {store.folder} come from other code ({foreign[0]}; this is "
+            f"{code_version()}). Add `--other-code keep` to use them or `--other-code rerun` to compute them again."
+        )
+    return stale
+
+
+def _data_changed(cell: Cell, record: Record, machine: Mapping[str, Any]) -> bool:
+    config = Config.from_options({**machine, **cell.options})
+    try:
+        return bool(federate(config).fingerprint != record["data"])
+    except InputError as error:
+        raise InputError(f"cannot check that finished cells still match their data: {error}") from error

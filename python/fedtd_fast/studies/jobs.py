@@ -1,0 +1,114 @@
+"""Plays one cell, in whichever process it is given to, from its checkpoint if it has one."""
+
+import contextlib
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from fedtd_fast.config import Config
+from fedtd_fast.engine.controls import cautions
+from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.files import WriteError, write_atomically
+from fedtd_fast.errors import InputError
+from fedtd_fast.studies.cells import Cell
+from fedtd_fast.studies.freshness import code_version
+from fedtd_fast.studies.store import Record, Store
+
+# Checkpoints are spaced so that writing them takes at most this part of a run.
+CHECKPOINT_SHARE = 0.05
+BULKY = ("history", "attackers")
+
+
+class Outcome(Enum):
+    FINISHED = "finished"
+    FAILED = "failed"
+    TAKEN = "another process is playing it"
+
+
+@dataclass(frozen=True)
+class Job:
+    """`machine` holds the threads, memory and data folder to use where the cell names none."""
+
+    cell: Cell
+    store: Store
+    machine: dict[str, Any]
+    checkpoint_seconds: float
+    code: str
+
+    @property
+    def config(self) -> Config:
+        return Config.from_options(self.machine | self.cell.options)
+
+
+def play(job: Job, build: Callable[[Config], Federation] = Federation) -> Outcome:
+    """Records a failure of the cell. A failure to write is raised, since no other cell would fare better."""
+    store, key = job.store, job.cell.key
+    with store.claim(key) as mine, contextlib.redirect_stdout(sys.stderr):
+        if not mine:
+            return Outcome.TAKEN
+        if store.record(key) is not None:
+            return Outcome.FINISHED
+        try:
+            store.finish(key, *_train(job, build))
+        except WriteError:
+            raise
+        except InputError as error:
+            store.fail(key, str(error))
+            return Outcome.FAILED
+        except Exception as error:
+            store.fail(key, f"{type(error).__name__}: {error}", traceback.format_exc())
+            return Outcome.FAILED
+        return Outcome.FINISHED
+
+
+def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Record | None]:
+    if job.code != code_version():
+        raise InputError(f"this worker has the code {code_version()}, but the study was started with {job.code}.")
+    federation = build(job.config)
+    origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
+    _resume(federation, path, origin)
+    record = origin | {"resumed_after": len(federation.history)}
+    due = time.monotonic() + job.checkpoint_seconds
+    while not federation.finished:
+        federation.step()
+        if (now := time.monotonic()) >= due and not federation.finished:
+            _save_checkpoint(federation, path, origin)
+            spacing = (time.monotonic() - now) / CHECKPOINT_SHARE
+            due = now + max(job.checkpoint_seconds, spacing) if job.checkpoint_seconds else now
+    if job.cell.trial:
+        return record | {"validation": federation.validate()}, None
+
+    result = federation.result()
+    result.warnings += cautions(result)
+    # The default budget follows the free memory of the moment.
+    result.config["memory_budget"] = job.cell.get("memory_budget")
+    result.versions["code"] = job.code
+    summary = {name: value for name, value in result.items() if name not in (*BULKY, "controls", "success")}
+    details = {name: result[name] for name in BULKY} | {"label_counts": federation.task.label_counts().tolist()}
+    return record | {"result": summary}, details
+
+
+def _save_checkpoint(federation: Federation, path: Path, origin: Record) -> None:
+    described = bytearray(json.dumps({"origin": origin, "history": federation.history}).encode())
+    tensors = federation.state() | {"described": torch.frombuffer(described, dtype=torch.uint8)}
+    write_atomically(path, safetensors.torch.save(tensors))
+
+
+def _resume(federation: Federation, path: Path, origin: Record) -> None:
+    """A checkpoint that is damaged, or of other code or data, is ignored."""
+    try:
+        state = safetensors.torch.load(path.read_bytes())
+        described = json.loads(state.pop("described").numpy().tobytes())
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        return
+    if described["origin"] == origin:
+        federation.restore(state, described["history"])

@@ -1,0 +1,110 @@
+"""Reads a study's folder, finished or not. It needs neither the data nor the code that produced it."""
+
+import csv
+import io
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedtd_fast.engine.files import write_atomically
+from fedtd_fast.errors import InputError
+from fedtd_fast.studies.store import Record, Store, open_store
+
+if TYPE_CHECKING:
+    import pandas
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(frozen=True)
+class SavedCell:
+    """`result` is a run's result less `history` and `attackers`, or None. `error` says why the last attempt failed."""
+
+    key: str
+    axes: dict[str, Any]
+    options: dict[str, Any]
+    result: Record | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class SavedStudy:
+    """`axes` maps each axis to its values, in the file's order. `search` has an entry per choice of settings."""
+
+    folder: Path
+    name: str
+    description: str
+    quick: bool
+    axes: dict[str, list[Any]]
+    search: list[Record]
+    cells: list[SavedCell]
+
+    def details(self, cell: SavedCell) -> Record:
+        """A finished cell's `history` (a record per round), `attackers` and `label_counts` (clients x classes)."""
+        if (details := Store(self.folder).details(cell.key)) is None:
+            raise InputError(f"the history of cell {cell.key} is missing from {self.folder}, or damaged.")
+        return details
+
+    def rows(self) -> list[Record]:
+        return table_rows([(cell.key, cell.axes, cell.result) for cell in self.cells if cell.result])
+
+
+def open_study(folder: str | os.PathLike[str]) -> SavedStudy:
+    store = open_store(folder)
+    manifest = store.manifest()
+    try:
+        cells = [_saved_cell(store, entry) for entry in manifest["cells"]]
+        described = (manifest[name] for name in ("name", "description", "quick", "axes", "search"))
+        return SavedStudy(store.folder, *described, cells=cells)  # type: ignore[misc]
+    except (LookupError, TypeError) as error:
+        raise InputError(f"the study in {store.folder} is damaged: {error!r}.") from error
+
+
+def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """A row per finished cell, with the columns of `results.csv`."""
+    import pandas
+
+    return pandas.DataFrame(open_study(folder).rows())
+
+
+def table_rows(finished: list[tuple[str, dict[str, Any], Record]]) -> list[Record]:
+    """Options, labels of axes that set several options, results, settings, then versions, as far as they are known."""
+    parts = [_columns(*cell) for cell in finished]
+    names = list(dict.fromkeys(name for groups in zip(*parts, strict=True) for group in groups for name in group))
+    merged = ({name: value for group in groups for name, value in group.items()} for groups in parts)
+    return [{name: row.get(name) for name in names} for row in merged]
+
+
+def write_csv(path: Path, rows: list[Record]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    names = list(rows[0]) if rows else ["cell"]
+    writer.writerow(map(spreadsheet_text, names))
+    writer.writerows(map(spreadsheet_text, row.values()) for row in rows)
+    write_atomically(path, text.getvalue().encode(errors="replace"))
+
+
+def spreadsheet_text(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+
+
+def _columns(key: str, axes: dict[str, Any], result: Record) -> tuple[Record, ...]:
+    options = {name: value for name, value in result["config"].items() if name != "set"}
+    chosen = options | result["config"]["set"]
+    labels = {f"{axis}_label": at for axis, at in axes.items() if isinstance(at, str) and at != chosen.get(axis)}
+    scalars = {name: value for name, value in result.items() if not isinstance(value, dict | list)}
+    texts = {name: " ".join(result[name]) or None for name in ("notes", "warnings")}
+    versions = {f"version.{name}": value for name, value in result["versions"].items()}
+    return options, labels, scalars, result["config"]["set"], texts | versions | {"cell": key}
+
+
+def _saved_cell(store: Store, entry: Record) -> SavedCell:
+    key = entry["key"]
+    if not re.fullmatch("[0-9a-f]+", key):
+        raise InputError(f"the study in {store.folder} is damaged: {key!r} is not a cell's key.")
+    record = store.record(key)
+    failure = None if record else store.failure(key)
+    return SavedCell(key, entry["axes"], entry["options"], record and record["result"], failure and failure["error"])

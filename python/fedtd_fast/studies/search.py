@@ -1,0 +1,78 @@
+"""Chooses defenses' settings from trials, which have seeds of their own and are scored on validation data."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.studies.cells import Cell, Planner, canonical, require_within_limit
+from fedtd_fast.studies.definition import Options, Search
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The candidates for cells that differ in their seed only, each with a trial per tuning seed."""
+
+    cells: list[Cell]
+    candidates: list[tuple[Options, list[Cell]]]
+
+
+def plan_contests(search: Search, cells: list[Cell], planner: Planner) -> list[Contest]:
+    defenses = {cell.get("defense") for cell in cells}
+    for defense in search.spaces.keys() - {defense.lower() for defense in defenses}:
+        if defense not in DEFENSES:
+            raise unknown_name("defense to search", defense, defenses)
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        if space := _space(search, cell):
+            if cell.get("seed") in search.seeds:
+                raise InputError(f"seed {cell.get('seed')} is both reported and in search.seeds. Keep them apart.")
+            if fixed := sorted(space.keys() & cell.options.keys()):
+                raise InputError(f"{fixed[0]} is both set and searched for {cell.get('defense')}. Remove one.")
+            groups.setdefault(canonical(cell.options | {"seed": None}), []).append(cell)
+    sizes = (math.prod(map(len, _space(search, group[0]).values())) for group in groups.values())
+    require_within_limit(len(cells) + len(search.seeds) * sum(sizes))
+    return [Contest(group, _candidates(search, group[0], planner)) for group in groups.values()]
+
+
+def trials_of(contests: list[Contest]) -> list[Cell]:
+    trials = (trial for contest in contests for _, trials in contest.candidates for trial in trials)
+    return list({trial.key: trial for trial in trials}.values())
+
+
+def decide(contest: Contest, metric: str, scores_of: Callable[[Cell], dict[str, Any] | None]) -> dict[str, Any]:
+    """The candidates' mean scores, and the best, the first on a tie. One with a failed trial cannot win."""
+    ranked = []
+    for candidate, trials in contest.candidates:
+        values = [_value(scores_of(trial), metric) for trial in trials]
+        complete = [value for value in values if value is not None]
+        ranked.append({"settings": candidate, "score": statistics.fmean(complete) if complete == values else None})
+    best = max((entry for entry in ranked if entry["score"] is not None), key=lambda entry: entry["score"], default={})
+    axes = {axis: value for axis, value in contest.cells[0].axes.items() if axis != "seed"}
+    return {"axes": axes, "metric": metric, "chosen": best.get("settings"), "candidates": ranked}
+
+
+def _value(scores: dict[str, Any] | None, metric: str) -> float | None:
+    """With no attack to measure, accuracy decides."""
+    if scores is None:
+        return None
+    return scores["accuracy"] if scores[metric] is None else scores[metric]
+
+
+def _space(search: Search, cell: Cell) -> dict[str, list[Any]]:
+    return search.spaces.get(cell.get("defense").lower(), {})
+
+
+def _candidates(search: Search, cell: Cell, planner: Planner) -> list[tuple[Options, list[Cell]]]:
+    def trial(candidate: Options, seed: int) -> Cell:
+        changed = search.using | candidate | {"seed": seed}
+        axes = cell.axes | {name: value for name, value in search.using.items() if name in cell.axes}
+        return planner.cell(cell.options | changed | {"eval_every": 0}, axes | candidate | {"seed": seed}, trial=True)
+
+    space = _space(search, cell)
+    candidates = (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
+    return [(candidate, [trial(candidate, seed) for seed in search.seeds]) for candidate in candidates]
