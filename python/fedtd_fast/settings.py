@@ -42,3 +42,10 @@ def values_of(instance: Any, section: str = "") -> dict[str, Any]:
     """Every setting of a dataclass instance, under the names that `build` reads."""
     prefix = f"{section}." if section else ""
     return {prefix + field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
+
+
+def split_commas(value: Any) -> Any:
+    """For `BeforeValidator`: reads a list from the command line, as `1,2` or `[1, 2]`, or from a single number."""
+    if isinstance(value, str):
+        return [part.strip("\"' ") for part in value.strip("[]() ").split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value

@@ -1,0 +1,56 @@
+"""Neurotoxin (Zhang et al., ICML 2022): the backdoor hides in the coordinates that honest training moves least."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedtd_fast.attacks.badnets import BadNets
+from fedtd_fast.attacks.samples import LocalTrainer, Recipe
+from fedtd_fast.settings import Share
+
+
+@dataclass
+class Neurotoxin(BadNets):
+    """Only the share `kept` of the coordinates is trained: those in which the honest gradient is smallest.
+
+    The `estimate` of that is the `gradient` on the clean data of the round's attackers, as in the authors' code, or
+    the last global `update`, as in the paper. The gradient stands in before there has been an update.
+    """
+
+    kept: Share = 0.95
+    estimate: Literal["gradient", "update"] = "gradient"
+    by_layer: bool = False
+
+    _free: Tensor = field(init=False, repr=False)
+    _update: Tensor | None = field(init=False, repr=False, default=None)
+
+    def observe(self, model: Tensor) -> None:
+        if self.estimate == "update":
+            self._update = model - self.state["model"] if "model" in self.state else None
+            self.state["model"] = model
+
+    def adapt(self, round: int, model: Tensor, clients: Tensor, trainer: LocalTrainer) -> None:
+        layout = self.setup.layout.without_statistics()
+        honest = self._clean_gradient(round, model, clients, trainer) if self._update is None else self._update
+        self._free = torch.zeros_like(model[: layout.size])
+        for part in [slice(e.start, e.stop) for e in layout.entries] if self.by_layer else [slice(0, layout.size)]:
+            order = honest[part].abs().argsort(stable=True)
+            self._free[part][order[: int(self.kept * len(order))]] = 1
+
+    def recipe(self) -> Recipe:
+        return replace(super().recipe(), steer=lambda gradients, weights, starts: gradients.mul_(self._free))
+
+    @torch.enable_grad()
+    def _clean_gradient(self, round: int, model: Tensor, clients: Tensor, trainer: LocalTrainer) -> Tensor:
+        module = self.module_at(model)
+        parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        total = torch.zeros_like(model[: self.setup.layout.without_statistics().size])
+        for client in clients.tolist():
+            for batch in trainer.batches(client, round, 0, "neurotoxin"):
+                loss = functional.cross_entropy(module(batch.inputs[0]), batch.labels[0])
+                parts = torch.autograd.grad(loss, parameters, materialize_grads=True)
+                total += torch.cat([part.flatten() for part in parts])
+        return total

@@ -1,0 +1,1 @@
+"""Images and tables: local training, personalisation and scoring."""

@@ -1,0 +1,109 @@
+"""Runs any torch module from a flat vector of weights."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedtd_fast.attacks.samples import Batch
+from fedtd_fast.models.layout import Layout
+
+# How many input values pass through a model at once outside training. On a CPU the activations then stay in cache.
+VALUES_PER_PASS = {"cpu": 2**16, "cuda": 2**22}
+
+
+class Network:
+    """A private copy of the module, whose parameters and running statistics are views of the vector `weights`."""
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        self._module = copy.deepcopy(module)
+        self.layout = layout
+        self.weights = layout.flatten(module)
+        self.trainable = layout.without_statistics().size
+        tensors = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
+        views = layout.split(self.weights)
+        for name, view in views.items():
+            tensors[name].data = view
+        self._parameters = [tensors[entry.name] for entry in layout.without_statistics().entries]
+        self._other_buffers = [(own, own.clone()) for name, own in self._module.named_buffers() if name not in views]
+
+    def load(self, model: Tensor) -> None:
+        """Also resets the buffers that are not federated, so that nothing passes from one client to the next."""
+        self.weights.copy_(model)
+        for buffer, initial in self._other_buffers:
+            buffer.copy_(initial)
+
+    @contextlib.contextmanager
+    def training(self, key: int) -> Iterator[None]:
+        """Torch's dropout reads only the global generator, so that is keyed here and put back afterwards."""
+        device = self.weights.device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        before = generator.get_state()
+        generator.manual_seed(key)
+        self._module.train()
+        try:
+            with torch.enable_grad():
+                yield
+        finally:
+            generator.set_state(before)
+
+    def gradients(self, batch: Batch, out: Tensor) -> None:
+        """Writes the gradient of the mean cross-entropy of one client's batch, and moves the running statistics."""
+        inputs, labels = batch.inputs[0], batch.labels[0]
+        with self._allowing_one_sample() if len(inputs) == 1 else contextlib.nullcontext():
+            loss = functional.cross_entropy(self._module(inputs), labels)
+        parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        torch.cat([part.reshape(1, -1) for part in parts], 1, out=out)
+
+    @torch.no_grad()
+    def logits(self, model: Tensor, inputs: Tensor) -> Tensor:
+        if not len(inputs):
+            return inputs.new_empty(0, self.layout.classes)
+        self.load(model)
+        self._module.eval()
+        return torch.cat([self._module(part) for part in _passes(inputs)])
+
+    @torch.no_grad()
+    def activations(self, model: Tensor, inputs: Tensor) -> list[Tensor]:
+        """The output of every convolution and linear layer but the last, and then the logits."""
+        self.load(model)
+        self._module.eval()
+        outputs: list[Tensor] = []
+        passes = []
+        with contextlib.ExitStack() as hooks:
+            for layer in self._module.modules():
+                if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
+                    # A copy, because the module may go on to change the output in place.
+                    hook = layer.register_forward_hook(lambda _, __, output: outputs.append(_flat_copy(output)))
+                    hooks.enter_context(hook)
+            for part in _passes(inputs):
+                logits = self._module(part)
+                passes.append([*outputs[:-1], logits])
+                outputs.clear()
+        return [torch.cat(layer) for layer in zip(*passes, strict=True)]
+
+    @contextlib.contextmanager
+    def _allowing_one_sample(self) -> Iterator[None]:
+        norms = [layer for layer in self._module.modules() if isinstance(layer, _BatchNorm) and layer.training]
+        with contextlib.ExitStack() as hooks:
+            for layer in norms:
+                hooks.enter_context(layer.register_forward_pre_hook(_freeze_on_one_value))
+                hooks.callback(layer.train)
+            yield
+
+
+def _freeze_on_one_value(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    """One value per channel has no variance, so BatchNorm uses its running statistics for that batch."""
+    layer.train(arguments[0].numel() > arguments[0].shape[1])
+
+
+def _flat_copy(output: Tensor) -> Tensor:
+    return output.clone(memory_format=torch.contiguous_format).flatten(1)
+
+
+def _passes(inputs: Tensor) -> tuple[Tensor, ...]:
+    return inputs.split(max(1, VALUES_PER_PASS[inputs.device.type] // inputs.shape[1:].numel()))

@@ -1,0 +1,50 @@
+"""The MLP's gradients for many clients at once, by batched matrix products and a backward pass written by hand.
+
+A small client's step costs far less than the calls that make it, so a group of clients shares those calls.
+"""
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.attacks.samples import Batch
+from fedtd_fast.data import sample_draws
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.sample_nets import MlpNet
+
+
+def dropout_factors(net: MlpNet, keys: Tensor) -> tuple[Tensor, ...]:
+    """For each hidden layer, what its units are multiplied by: 0, or 1 over the share that is kept."""
+    hidden = net.widths[1:-1]
+    kept = sample_draws.uniform(keys, "dropout", sum(hidden)).ge_(net.dropout)
+    return kept.div_(1 - net.dropout).split(list(hidden), -1)
+
+
+def logits(layout: Layout, models: Tensor, inputs: Tensor) -> Tensor:
+    """Every model's output for the same inputs, without dropout."""
+    own = list(layout.split(models).values())
+    units = inputs.flatten(1)
+    for layer, (matrix, bias) in enumerate(zip(own[::2], own[1::2], strict=True)):
+        units = (units.relu() if layer else units) @ matrix.mT + bias[:, None]
+    return units
+
+
+def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: Batch, out: Tensor) -> None:
+    """Row k of `out` becomes the gradient of the mean cross-entropy of row k of the batch, at row k of `weights`."""
+    own, results = list(layout.split(weights).values()), list(layout.split(out).values())
+    matrices, biases = own[::2], own[1::2]
+    slopes = dropout_factors(net, batch.keys)
+
+    inputs = [batch.inputs.flatten(2)]
+    for matrix, bias, slope in zip(matrices, biases, slopes, strict=False):
+        units = torch.bmm(inputs[-1], matrix.mT).add_(bias[:, None]).relu_()
+        inputs.append(units.mul_(slope))
+        slope.mul_(units.sign())
+
+    errors = torch.bmm(inputs[-1], matrices[-1].mT).add_(biases[-1][:, None]).softmax(2)
+    errors.scatter_add_(2, batch.labels[..., None], errors.new_full((*batch.labels.shape, 1), -1))
+    errors.mul_((batch.first(batch.sizes) / batch.sizes[:, None])[..., None])
+    for layer in reversed(range(len(matrices))):
+        results[2 * layer].copy_(torch.bmm(errors.mT, inputs[layer]))
+        results[2 * layer + 1].copy_(errors.sum(1))
+        if layer:
+            errors = torch.bmm(errors, matrices[layer]).mul_(slopes[layer - 1])
