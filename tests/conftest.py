@@ -85,3 +85,21 @@ def _target_or_skip(name):
     if name not in _extension.TARGETS:
         pytest.skip(f"this build or processor lacks {name}")
     return _extension.use_cpu_target(name)
+
+
+@pytest.fixture
+def at_thread_counts():
+    """Asserts that a function of no arguments returns the same bits on 1, 2 and 3 threads."""
+    import torch
+
+    def check(compute):
+        results, before = [], torch.get_num_threads()
+        try:
+            for threads in (1, 2, 3):
+                torch.set_num_threads(threads)
+                results.append(compute())
+        finally:
+            torch.set_num_threads(before)
+        assert all(torch.equal(result, results[0]) for result in results[1:])
+
+    return check

@@ -1,5 +1,6 @@
 """The memory budget: how many bytes of updates, pairwise matrices and workspace a run may hold at once."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -34,10 +35,24 @@ def budget() -> int:
     return _budget.get() or default_budget(torch.device("cpu"))
 
 
+def _block_bytes() -> int:
+    return min(LARGEST_BLOCK, budget() // 8)
+
+
 def blocks(count: int, item_bytes: int) -> Iterator[slice]:
     """Cuts `count` items into runs that take a small part of the budget, leaving room for temporaries."""
-    step = max(1, min(LARGEST_BLOCK, budget() // 8) // max(1, item_bytes))
+    step = max(1, _block_bytes() // max(1, item_bytes))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def uneven_blocks(item_bytes: torch.Tensor) -> Iterator[slice]:
+    """As `blocks`, for items of different sizes."""
+    ends, limit = item_bytes.cumsum(0).tolist(), _block_bytes()
+    start = 0
+    while start < len(ends):
+        stop = max(start + 1, bisect_right(ends, limit + (ends[start - 1] if start else 0)))
+        yield slice(start, stop)
+        start = stop
 
 
 def require(size: int, what: str) -> None:

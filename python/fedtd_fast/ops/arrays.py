@@ -1,5 +1,6 @@
 """Kernels take torch, NumPy or CuPy arrays and return the same kind. Inside, everything is a tensor."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,8 @@ from fedtd_fast.errors import InputError
 
 Array = Any
 Kind = Literal["torch", "numpy", "cupy"]
+
+_CACHE_LINE = 64
 
 
 def kind_of(array: Array) -> Kind:
@@ -40,3 +43,21 @@ def as_kind(tensor: torch.Tensor, kind: Kind) -> Array:
     import cupy
 
     return cupy.from_dlpack(tensor)
+
+
+def as_real(array: Array, name: str) -> torch.Tensor:
+    """A contiguous tensor: float64 if the array is, and otherwise float32."""
+    tensor = as_tensor(array, name)
+    if tensor.is_complex():
+        raise InputError(f"{name} must be real, not {tensor.dtype}")
+    return (tensor if tensor.dtype == torch.float64 else tensor.float()).contiguous()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device) -> torch.Tensor:
+    """For large outputs. NumPy asks the system for huge pages, which are several times quicker to fault in."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < 2**22:
+        return torch.empty(shape, dtype=dtype, device=device)
+    raw = torch.from_numpy(np.empty(size + _CACHE_LINE, np.uint8))
+    start = -raw.data_ptr() % _CACHE_LINE
+    return raw[start : start + size].view(dtype).view(shape)

@@ -3,6 +3,8 @@
 from fedtd_fast.updates.base import Updates
 from fedtd_fast.updates.collect import collect
 from fedtd_fast.updates.dense import DenseUpdates
+from fedtd_fast.updates.frequencies import low_dct
 from fedtd_fast.updates.row_sparse import RowSparseUpdates
+from fedtd_fast.updates.spilled import SpilledUpdates
 
-__all__ = ["DenseUpdates", "RowSparseUpdates", "Updates", "collect"]
+__all__ = ["DenseUpdates", "RowSparseUpdates", "SpilledUpdates", "Updates", "collect", "low_dct"]

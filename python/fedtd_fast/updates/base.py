@@ -2,17 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fedtd_fast import memory
+from fedtd_fast.errors import InputError
+
+if TYPE_CHECKING:
+    from fedtd_fast.updates.spill_file import Part
 
 
 class Updates(ABC):
     """Behaves as the K x P float32 matrix whose row k is client k's model minus the one it was sent.
 
-    It need not be stored as one. Inner products come back as float64. No method changes the updates.
+    It need not be stored as one. Inner products come back as float64. No method changes the updates, and no
+    result depends on the thread count.
     """
 
     @property
@@ -43,47 +49,57 @@ class Updates(ABC):
     def replaced(self, positions: Tensor, rows: Tensor) -> "Updates":
         """With the chosen rows replaced by the dense `rows`."""
 
+    @abstractmethod
+    def run(self, rows: slice) -> "Part":
+        """A run of consecutive rows, in memory."""
+
+    @abstractmethod
+    def take_columns(self, indices: Tensor) -> Tensor:
+        """The columns `indices`, dense."""
+
+    @abstractmethod
+    def dot(self, vector: Tensor) -> Tensor:
+        """Each row's inner product with `vector`."""
+
+    @abstractmethod
+    def norms(self) -> Tensor:
+        """Each row's Euclidean length: finite exactly when the row is."""
+
+    @abstractmethod
+    def gram(self, rows: slice = slice(None)) -> Tensor:
+        """The inner products of a run of rows with all rows. Ask for `memory.blocks(K, 8 * K)` to stay in budget.
+
+        Each is right to about 10⁻⁷ of the product of the two norms.
+        """
+
+    @abstractmethod
+    def trimmed_mean(self, trim: int) -> Tensor:
+        """Each column's mean without its `trim` lowest and `trim` highest values. (K - 1) // 2 gives the median."""
+
+    @abstractmethod
+    def sign_votes(self) -> Tensor:
+        """Each column's sum of signs, as float32."""
+
+    @abstractmethod
+    def _weighted_sums(self, weights: Tensor) -> Tensor:
+        """float64 M x P, from M x K weights."""
+
     def __len__(self) -> int:
         return self.shape[0]
 
     def row_blocks(self) -> Iterator[tuple[slice, Tensor]]:
-        """All rows, dense, in blocks that fit the memory budget."""
+        """All rows, dense, in blocks that fit the memory budget. They may be views: do not write to them."""
         for block in memory.blocks(len(self), 4 * self.shape[1]):
-            yield block, self.rows(torch.arange(block.start, block.stop, device=self.device))
+            yield block, self.run(block).columns(0, self.shape[1])
 
     def column_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """All columns, dense, in blocks that fit the memory budget."""
         for block in memory.blocks(self.shape[1], 4 * len(self)):
             yield block, self.columns(block.start, block.stop)
 
-    def take_columns(self, indices: Tensor) -> Tensor:
-        """The columns `indices`, dense."""
-        return torch.cat([rows[:, indices] for _, rows in self.row_blocks()])
-
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        """Σ_k weights[k]·row k, as float32. Weights of shape M x K give M sums."""
-        return torch.cat([weights.double() @ columns.double() for _, columns in self.column_blocks()], -1).float()
-
-    def dot(self, vector: Tensor) -> Tensor:
-        """Each row's inner product with `vector`."""
-        return torch.cat([rows.double() @ vector.double() for _, rows in self.row_blocks()])
-
-    def norms(self) -> Tensor:
-        """Each row's Euclidean length: finite exactly when the row is."""
-        return torch.cat([rows.double().norm(dim=1) for _, rows in self.row_blocks()])
-
-    def gram(self, rows: slice = slice(None)) -> Tensor:
-        """The inner products of a run of rows with all rows. Ask for `memory.blocks(K, 8 * K)` to stay in budget."""
-        total = torch.zeros(len(range(len(self))[rows]), len(self), dtype=torch.float64, device=self.device)
-        for _, columns in self.column_blocks():
-            total += columns[rows].double() @ columns.double().T
-        return total
-
-    def trimmed_mean(self, trim: int) -> Tensor:
-        """Each column's mean without its `trim` lowest and `trim` highest values. (K - 1) // 2 gives the median."""
-        middle = slice(trim, len(self) - trim)
-        return torch.cat([block.sort(0).values[middle].double().mean(0) for _, block in self.column_blocks()]).float()
-
-    def sign_votes(self) -> Tensor:
-        """Each column's sum of signs, as float32."""
-        return torch.cat([block.sign().sum(0) for _, block in self.column_blocks()])
+        """Σ_k weights[k]·row k, as float32. Weights of shape M x K give M sums. A row of weight 0 is not read."""
+        if weights.dim() not in (1, 2) or weights.shape[-1] != len(self):
+            raise InputError(f"{len(self)} updates need as many weights, not shape {list(weights.shape)}")
+        sums = self._weighted_sums(torch.atleast_2d(weights)).float()
+        return sums if weights.dim() == 2 else sums[0]

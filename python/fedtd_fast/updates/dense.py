@@ -1,15 +1,17 @@
 """Updates that are simply a matrix."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from fedtd_fast.updates.base import Updates
+from fedtd_fast.ops.update_matrix import UpdateMatrix
+from fedtd_fast.updates.native import NativeUpdates
 
 
 @dataclass(frozen=True, eq=False)
-class DenseUpdates(Updates):
+class DenseUpdates(NativeUpdates):
     matrix: Tensor
 
     @property
@@ -20,17 +22,24 @@ class DenseUpdates(Updates):
     def device(self) -> torch.device:
         return self.matrix.device
 
+    @cached_property
+    def stored(self) -> UpdateMatrix:
+        return UpdateMatrix(self.matrix.float().contiguous())
+
+    def run(self, rows: slice) -> "DenseUpdates":
+        return DenseUpdates(self.matrix[rows])
+
     def rows(self, positions: Tensor) -> Tensor:
         return self.matrix[positions]
 
     def columns(self, start: int, stop: int) -> Tensor:
         return self.matrix[:, start:stop]
 
-    def select(self, positions: Tensor) -> Updates:
+    def select(self, positions: Tensor) -> "DenseUpdates":
         return DenseUpdates(self.matrix[positions])
 
-    def scaled(self, factors: Tensor) -> Updates:
+    def scaled(self, factors: Tensor) -> "DenseUpdates":
         return DenseUpdates(self.matrix * factors.float()[:, None])
 
-    def replaced(self, positions: Tensor, rows: Tensor) -> Updates:
+    def replaced(self, positions: Tensor, rows: Tensor) -> "DenseUpdates":
         return DenseUpdates(self.matrix.index_copy(0, positions, rows.float()))

@@ -1,16 +1,18 @@
 """The fused trainer's updates, in which each client stores only the rows of W₁ that its features touch."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedtd_fast.ops import ragged
-from fedtd_fast.updates.base import Updates
+from fedtd_fast.ops.update_matrix import Head, UpdateMatrix
+from fedtd_fast.updates.native import NativeUpdates
 
 
 @dataclass(frozen=True, eq=False)
-class RowSparseUpdates(Updates):
+class RowSparseUpdates(NativeUpdates):
     """Update k is [W₁ part, `tail[k]`], and its W₁ part is `shared_scale[k]`·`shared` plus the client's own rows.
 
     `shared` (F x D) is what weight decay alone does to W₁. Client k's own rows are `values[ptr[k]:ptr[k + 1]]` (each D
@@ -32,30 +34,38 @@ class RowSparseUpdates(Updates):
     def device(self) -> torch.device:
         return self.tail.device
 
+    @cached_property
+    def stored(self) -> UpdateMatrix:
+        parts = self.shared, self.shared_scale, self.ptr, self.row_ids, self.values
+        head = Head(*(part.contiguous() for part in parts)) if self.shared.numel() else None
+        return UpdateMatrix(self.tail.contiguous(), head)
+
     def rows(self, positions: Tensor) -> Tensor:
         return self.select(positions).columns(0, self.shape[1])
 
     def columns(self, start: int, stop: int) -> Tensor:
-        size, width = self.shared.numel(), self.shared.shape[1]
-        first, last = min(start, size) // width, -(-min(stop, size) // width)
-        block = self.shared_scale[:, None, None] * self.shared[first:last]
-        inside = (self.row_ids >= first) & (self.row_ids < last)
-        block[ragged.owners(self.ptr)[inside], self.row_ids[inside] - first] += self.values[inside]
-        head = block.flatten(1)[:, start - first * width : stop - first * width]
-        return torch.cat([head, self.tail[:, max(0, start - size) : max(0, stop - size)]], 1)
+        start, stop, _ = slice(start, stop).indices(self.shape[1])
+        return self.stored.columns(start, max(start, stop))
 
-    def select(self, positions: Tensor) -> Updates:
-        own, ptr = ragged.gather(self.ptr, positions)
+    def run(self, rows: slice) -> "RowSparseUpdates":
+        start, stop, _ = rows.indices(len(self))
+        ptr = self.ptr[start : stop + 1]
+        own = slice(*ptr[[0, -1]].tolist())
         return RowSparseUpdates(
-            self.shared, self.shared_scale[positions], ptr, self.row_ids[own], self.values[own], self.tail[positions]
+            self.shared, self.shared_scale[rows], ptr - own.start, self.row_ids[own], self.values[own], self.tail[rows]
         )
 
-    def scaled(self, factors: Tensor) -> Updates:
+    def select(self, positions: Tensor) -> "RowSparseUpdates":
+        own, ptr = ragged.gather(self.ptr, positions)
+        ids, values = self.row_ids.index_select(0, own), self.values.index_select(0, own)
+        return RowSparseUpdates(self.shared, self.shared_scale[positions], ptr, ids, values, self.tail[positions])
+
+    def scaled(self, factors: Tensor) -> "RowSparseUpdates":
         factors = factors.float()
         values, tail = self.values * factors[ragged.owners(self.ptr), None], self.tail * factors[:, None]
         return RowSparseUpdates(self.shared, self.shared_scale * factors, self.ptr, self.row_ids, values, tail)
 
-    def replaced(self, positions: Tensor, rows: Tensor) -> Updates:
+    def replaced(self, positions: Tensor, rows: Tensor) -> "RowSparseUpdates":
         count, (features, width) = len(positions), self.shared.shape
         every_row = torch.arange(features, dtype=torch.int32, device=self.device)
         extended = RowSparseUpdates(
@@ -69,10 +79,9 @@ class RowSparseUpdates(Updates):
         order = torch.arange(len(self) + count, device=self.device)
         return extended.select(order[: len(self)].index_copy(0, positions, order[len(self) :]))
 
-    def weighted_sum(self, weights: Tensor) -> Tensor:
-        if weights.dim() > 1:
-            return super().weighted_sum(weights)
-        weights = weights.float()
-        head = self.shared * (weights * self.shared_scale).sum()
-        head.index_add_(0, self.row_ids, self.values * weights[ragged.owners(self.ptr), None])
-        return torch.cat([head.flatten(), weights @ self.tail])
+    def of_features(self, first: int, last: int) -> "RowSparseUpdates":
+        """Only the columns of these rows of W₁."""
+        inside = (self.row_ids >= first) & (self.row_ids < last)
+        own, ptr = inside.nonzero()[:, 0], ragged.ptr_of(inside)[self.ptr]
+        ids, values = self.row_ids[own] - first, self.values.index_select(0, own)
+        return RowSparseUpdates(self.shared[first:last], self.shared_scale, ptr, ids, values, self.tail[:, :0])

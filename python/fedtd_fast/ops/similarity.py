@@ -1,0 +1,155 @@
+"""Inner products between all pairs of rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import memory
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops._extension import call, runs_cuda_sources
+from fedtd_fast.ops.arrays import Array, as_kind, as_real, empty, kind_of
+from fedtd_fast.ops.update_matrix import UpdateMatrix
+
+# The work is quadratic, and takes minutes here.
+MAX_VIRTUAL_NODES = 1_000_000
+
+_TINY = torch.finfo(torch.float32).tiny
+# What a multiply-add costs in the sparse product, with its scattering, over one in the dense product.
+_SPARSE_COST = 2.0
+
+
+def pairwise_cosine(x: Array) -> Array:
+    """[K, K] cosines between the rows of x [K, D], and 0 for a row of zeros. float32, unless x is float64.
+
+    >>> pairwise_cosine([[3, 4], [0, 2], [0, 0]]).round(3)
+    array([[1. , 0.8, 0. ],
+           [0.8, 1. , 0. ],
+           [0. , 0. , 0. ]], dtype=float32)
+    """
+    rows = _matrix(x, "x")
+    count = len(rows)
+    if rows.device.type == "cpu":
+        memory.require(count * count * rows.element_size(), f"a matrix of cosines between {count:,} rows")
+    if rows.dtype == torch.float64:
+        unit = _unit_rows(rows, "x")
+        return as_kind(unit @ unit.T, kind_of(x))
+    scale = _inverse_norms(rows, "x")
+    return as_kind(_multiply(rows, scale, slice(None), torch.float32), kind_of(x))
+
+
+def virtual_degrees(z: Array, homophily: Array, tau: float) -> Array:
+    """int64 [K]: how many other clients n have cos(z_m, z_n) × (1 − |h_m − h_n|) ≥ tau, judged in float32.
+
+    A homophily of NaN is unknown, and makes the second factor 1. Memory is linear in K.
+
+    >>> virtual_degrees([[1, 0], [1, 0], [1, 1]], [0.9, 0.1, float("nan")], tau=0.5)
+    array([1, 1, 2])
+    """
+    rows = _matrix(z, "z")
+    if len(rows) > MAX_VIRTUAL_NODES:
+        raise InputError(f"z has {len(rows):,} rows, and the limit is {MAX_VIRTUAL_NODES:,}")
+    shares = as_real(homophily, "homophily").to(rows.device, torch.float32)
+    if shares.shape != (len(rows),):
+        raise InputError(f"homophily must have shape [{len(rows)}], one for each row of z, not {list(shares.shape)}")
+    if ((shares < 0) | (shares > 1)).any():
+        raise InputError("homophily must be between 0 and 1, or NaN where it is unknown")
+    if math.isnan(tau):
+        raise InputError("tau must be a number, not NaN")
+    if rows.dtype == torch.float64:
+        rows = _unit_rows(rows, "z").float()
+    degrees = rows.new_zeros(len(rows), dtype=torch.int32)
+    call("virtual_degrees", rows, _inverse_norms(rows, "z"), rows.shape[1], shares, float(tau), degrees)
+    return as_kind(degrees.long(), kind_of(z))
+
+
+def gram(updates: UpdateMatrix, rows: slice) -> Tensor:
+    """float64 inner products of a run of rows with all rows, right to about 10⁻⁷ of the product of their norms."""
+    count, width = updates.shape
+    if updates.head and _stays_sparse(updates):
+        return _sparse_gram(updates, rows)
+    scale = _power_of_two_scale(updates.squared_norms())
+    if not updates.head:
+        return _unscale(_multiply(updates.tail, scale, rows, torch.float64), scale, rows)
+    blocks = (updates.columns(block.start, block.stop) for block in memory.blocks(width, 4 * count))
+    total = _multiply(next(blocks), scale, rows, torch.float64)
+    for block in blocks:
+        total += _multiply(block, scale, rows, torch.float64)
+    return _unscale(total, scale, rows)
+
+
+def _stays_sparse(updates: UpdateMatrix) -> bool:
+    assert updates.head
+    if updates.on_cuda:
+        return False
+    holders = torch.bincount(updates.head.row_ids)
+    return _SPARSE_COST * int((holders * holders).sum()) < len(updates.tail) ** 2 * len(updates.head.shared)
+
+
+def _sparse_gram(updates: UpdateMatrix, rows: slice) -> Tensor:
+    """With S the shared part: (s·S + own)·(t·S + other) = own·other + s·c(other) + t·c(own), c = own·S + s·S·S/2."""
+    assert updates.head
+    with_shared, squares, of_shared = updates.inner_parts
+    scale = _power_of_two_scale(squares)
+    total = _multiply(updates.tail, scale, rows, torch.float64)
+    updates.run("sparse_gram", scale, *rows.indices(len(scale))[:2], total)
+    _unscale(total, scale, rows)
+    shared_scale = updates.head.shared_scale.double()
+    cross = with_shared + shared_scale * of_shared / 2
+    # In runs of rows that stay in cache. Separate products and sums keep the result exactly symmetric.
+    step = max(1, 2**15 // len(scale))
+    for out, own_scale, own_cross in zip(
+        *(t.split(step) for t in (total, shared_scale[rows], cross[rows])), strict=True
+    ):
+        out += (own_scale[:, None] * cross).add_(own_cross[:, None] * shared_scale)
+    return total
+
+
+def _multiply(x: Tensor, scale: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
+    a, depth = x[rows], x.shape[1]
+    out = empty(len(a), len(x), dtype=dtype, device=x.device)
+    if not (depth and out.numel()):
+        return out.zero_()
+    # About a thousand blocks of 64 x 64 outputs fill a GPU.
+    slices = min(depth // 1024, 1024 // (math.ceil(len(a) / 64) * math.ceil(len(x) / 64)))
+    partial = (
+        x.new_empty((slices, *out.shape), dtype=torch.float64) if slices > 1 and runs_cuda_sources(x.device) else None
+    )
+    call("gram", a, scale[rows], x, scale, depth, partial, *((out, None) if dtype == torch.float32 else (None, out)))
+    return out
+
+
+def _power_of_two_scale(squared_norms: Tensor) -> Tensor:
+    """Brings each row near unit length with no rounding, so that no float32 product overflows or vanishes."""
+    norms = squared_norms.sqrt().nan_to_num(1).clamp(_TINY, 0.25 / _TINY)
+    return (norms.frexp().mantissa / norms).float()
+
+
+def _unscale(products: Tensor, scale: Tensor, rows: slice) -> Tensor:
+    inverse = 1 / scale.double()
+    return products.mul_(inverse).mul_(inverse[rows, None])
+
+
+def _matrix(array: Array, name: str) -> Tensor:
+    rows = as_real(array, name)
+    if rows.ndim != 2 or not rows.shape[1]:
+        raise InputError(f"{name} must have shape [K, D] with D at least 1, not {list(rows.shape)}")
+    return rows
+
+
+def _inverse_norms(rows: Tensor, name: str) -> Tensor:
+    norms = _finite(UpdateMatrix(rows).squared_norms(), name).sqrt()
+    return torch.where(norms < _TINY, 0, 1 / norms).float()
+
+
+def _unit_rows(rows: Tensor, name: str) -> Tensor:
+    """For float64, whose squares have no wider type to be summed in."""
+    largest = _finite(rows.abs().amax(1), name)
+    return torch.nn.functional.normalize(rows / largest.where(largest > 0, 1)[:, None], dim=1)
+
+
+def _finite(of_rows: Tensor, name: str) -> Tensor:
+    finite = of_rows.isfinite()
+    if not finite.all():
+        raise InputError(f"row {int((~finite).nonzero()[0, 0])} of {name} holds NaN or infinity")
+    return of_rows
