@@ -6,7 +6,7 @@ from fedtd_fast import memory
 from fedtd_fast.defenses.base import Round, Setup
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.models.layout import Entry, Layout
-from fedtd_fast.updates import DenseUpdates
+from fedtd_fast.updates import DenseUpdates, low_dct
 
 
 def updates(round: Round) -> Vectors:
@@ -30,7 +30,8 @@ def head(layout: Layout, *, bias: bool = False) -> list[Entry]:
 
 def low_frequencies(round: Round) -> Vectors:
     """FreqFed's low DCT coefficients of each model. The transform is linear, so the global model takes it once."""
-    return Vectors(DenseUpdates(round.updates.low_frequencies()), DenseUpdates(round.model[None]).low_frequencies()[0])
+    of_model = low_dct(DenseUpdates(round.model[None]))
+    return Vectors(low_dct(round.updates), of_model.columns(0, of_model.shape[1])[0])
 
 
 def require_last_layer(setup: Setup) -> None:
