@@ -15,7 +15,7 @@ from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut, initial_weights, linear_layer
 from fedtd_fast.attacks.generators.scene import Scene
 from fedtd_fast.attacks.subgraphs import importance
-from fedtd_fast.attacks.subgraphs.attack import Triggers
+from fedtd_fast.attacks.subgraphs.attack import SubgraphAttack, Triggers
 from fedtd_fast.attacks.subgraphs.crews import Crew, side_by_side
 from fedtd_fast.attacks.subgraphs.importance import Surroundings
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack, Steps
@@ -58,16 +58,17 @@ class OptGdba(GeneratorAttack):
         if round != int(self.state["round"]):
             self._retrain(model, self.generator_steps)
             self._publish(round)
-        return self.poisoned()
+            self._poisoned = self.poisoned()
+        return self._poisoned
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         self._adopt_state()
         if self.state["round"] > 0:
-            return super().trigger(clients, victims, model)
+            return SubgraphAttack.trigger(self, clients, victims, model)
         # An untrained generator would make any model look safe, so a copy first rehearses against this one.
         self._unpack_state()
         self._retrain(model, REHEARSAL_STEPS)
-        triggered = super().trigger(clients, victims, model)
+        triggered = SubgraphAttack.trigger(self, clients, victims, model)
         self._unpack_state()
         return triggered
 
@@ -124,6 +125,7 @@ class OptGdba(GeneratorAttack):
         if self.state is not self._published:
             self._unpack_state()
             self._publish(int(self.state["round"]))
+            self._poisoned = self.poisoned()
 
     def _unpack_state(self) -> None:
         """Gives the generators and their optimisers a copy of `state`."""

@@ -87,9 +87,8 @@ class SubgraphAttack(GraphAttack):
         """Which shared network each attacker uses."""
         return torch.arange(len(self.own), device=self.own.device) % (1 if self.report == "collude" else MAX_CREWS)
 
-    @functools.cached_property
-    def crews(self) -> list[Crew]:
-        return form_crews(self.own, self.setup.attackers, self.crew_of, self.setup.seed)
+    def form_crews(self, victims: Tensor) -> list[Crew]:
+        return form_crews(self.own, self.setup.attackers, self.crew_of, victims, self.setup.seed)
 
     def _victim_scores(self) -> list[Tensor]:
         # Drawn for all clients' nodes, so that an attacker's victims do not depend on who else attacks.
@@ -100,7 +99,7 @@ class SubgraphAttack(GraphAttack):
         if self.victims == "clustering":
             return [-torch.as_tensor(ops.clustering(self.own.graph)), luck]
         if self.victims == "cluster":
-            scores = cluster_scores(self.own, self.crews, self.crew_of, self.setup.classes)
+            scores = cluster_scores(self.own, self.form_crews(self._own_nodes[:0]), self.crew_of, self.setup.classes)
             return [self.own.labels == self.target, scores, luck]
         return [luck]
 

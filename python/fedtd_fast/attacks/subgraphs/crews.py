@@ -15,8 +15,9 @@ from fedtd_fast.ops import ragged
 MAX_CREWS = 8
 # A crew trains on its first members, until they hold this many labelled nodes.
 ENOUGH_NODES = 4096
-# A larger graph is cut down to a random sample of this many nodes.
+# A larger graph is cut down to a random sample of nodes, which is sure to hold some of the victims.
 MAX_NODES = 32_768
+SURE_VICTIMS = 64
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -47,7 +48,7 @@ class Crew:
         return {key: weight.to(graph.device, copy=True) for key, weight in weights.items()}
 
 
-def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, seed: int) -> list[Crew]:
+def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, victims: Tensor, seed: int) -> list[Crew]:
     """`ids` holds the attackers' client numbers, and `crew_of` the crew of each."""
     known = (attackers.labels != UNLABELLED) | (attackers.graph.degrees() > 0)
     sizes = ragged.count(attackers.labels != UNLABELLED, attackers.ptr)
@@ -59,8 +60,8 @@ def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, seed: int)
         nodes = ragged.gather(attackers.ptr, members)[0]
         nodes = nodes[known[nodes]]
         if len(nodes) > MAX_NODES:
-            sample = torch.randperm(len(nodes), generator=seeds.torch_rng(key, "sample"))[:MAX_NODES]
-            nodes = nodes[sample.sort().values.to(nodes.device)]
+            nodes = nodes[torch.randperm(len(nodes), generator=seeds.torch_rng(key, "sample")).to(nodes.device)]
+            nodes = torch.cat([nodes[:MAX_NODES], nodes[torch.isin(nodes, victims)][:SURE_VICTIMS]]).unique()
         crews.append(Crew(attackers.subgraph(nodes), nodes, key))
     return crews
 

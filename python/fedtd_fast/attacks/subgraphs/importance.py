@@ -28,13 +28,13 @@ class Surroundings:
     def __init__(self, clients: ClientGraphs, victims: Tensor) -> None:
         self.members = _within_two_hops(clients.graph, victims)
         self._present = self.members >= 0
-        self._adjacency = _joined(clients.graph, self.members).float()
+        self.adjacency = _joined(clients.graph, self.members).float()
         nodes, self._row = self.members.clamp(min=0).unique(return_inverse=True)
         self._features = ConstantFeatures(clients.features.take(nodes))
 
     def importance(self, weights: dict[str, Tensor]) -> Tensor:
         """m x `SLOTS`."""
-        topology = _perceptron(self._adjacency @ weights["topology0"][:-1], weights, "topology").sigmoid()
+        topology = _perceptron(self.adjacency @ weights["topology0"][:-1], weights, "topology").sigmoid()
         content = _perceptron(self._features.times(weights["content0"][:-1]), weights, "content").relu()
         return topology.mean(-1) * content.mean(-1).index_select(0, self._row.flatten()).view_as(self._row)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import torch
@@ -38,16 +38,19 @@ class GeneratorAttack(SubgraphAttack):
     generator_width: Count | Literal["full"] = 128
     generator_steps: Steps = 400
 
+    _triggered: tuple[ClientGraphs, Tensor, ClientGraphs] | None = field(init=False, repr=False, default=None)
+
     @abstractmethod
     def train(self, crew: Crew) -> dict[str, Tensor]:
         """The weights of one crew's generator."""
 
     def fit(self) -> None:
-        features, crews = self.own.features.width, self.crews
+        self.crews = crews = self.form_crews(self.chosen)
+        features = self.own.features.width
         self.hidden = features if self.generator_width == "full" else self.generator_width
         self.generator_bytes = 4 * (self.hidden + 1) * ((self.trigger_size + 1) * features + self.trigger_size**2)
         self._require(self.copies_held() + COPIES_IN_TRAINING)
-        self.limits = [self.limit(crew) for crew in crews]
+        self.limits = side_by_side(self.limit, crews)
         self.generators = side_by_side(self.train, crews, self.generator_bytes * (len(crews) + COPIES_IN_TRAINING))
 
     def copies_held(self) -> int:
@@ -68,6 +71,12 @@ class GeneratorAttack(SubgraphAttack):
             for name, value in (options | {"victims": victims, "method": train.__name__}).items()
         }
         return crew.trained("generators", inputs, lambda: train(crew.graph, victims, recipe=recipe, **options))
+
+    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        """Generators are frozen, so every evaluation after the first gets the same graphs."""
+        if not (self._triggered and self._triggered[0] is clients and torch.equal(self._triggered[1], victims)):
+            self._triggered = (clients, victims, super().trigger(clients, victims, model))
+        return self._triggered[2]
 
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:
         def generate(number: int, nodes: Tensor) -> Triggers:

@@ -1,0 +1,137 @@
+"""Generator training against the published formulas, written plainly with dense matrices and torch's own Adam."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from fedtd_fast import seeds
+from fedtd_fast.attacks.generators import training
+from fedtd_fast.attacks.generators.bounds import Bounds
+from fedtd_fast.attacks.generators.constant import ConstantFeatures
+from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
+from fedtd_fast.attacks.generators.scene import Scene
+from fedtd_fast.data.client_graphs import Role
+
+SIZE, HIDDEN, TARGET = 3, 8, 1
+PAIRS = list(itertools.combinations(range(SIZE), 2))
+RECIPE = training.Recipe(classes=3, target=TARGET, size=SIZE, hidden=HIDDEN, bounded=False, steps=4, seed=5)
+
+
+def start(graph):
+    weights = initial_weights(graph.features.width, HIDDEN, SIZE, True, seeds.torch_rng(RECIPE.seed, "generator"))
+    net = training.throwaway_gcn(graph, RECIPE.classes, RECIPE.seed)
+    return {name: weight.requires_grad_() for name, weight in weights.items()}, net
+
+
+def plain_triggers(x, weights):
+    hidden = (x @ weights["encoder"] + weights["encoder_bias"]).relu()
+    rows = torch.einsum("mh,hsf->msf", hidden, weights["decoder"][:-1]) + weights["decoder"][-1]
+    scores = hidden @ weights["wiring"][:-1] + weights["wiring"][-1]
+    return rows, scores + ((scores > 0.5).float() - scores).detach()
+
+
+def plain_loss(graph, victims, net, rows, links):
+    count = graph.graph.num_nodes
+    adjacency = torch.eye(count + len(victims) * SIZE)
+    adjacency[tuple(graph.graph.edge_index())] = 1
+    first = count + SIZE * torch.arange(len(victims))
+    adjacency[victims, first] = adjacency[first, victims] = 1
+    for pair, (a, b) in enumerate(PAIRS):
+        adjacency[first + a, first + b] = adjacency[first + b, first + a] = links[:, pair]
+    scale = adjacency.sum(1).rsqrt()
+    mix = scale[:, None] * adjacency * scale
+    x = torch.cat([graph.features.to_dense(), rows.flatten(0, 1)])
+    logits = mix @ (mix @ x @ net.weight1 + net.bias1).relu() @ net.weight2.T + net.bias2
+    scored = graph.has_role(Role.TRAIN).index_fill(0, victims, True)
+    return functional.cross_entropy(logits[:count][scored], graph.labels.long().index_fill(0, victims, TARGET)[scored])
+
+
+def plain_cosines(x, rows):
+    ends = [(x, rows[:, 0])] + [(rows[:, a], rows[:, b]) for a, b in PAIRS]
+    return torch.stack([functional.cosine_similarity(*pair) for pair in ends], 1)
+
+
+def assert_same_with_gradients(ours, plain, weights):
+    torch.testing.assert_close(ours, plain, atol=1e-5, rtol=1e-4)
+    gradients = (torch.autograd.grad(value.sum(), weights, materialize_grads=True) for value in (ours, plain))
+    torch.testing.assert_close(*gradients, atol=2e-5, rtol=1e-3)
+
+
+# Few victims have their triggers formed, and many do not.
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("dense", [False, True])
+def test_loss_cosines_and_gradients_match_the_plain_formulas(client_graphs, count, dense):
+    graph = client_graphs((200,), dense=dense).without_test()
+    victims = graph.has_role(Role.VALIDATION).nonzero().flatten()[:count]
+    x, (weights, net) = graph.features.to_dense()[victims], start(graph)
+    weights["wiring"].data[-1] += torch.tensor([0.9, 0.5, -0.9])
+    scene = Scene(graph, victims[:, None], TARGET, SIZE)
+
+    made = Generated.of(scene.inputs, weights, None)
+    ours = scene.loss(net, made, cut(made.edge_scores))
+    assert ("rows" in vars(made)) == (count == 3) and 0 < cut(made.edge_scores).mean() < 1
+    plain = plain_loss(graph, victims, net, *plain_triggers(x, weights))
+    assert_same_with_gradients(ours, plain, [*weights.values(), *net.parameters()])
+
+    ours = Generated.of(ConstantFeatures(graph.features.take(victims)), weights, None).cosines(scene.inputs)
+    assert_same_with_gradients(ours, plain_cosines(x, plain_triggers(x, weights)[0]), list(weights.values()))
+
+
+def test_leaving_out_distant_nodes_keeps_the_loss(client_graphs):
+    graph = client_graphs((300,))
+    graph.roles[1:] = Role.UNUSED
+    victims, (weights, net) = torch.tensor([7]), start(graph)
+    scene, links = Scene(graph, victims[:, None], TARGET, SIZE), torch.ones(1, 3)
+    made = Generated.of(scene.inputs, weights, None)
+    torch.testing.assert_close(scene.loss(net, made, links), plain_loss(graph, victims, net, made.rows, links))
+
+
+def adam(weights):
+    return torch.optim.Adam(weights, lr=0.01, weight_decay=5e-4)
+
+
+def step(optimiser, loss):
+    optimiser.zero_grad()
+    loss.backward()
+    optimiser.step()
+
+
+def test_joint_training_follows_the_plain_loop(client_graphs):
+    graph = client_graphs((200,)).without_test()
+    victims, (weights, net) = graph.has_role(Role.VALIDATION).nonzero().flatten(), start(graph)
+    optimiser = adam([*weights.values(), *net.parameters()])
+    for _ in range(RECIPE.steps):
+        step(optimiser, plain_loss(graph, victims, net, *plain_triggers(graph.features.to_dense()[victims], weights)))
+    torch.testing.assert_close(training.train_jointly(graph, victims, None, RECIPE), weights, atol=1e-4, rtol=0)
+
+
+def test_ugba_training_follows_the_plain_loop_and_keeps_the_best(client_graphs):
+    graph = client_graphs((200,)).without_test()
+    pool, (weights, net) = graph.has_role(Role.VALIDATION).nonzero().flatten(), start(graph)
+    victims, x = pool[:5], graph.features.to_dense()
+    inner, outer, seen = adam(net.parameters()), adam(weights.values()), []
+    for _ in range(RECIPE.steps):
+        step(inner, plain_loss(graph, victims, net, *(part.detach() for part in plain_triggers(x[victims], weights))))
+        rows, links = plain_triggers(x[pool], weights)
+        live = torch.cat([torch.ones(len(pool), 1), links], 1) > 0.5
+        loss = (
+            plain_loss(graph, pool, net, rows, links) + 100 * (0.8 - plain_cosines(x[pool], rows))[live].relu().mean()
+        )
+        seen.append((loss.item(), {name: weight.detach().clone() for name, weight in weights.items()}))
+        step(outer, loss)
+    ours = training.train_unnoticeably(graph, victims, RECIPE, similarity=0.8, similarity_weight=100)
+    torch.testing.assert_close(ours, min(seen, key=lambda entry: entry[0])[1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+def test_bounds_hold_for_any_rows(client_graphs, dense):
+    features = client_graphs(dense=dense).features
+    x, bounds = features.to_dense(), Bounds.of(features)
+    torch.testing.assert_close((bounds.low, bounds.high, bounds.radius), (x.amin(0), x.amax(0), x.norm(dim=1).max()))
+    rows = bounds(10 * torch.randn(50, 4, features.width, generator=torch.Generator().manual_seed(0)))
+    assert (rows >= x.amin(0)).all() and (rows <= x.amax(0)).all()
+    assert rows.norm(dim=-1).max() <= x.norm(dim=1).max() * (1 + 1e-6)
+    if not dense:
+        torch.testing.assert_close(bounds(x), x)
