@@ -4,7 +4,7 @@ It addresses domain shift, and filters nobody.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Annotated, cast
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedtd_fast import memory, seeds, threads
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
+from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, memberships
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.settings import Count, Positive
@@ -48,56 +49,38 @@ class FGGP(Defense):
         super().prepare(setup)
         if setup.layout.entries[0].name != "weight1":
             raise InputError("fggp needs the hidden units of a built-in model: choose gcn, sage or gat.")
-        self._latest: tuple[tuple[int, int], AugmentedGraph] | None = None
+        self._latest: tuple[tuple[ClientGraphs, int], PrototypeLoss] | None = None
 
     def objective(self) -> CustomLoss:
         return self._loss
 
     def _loss(self, module: nn.Module, client: ClientGraphs, number: int, round: int) -> Tensor:
-        net, features = cast(GraphNet, module), client.features
-        if net.network.kind == "gat":
-            features = replace(features, values=net.drop_inputs(features.values), dense=net.drop_inputs(features.dense))
-        projected = features.times(net.weight1)
-        if not len(projected):
-            return projected.sum()
-        if self._latest is None or self._latest[0] != (number, round):
-            self._latest = (number, round), self._augment(net, client, number, round)
-        graph = self._latest[1]
-
-        codes = net.classify(net.embed(projected, graph.edges), graph.edges).relu()
-        scores = graph.scores(codes)
-        views = [(graph.real_edges, None), graph.sample(codes, scores)]
-        hidden = [net.embed(projected, *view) for view in views]
-        logits = [net.classify(units, *view) for units, view in zip(hidden, views, strict=True)]
-
-        known = client.has_role(Role.TRAIN)
-        targets = client.labels.long().masked_fill(~known, -1)
-        errors = functional.cross_entropy(torch.cat(logits), targets.repeat(2), ignore_index=-1, reduction="sum")
-        labels, confidence = _pseudo_labels(logits[0], client)
-        # Prototypes are compared by cosine, so weighted sums serve as well as means.
-        membership = (labels.bincount().nonzero() == labels) * confidence
-        alignment = _contrast(membership @ hidden[1], membership @ hidden[0], self.temperature)
-        return errors / known.sum().clamp(min=1) + graph.reconstruction_loss(scores) + alignment
+        net = cast(GraphNet, module)
+        if not client.graph.num_nodes:
+            return 0 * net.weight1.sum()
+        if self._latest is None or self._latest[0] != (client, round):
+            generator = seeds.torch_rng(self.setup.seed, "fggp", round, number, device=client.device)
+            graph = AugmentedGraph(client.graph, self._nearest(net, client, number, round), self.pairs, generator)
+            self._latest = (client, round), PrototypeLoss(client, graph, self.temperature, generator)
+        return self._latest[1](net)
 
     @torch.no_grad()
-    def _augment(self, net: GraphNet, client: ClientGraphs, number: int, round: int) -> AugmentedGraph:
+    def _nearest(self, net: GraphNet, client: ClientGraphs, number: int, round: int) -> Tensor:
         """Called at a client's first step of a round, when `net` is still the global model."""
         stamp = torch.tensor([(round - 1) // self.refresh, client.graph.num_nodes], device=client.device)
         if not torch.equal(stamp, self.state.get(f"stamp.{number}", stamp[:0])):
-            training = net.training
             embedding = net.eval().embed(client.features.times(net.weight1), client.graph.edge_index())
-            net.train(training)
+            net.train()
             self.state[f"stamp.{number}"] = stamp
             self.state[f"nearest.{number}"] = finch.nearest_by_cosine(embedding, self.neighbors)
-        generator = seeds.torch_rng(self.setup.seed, "fggp", round, number, device=client.device)
-        return AugmentedGraph(client.graph, self.state[f"nearest.{number}"], self.pairs, generator)
+        return self.state[f"nearest.{number}"]
 
     @threads.limited_to(1)
     def report(self, local: Local) -> Reports:
         """A class that a client neither holds nor predicts has a prototype of zeros."""
         assert local.hidden is not None
         clients, classes = local.reporting(), local.logits.shape[1]
-        labels, confidence = _pseudo_labels(local.logits, clients)
+        confidence, labels = memberships(local.logits.T.log_softmax(0), clients).max(0)
         weighted = functional.pad(local.hidden, (0, 1), value=1) * confidence[:, None]
         sums = weighted.new_zeros(len(clients) * classes, weighted.shape[1])
         sums.index_add_(0, clients.graph.graph_of_node() * classes + labels, weighted)
@@ -133,18 +116,3 @@ class FGGP(Defense):
                 weights = (nearest.values / self.vote_temperature).softmax(1)
                 votes[block].scatter_add_(1, self.state["queue_labels"][nearest.indices], weights)
         return votes
-
-
-def _pseudo_labels(logits: Tensor, clients: ClientGraphs) -> tuple[Tensor, Tensor]:
-    """Each node's class and the confidence in it: the true label and 1 on training nodes, the prediction elsewhere."""
-    known = clients.has_role(Role.TRAIN)
-    confidence, predicted = logits.softmax(1).max(1)
-    return torch.where(known, clients.labels, predicted), confidence.masked_fill(known, 1)
-
-
-def _contrast(anchors: Tensor, partners: Tensor, temperature: float) -> Tensor:
-    """InfoNCE: row c of `anchors` must pick row c of `partners` from among all other rows of both."""
-    units = functional.normalize(torch.cat([partners, anchors]), dim=1)
-    own = torch.arange(len(anchors), device=units.device)
-    logits = (units[len(own) :] @ units.T / temperature).scatter(1, own[:, None] + len(own), -torch.inf)
-    return functional.cross_entropy(logits, own)

@@ -69,7 +69,9 @@ class GraphNet(nn.Module):
 
     def embed(self, projected: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """The hidden units, before dropout, from X·W₁."""
-        mixed = self._mix(1, projected, edge_index, edge_weight)
+        return self.activate(self._mix(1, projected, edge_index, edge_weight))
+
+    def activate(self, mixed: Tensor) -> Tensor:
         hidden = functional.elu(mixed) if self.network.kind == "gat" else mixed.relu()
         if self.network.layer_norm:
             return functional.layer_norm(hidden, hidden.shape[1:], self.norm_weight, self.norm_bias)

@@ -1,53 +1,91 @@
-"""FGGP's second view of a client's graph, drawn from its edges and a sample of the other pairs."""
+"""FGGP's views of a client's graph. The random one is drawn from the edges and a sample of the other pairs."""
+
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedtd_fast.defenses.parts.sparse_products import Csr, pair_products, product
+from fedtd_fast.ops import ragged
 from fedtd_fast.ops.graphs import Graphs
 
 # Keeps the log-odds of an edge finite.
 LEAST_PROBABILITY = 1e-6
 
 
-class AugmentedGraph:
-    """A⁺, which is `graph` plus an edge from each node to its `nearest`, and `strangers` random other pairs per node.
+@dataclass(frozen=True)
+class View:
+    """A symmetric adjacency matrix of zeros and ones, which may carry a gradient."""
 
-    `pairs` lists each pair once: first the `joined` edges of A⁺, then the others.
+    matrix: Csr
+
+    @classmethod
+    def of(cls, offsets: Tensor, neighbors: Tensor) -> "View":
+        return cls(Csr(offsets, neighbors, torch.ones(len(neighbors), device=neighbors.device)))
+
+    @cached_property
+    def edge_index(self) -> Tensor:
+        every = torch.stack([ragged.owners(self.matrix.offsets), self.matrix.columns])
+        return every[:, self.matrix.values > 0]
+
+    def smoothed(self, values: Tensor) -> Tensor:
+        """Â·values, as in a GCN."""
+        scaled = self._scale * values
+        return self._scale * (scaled + product(self.matrix, self.matrix, scaled))
+
+    @cached_property
+    def _scale(self) -> Tensor:
+        return (1 + torch.segment_reduce(self.matrix.values, "sum", offsets=self.matrix.offsets)).rsqrt()[:, None]
+
+
+class AugmentedGraph:
+    """`augmented` is A⁺: the `real` graph, and an edge from each node to its `nearest`.
+
+    The candidate `pairs` are the edges of A⁺, which `joined` marks, and about `strangers` random pairs per node.
     """
 
     def __init__(self, graph: Graphs, nearest: Tensor, strangers: int, generator: torch.Generator) -> None:
         count, self._generator = graph.num_nodes, generator
-        self.real_edges = graph.edge_index()
         nodes = torch.arange(count, device=graph.device).repeat_interleave(nearest.shape[1])
-        both = torch.cat([self.real_edges, torch.stack([nodes, nearest.flatten()])], 1)
-        self.edges = Graphs.from_edge_index(both, count).edge_index()
-
+        edges = torch.cat([graph.edge_index(), torch.stack([nodes, nearest.flatten()])], 1)
         drawn = torch.randint(count, (2, strangers * count), generator=generator, device=graph.device)
-        others = Graphs.from_edge_index(drawn, count).edge_index()
-        joined, others = (edges[:, edges[0] < edges[1]] for edges in (self.edges, others))
-        known = functional.pad(joined[0] * count + joined[1], (0, 1), value=count * count)
-        keys = others[0] * count + others[1]
-        self.pairs = torch.cat([joined, others[:, known[torch.searchsorted(known, keys)] != keys]], 1)
-        self.joined = joined.shape[1]
+        augmented, candidates = (Graphs.from_edge_index(some, count) for some in (edges, torch.cat([edges, drawn], 1)))
+        self.real, self.augmented = (View.of(some.offsets, some.neighbors) for some in (graph, augmented))
+
+        both_ways = candidates.edge_index()
+        upper = both_ways[0] < both_ways[1]
+        self.pairs = both_ways[:, upper]
+        keys = _keys(self.pairs, count)
+        self._pair_of = torch.searchsorted(keys, _keys(both_ways, count))
+        self.joined = torch.zeros(len(keys), device=graph.device)
+        self.joined[torch.searchsorted(keys, _keys(edges, count))] = 1
+        self._upper = View.of(ragged.ptr_of(upper)[candidates.offsets].int(), self.pairs[1].int()).matrix
+        self._symmetric = View.of(candidates.offsets, candidates.neighbors).matrix
+        self._balance = sum(side / (2 * side.sum().clamp(min=1)) for side in (self.joined, 1 - self.joined))
 
     def scores(self, codes: Tensor) -> Tensor:
         """The entries of ZZᵀ at `pairs`."""
-        return (codes.index_select(0, self.pairs[0]) * codes.index_select(0, self.pairs[1])).sum(1)
+        return pair_products(codes, self._upper, self._symmetric, self._pair_of)
 
     def reconstruction_loss(self, scores: Tensor) -> Tensor:
-        """Binary cross-entropy in which edges and other pairs weigh half each."""
-        sides = (-scores[: self.joined], scores[self.joined :])
-        present, absent = (functional.softplus(side).sum() / max(1, len(side)) for side in sides)
-        return (present + absent) / 2
+        """Binary cross-entropy in which the edges of A⁺ and the other pairs weigh half each."""
+        return (
+            self._balance * functional.binary_cross_entropy_with_logits(scores, self.joined, reduction="none")
+        ).sum()
 
-    def sample(self, codes: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """Edges drawn with probability ½·ZZᵀ/max(ZZᵀ) + ½·A⁺, and weights of 1 with a straight-through gradient."""
+    def sample(self, codes: Tensor, scores: Tensor) -> View:
+        """Each pair with probability ½·ZZᵀ/max(ZZᵀ) + ½·A⁺, by straight-through relaxed Bernoulli."""
         # The largest entry of a Gram matrix is on its diagonal.
         peak = codes.square().sum(1).max().clamp(min=LEAST_PROBABILITY)
-        chances = (scores / peak + (torch.arange(len(scores), device=scores.device) < self.joined)) / 2
+        chances = (scores / peak + self.joined) / 2
         noise = torch.rand(len(scores), generator=self._generator, device=scores.device)
-        kept = (noise < chances).nonzero().flatten()
-        relaxed = (chances[kept].logit(LEAST_PROBABILITY) - noise[kept].logit(LEAST_PROBABILITY)).sigmoid()
-        pairs = self.pairs[:, kept]
-        return torch.cat([pairs, pairs.flip(0)], 1), (1 + (relaxed - relaxed.detach())).repeat(2)
+        relaxed = (chances.logit(LEAST_PROBABILITY) - noise.logit(LEAST_PROBABILITY)).sigmoid()
+        weights = (relaxed - relaxed.detach()) + (noise < chances)
+        return View(Csr(self._symmetric.offsets, self._symmetric.columns, weights.index_select(0, self._pair_of)))
+
+
+def _keys(edges: Tensor, count: int) -> Tensor:
+    """The same for both directions of an edge."""
+    return edges[0].minimum(edges[1]) * count + edges[0].maximum(edges[1])
