@@ -71,4 +71,8 @@ def induced_subgraphs(adjacency: scipy.sparse.csr_array, deal: Deal) -> Graphs:
     total = len(deal.owner)
     neighbors = np.searchsorted(holders * total + deal.items, client[kept] * total + rows.indices[kept])
     offsets = np.searchsorted(kept, rows.indptr)
-    return Graphs.unchecked(*(torch.from_numpy(part).int() for part in (offsets, neighbors, deal.ptr)))
+    return Graphs.unchecked(_int32(offsets), _int32(neighbors), _int32(deal.ptr))
+
+
+def _int32(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array).int()
