@@ -31,8 +31,9 @@ def digest(*tensors: Tensor) -> str:
 
 @functools.cache
 def source_digest(package: str = "") -> str:
-    """A fingerprint of one of our packages (all of them by default), so that changed code never meets old work."""
-    files = sorted((Path(__file__).parent / package).rglob("*.py"))
+    """A fingerprint of one of our packages or files (all by default), so that changed code never meets old work."""
+    path = Path(__file__).parent / package
+    files = [path] if path.is_file() else sorted(path.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:32]
 
 

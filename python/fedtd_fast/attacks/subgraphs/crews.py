@@ -18,6 +18,7 @@ ENOUGH_NODES = 4096
 # A larger graph is cut down to a random sample of nodes, which is sure to hold some of the victims.
 MAX_NODES = 32_768
 SURE_VICTIMS = 64
+TRAINING_CODE = ("attacks/generators", "models/graph_net.py", "ops/features.py", "data/client_graphs.py")
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +44,7 @@ class Crew:
         structure = (graph.graph.offsets, graph.graph.neighbors, graph.labels, graph.roles)
         data = cache.digest(*structure, *vars(graph.features).values())
         described = {**inputs, "data": data, "seed": self.seed, "device": graph.device.type}
-        weights = cache.cached(name, described, torch.enable_grad()(train), code=("attacks/generators", "models"))
+        weights = cache.cached(name, described, torch.enable_grad()(train), code=TRAINING_CODE)
         # A fresh copy is aligned the same way whether it was read or computed, and BLAS then gives the same bits.
         return {key: weight.to(graph.device, copy=True) for key, weight in weights.items()}
 
