@@ -98,6 +98,8 @@ $(VENV)/.package: pyproject.toml $(VENV)/.tools
 	$(INSTALL) "$(TORCH)" $(EDITABLE) .
 	touch $@
 
+# ByzFL checks our aggregation rules. Its own dependencies, torchvision among them, are not needed for that.
 $(VENV)/.dev: pyproject.toml $(VENV)/.tools
 	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[dev]"
+	$(INSTALL) --no-deps byzfl==0.0.11
 	touch $(VENV)/.package $@
