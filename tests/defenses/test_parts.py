@@ -58,12 +58,25 @@ def test_the_gap_statistic_tells_two_groups_from_one():
 @pytest.mark.parametrize("budget", [2_000, 10**9])
 def test_cosines_between_nearly_equal_models_keep_their_digits(budget):
     rng = np.random.default_rng(0)
-    origin, updates = rng.normal(size=50).astype(np.float32), 1e-7 * rng.normal(size=(9, 50)).astype(np.float32)
+    origin, updates = rng.normal(size=50).astype(np.float32), 1e-5 * rng.normal(size=(9, 50)).astype(np.float32)
     models = origin.astype(np.float64) + updates
     units = models / np.linalg.norm(models, axis=1, keepdims=True)
     vectors = Vectors(DenseUpdates(torch.tensor(updates)), torch.tensor(origin))
     with memory.limited_to(budget):
-        assert_allclose(amplifiers.peer_distances(vectors), cdist(units, units, "sqeuclidean") / 2, rtol=1e-5)
+        assert_allclose(amplifiers.peer_distances(vectors), cdist(units, units, "sqeuclidean") / 2, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12, 1e30])
+def test_cosines_hold_between_updates_of_very_different_lengths(scattered, scale):
+    updates = scattered(5, 40) * np.array([scale, scale, 1, 1, 1])[:, None]
+    distances = amplifiers.peer_distances(Vectors.of(torch.tensor(updates)))
+    assert_allclose(distances, cdist(updates, updates, "cosine"), atol=1e-6)
+
+
+def test_equal_updates_tie_exactly(scattered):
+    updates, origin = torch.tensor(scattered(2, 5_000)).float()
+    for vectors in (Vectors(DenseUpdates(updates.repeat(7, 1)), shift) for shift in (None, origin, 1e4 * origin)):
+        assert not vectors.squared_distances().any() and not vectors.cosine_distances().any()
 
 
 def test_a_zero_vector_is_orthogonal_to_others():

@@ -26,13 +26,17 @@ OPTIONS = {
     "fldetector": {"defense.window": 1, "defense.warm_up": 2},
 }
 # Why the order of the rows may matter.
-ORDERED = {}
+ORDERED = {"fedtge": "with a single cluster it keeps clients at random"}
 SERVER_ONLY = Needs.HISTORY | Needs.ATTACKER_COUNT
 
 
 def variants(name):
     has_variants = "variant" in {field.name for field in dataclasses.fields(DEFENSES.load(name))}
     return [name, f"{name}/study"] if has_variants else [name]
+
+
+def needs_of(case):
+    return DEFENSES.load(case.partition("/")[0]).needs
 
 
 def options_of(case):
@@ -200,15 +204,16 @@ def test_the_order_of_the_rows_does_not_matter(case):
         assert_agree([verdict], [usual], rows=order)
 
 
-@every_defense
+@pytest.mark.parametrize("case", [case for case in CASES if needs_of(case) not in SERVER_ONLY])
 def test_two_threads_give_the_same_bits(case):
-    with threads.limited_to(1):
-        usual = trial_of(case).usual
-    with threads.limited_to(2):
-        assert_agree(trial_of(case).play(), usual, exactly=True)
+    trial, verdicts = trial_of(case), []
+    for count in (1, 2):
+        with threads.limited_to(count):
+            verdicts.append([trial.defense().aggregate(trial.round(0, trial.model))])
+    assert_agree(*verdicts, exactly=True)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if DEFENSES.load(case.partition("/")[0]).needs in SERVER_ONLY])
+@pytest.mark.parametrize("case", [case for case in CASES if needs_of(case) in SERVER_ONLY])
 @pytest.mark.parametrize("shape", [(5, 70_001), (261, 301)])
 def test_two_threads_give_the_same_bits_at_sizes_that_torch_splits(serve, scattered, case, shape):
     options = {key.partition(".")[2]: value for key, value in options_of(case).items() if key.startswith("defense.")}

@@ -22,6 +22,8 @@ class Bulyan(CountingDefense):
     def aggregate(self, round: Round) -> Verdict:
         attackers, vectors = self.tolerated(len(round.updates), 4, 3), metrics.updates(round)
         squares = vectors.matrix(vectors.squared_distances).cpu().numpy()
+        # Two clients that are each other's nearest must tie exactly.
+        squares = np.minimum(squares, squares.T)
         accepted = torch.from_numpy(_repeated_krum(squares, attackers)).to(round.model.device)
         positions = accepted.nonzero().flatten()
         means = [

@@ -50,8 +50,6 @@ class Composed(CountingDefense):
             require_pairwise(setup, "the identifier hdbscan", matrices=2)
         if self.metric == "last-layer":
             metrics.require_last_layer(setup)
-        if self.metric == "low-frequency":
-            metrics.require_low_frequencies(setup)
         self._root = setup.root(self.root_size) if setup.root else None
         self.state = amplifiers.score_window(setup.clients, self.window, setup.device)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtd_fast import memory, seeds, threads
+from fedtd_fast import memory, seeds
 from fedtd_fast.defenses.base import Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, identifiers, numerics
 from fedtd_fast.defenses.parts.limits import CountingDefense, require_pairwise
@@ -47,13 +47,11 @@ class DnC(CountingDefense):
         gram = round.model.new_zeros(count, count, dtype=torch.float64)
         for block in memory.blocks(len(sample), 4 * count):
             columns = round.updates.take_columns(torch.from_numpy(sample[block]).to(gram.device))
-            gram += DenseUpdates(columns).gram()
-        return numerics.embed_inner_products(_centred(gram), 1).flatten().square()
+            gram += DenseUpdates(_centred(columns)).gram()
+        return numerics.embed_inner_products(gram, 1).flatten().square()
 
 
-@threads.limited_to(1)
-def _centred(gram: Tensor) -> Tensor:
-    """In place, the inner products that the rows have once their mean is subtracted."""
-    noise, means = numerics.ROUNDING * gram.diagonal().mean(), gram.mean(1)
-    gram.sub_(means).sub_(means[:, None]).add_(means.mean())
-    return gram.mul_(gram.diagonal().max() > noise)
+def _centred(columns: Tensor) -> Tensor:
+    """Centring comes first because inner products are rounded relative to the rows' lengths."""
+    count = len(columns)
+    return columns - DenseUpdates(columns).weighted_sum(columns.new_full((count,), 1 / count, dtype=torch.float64))

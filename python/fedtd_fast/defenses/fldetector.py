@@ -95,8 +95,11 @@ def _hessian_products(steps: DenseUpdates, ages: Tensor) -> Tensor:
     The pairs are s = a step of the model and y = the next step minus it. Every vector is thus a combination of the
     steps, and all but the last product is done on their coefficients. A singular system has its pseudo-inverse.
     """
-    gram, count = steps.gram(), len(steps)
+    count = len(steps)
     with threads.limited_to(1):
+        # Successive steps are nearly parallel, so the system needs more digits than `Updates.gram` has.
+        blocks = (steps.matrix[:, some].double() for some in numerics.cache_blocks(steps.shape[1], 8 * count))
+        gram = torch.stack([block @ block.T for block in blocks]).sum(0)
         unit = torch.eye(count, dtype=torch.float64, device=gram.device)
         s, y = unit[:-1], unit.diff(dim=0)
         v = (torch.arange(count, device=gram.device) >= count - ages[:, None]).double()

@@ -16,7 +16,6 @@ class FreqFed(Defense):
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         require_pairwise(setup, "FreqFed", matrices=3 if self.variant == "study" else 2)
-        metrics.require_low_frequencies(setup)
 
     def aggregate(self, round: Round) -> Verdict:
         distances = amplifiers.peer_distances(metrics.low_frequencies(round))

@@ -37,9 +37,3 @@ def low_frequencies(round: Round) -> Vectors:
 def require_last_layer(setup: Setup) -> None:
     width = setup.layout.head.stop - setup.layout.head.start
     memory.require(8 * setup.participants * width, f"holding {setup.participants:,} clients' output layers")
-
-
-def require_low_frequencies(setup: Setup) -> None:
-    """About an eighth of the coefficients are kept, at four bytes each."""
-    size = setup.participants * setup.layout.size // 2
-    memory.require(size, f"holding {setup.participants:,} clients' low frequencies")

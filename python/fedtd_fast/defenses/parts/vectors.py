@@ -1,4 +1,4 @@
-"""One vector per client, compared through inner products in float64."""
+"""One vector per client, compared through inner products."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory
-from fedtd_fast.defenses.parts.numerics import ROUNDING, ratio
+from fedtd_fast.defenses.parts.numerics import ratio
 from fedtd_fast.updates import DenseUpdates, Updates
 
 ALL = slice(None)
+# Distances within the error of `Updates.gram`, or of the steps after it, count as 0: equal updates then tie exactly.
+GRAM_ROUNDING = 1e-6
+FLOAT64_ROUNDING = 2e-15
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,7 @@ class Vectors:
 
     @cached_property
     def lengths(self) -> Tensor:
-        if self.origin is None:
-            return self._squares.sqrt()
-        origin_square = DenseUpdates(self.origin[None]).norms().square()
-        return (origin_square + 2 * self.updates.dot(self.origin) + self._squares).clamp(min=0).sqrt()
+        return (self._norms.square() + 2 * self._shifts).clamp(min=0).sqrt()
 
     def cosines_to(self, vector: Tensor) -> Tensor:
         """Each vector's cosine to one other."""
@@ -56,18 +56,17 @@ class Vectors:
         return ratio(products, self.lengths * other.norms()).clamp(-1, 1)
 
     def squared_distances(self, rows: slice = ALL) -> Tensor:
-        sums = self._squares[rows, None] + self._squares
+        sums = self._norms[rows, None].square() + self._norms.square()
         squares = torch.sub(sums, self.updates.gram(rows), alpha=2)
         squares.diagonal(rows.start or 0).zero_()
-        return squares.masked_fill_(squares <= sums.mul_(ROUNDING), 0)
+        return squares.masked_fill_(squares <= sums.mul_(GRAM_ROUNDING), 0)
 
     def cosine_distances(self, rows: slice = ALL) -> Tensor:
-        """1 − cos, as (‖x − y‖² − (‖x‖ − ‖y‖)²)/(2‖x‖‖y‖): models are so nearly parallel that cos itself loses it."""
-        own, products = self.lengths[rows, None], self.lengths[rows, None] * self.lengths
-        squares = self.squared_distances(rows)
-        across = squares - (own - self.lengths).square_()
-        across.masked_fill_(across <= squares.mul_(ROUNDING), 0)
-        distances = across.div_(products).div_(2).masked_fill_(products == 0, 1).clamp_(max=2)
+        """1 − cos. Models are nearly parallel, but only their updates' small part of it is rounded as float32."""
+        products = self.lengths[rows, None] * self.lengths
+        gaps = (products - self._shifts[rows, None]).sub_(self._shifts).sub_(self.updates.gram(rows))
+        noise = (GRAM_ROUNDING * self._norms[rows, None] * self._norms).add_(products, alpha=FLOAT64_ROUNDING)
+        distances = gaps.masked_fill_(gaps <= noise, 0).div_(products).masked_fill_(products == 0, 1).clamp_(max=2)
         distances.diagonal(rows.start or 0).zero_()
         return distances
 
@@ -81,5 +80,12 @@ class Vectors:
         return cosines
 
     @cached_property
-    def _squares(self) -> Tensor:
-        return self.updates.norms().square()
+    def _norms(self) -> Tensor:
+        return self.updates.norms()
+
+    @cached_property
+    def _shifts(self) -> Tensor:
+        """The s for which the inner product of vectors i and j is that of their updates plus s_i + s_j."""
+        if self.origin is None:
+            return torch.zeros_like(self._norms)
+        return self.updates.dot(self.origin) + DenseUpdates(self.origin[None]).norms().square() / 2

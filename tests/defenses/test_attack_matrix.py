@@ -1,0 +1,23 @@
+"""Every graph attack runs against every defense."""
+
+import pytest
+
+import fedtd_fast
+from fedtd_fast.attacks import ATTACKS
+from fedtd_fast.defenses import DEFENSES
+
+TINY = {"clients": 7, "malicious": 0.15, "rounds": 1, "local_epochs": 1, "device": "cpu"}
+TINY |= {"data.nodes": 210, "data.classes": 3, "data.features": 12, "data.words": 4, "attack.generator_steps": 1}
+
+
+def for_graphs(registry):
+    return [name for name in registry.names() if "graph" in registry.load(name).kinds and name != "none"]
+
+
+@pytest.mark.parametrize("defense", for_graphs(DEFENSES))
+@pytest.mark.parametrize("attack", for_graphs(ATTACKS))
+def test_the_pair_gives_a_result(attack, defense):
+    result = fedtd_fast.run(attack=attack, defense=defense, **TINY)
+    assert len(result.attackers) == 1 and result.non_finite == 0
+    assert 0 <= result.accuracy <= 100 and 0 <= result.attack_success <= 100
+    assert all(values.isfinite().all() for values in result.model.values())
