@@ -1,0 +1,64 @@
+// A perturbed copy of a client's graph: each edge is dropped by a draw of its own, and random pairs are added.
+// Rows are placed by atomic counters in any order and then sorted, so the graph does not depend on that order.
+#pragma once
+
+#include "common/network/mixing.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+// The sub-streams of a client's key, and those of one perturbed copy's.
+enum ClientStream { kCopies, kSteps };
+enum CopyStream { kDroppedEdges, kAddedSources, kAddedTargets, kThinnedFeatures };
+
+FEDTD_DEVICE Key copy_key(Key client_key, int copy) { return derive(derive(client_key, kCopies), copy); }
+
+// Sorts by insertion, as all but the few added neighbours are in order. Returns the end, without repeats.
+FEDTD_DEVICE int sort_distinct(int* values, int begin, int end) {
+    for (int next = begin + 1; next < end; ++next) {
+        const int value = values[next];
+        int place = next;
+        for (; place > begin && values[place - 1] > value; --place) values[place] = values[place - 1];
+        values[place] = value;
+    }
+    int kept = begin;
+    for (int p = begin; p < end; ++p)
+        if (p == begin || values[p] != values[kept - 1]) values[kept++] = values[p];
+    return kept;
+}
+
+FEDTD_PHASE Adjacency rewired(const Team& team, Adjacency graph, Key key, float drop, int64_t added,
+                              const Workspace& work) {
+    const int nodes = graph.nodes;
+    const Key drops = derive(key, kDroppedEdges), sources = derive(key, kAddedSources);
+    const Key targets = derive(key, kAddedTargets);
+    int *begin = work.row_begin, *end = work.row_end, *neighbors = work.neighbors, *total = work.counter;
+    const auto for_added_edges = [&](auto body) {
+        team.each(added, [&](int64_t pair) FEDTD_LAMBDA {
+            const auto counter = static_cast<uint32_t>(pair);
+            const int u = random_below(sources, counter, nodes), v = random_below(targets, counter, nodes);
+            if (u == v) return;
+            body(u, v);
+            body(v, u);
+        });
+    };
+
+    team.each(nodes, [&](int64_t node) FEDTD_LAMBDA {
+        end[node] = graph.end[node] - graph.begin[node];
+        if (node == 0) *total = 0;
+    });
+    for_added_edges([&](int node, int) FEDTD_LAMBDA { team.add(end + node, 1); });
+    team.each(nodes, [&](int64_t node) FEDTD_LAMBDA {
+        int next = begin[node] = team.add(total, end[node]);
+        for (int p = graph.begin[node]; p < graph.end[node]; ++p) {
+            const int64_t other = graph.neighbor(p), pair = node < other ? node * nodes + other : other * nodes + node;
+            neighbors[next] = static_cast<int>(other);
+            next += uniform(drops, static_cast<uint32_t>(pair)) >= drop;
+        }
+        end[node] = next;
+    });
+    for_added_edges([&](int node, int other) FEDTD_LAMBDA { neighbors[team.add(end + node, 1)] = other; });
+    team.each(nodes, [&](int64_t node) FEDTD_LAMBDA { end[node] = sort_distinct(neighbors, begin[node], end[node]); });
+    return {nodes, 0, begin, end, neighbors};
+}
+
+}  // namespace fedtd::FEDTD_TARGET

@@ -1,0 +1,164 @@
+// The sparse and dense matrix products of which a pass is made. Results go to `emit`, one Lanes at a time, so that a
+// caller can scale, add or scatter them without another trip through memory. Widths are whole Lanes.
+#pragma once
+
+#include "common/network/dual.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+struct Term {
+    float weight;
+    const float* row;
+};
+
+// emit(column, the sum of term(p).weight * term(p).row over p from begin to end).
+template <class Terms, class Emit>
+FEDTD_DEVICE void sum_rows(int begin, int end, int width, Terms term, Emit emit) {
+    int column = 0;
+    for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
+        Lanes left = 0.0f, right = 0.0f;
+        for (int p = begin; p < end; ++p) {
+            const Term next = term(p);
+            left = left + next.weight * load(next.row + column);
+            right = right + next.weight * load(next.row + column + kLanes);
+        }
+        emit(column, left);
+        emit(column + kLanes, right);
+    }
+    if (column == width) return;
+    Lanes last = 0.0f;
+    for (int p = begin; p < end; ++p) {
+        const Term next = term(p);
+        last = last + next.weight * load(next.row + column);
+    }
+    emit(column, last);
+}
+
+// The left factor of a dense product. Swapping the two steps transposes it.
+struct Factor {
+    const float* data;
+    int rows;
+    int64_t row_step, depth_step;
+};
+
+template <int Rows, int Width, class Right, class Emit>
+FEDTD_DEVICE void multiply_tile(const Factor& left, int first_row, int column, int begin, int end, Right right,
+                                Emit emit) {
+    const float* rows[Rows];
+    Lanes sums[Rows][Width];
+    FEDTD_UNROLL for (int r = 0; r < Rows; ++r) {
+        // Past the edge, the last row is computed again and not emitted.
+        rows[r] = left.data + (first_row + r < left.rows ? first_row + r : left.rows - 1) * left.row_step;
+        FEDTD_UNROLL for (int w = 0; w < Width; ++w) sums[r][w] = 0.0f;
+    }
+    for (int k = begin; k < end; ++k) {
+        const float* other = right(k) + column;
+        FEDTD_UNROLL for (int r = 0; r < Rows; ++r) {
+            const Lanes factor = rows[r][k * left.depth_step];
+            FEDTD_UNROLL for (int w = 0; w < Width; ++w) sums[r][w] = sums[r][w] + factor * load(other + w * kLanes);
+        }
+    }
+    FEDTD_UNROLL for (int r = 0; r < Rows; ++r) {
+        if (first_row + r >= left.rows) break;
+        FEDTD_UNROLL for (int w = 0; w < Width; ++w) emit(first_row + r, column + w * kLanes, sums[r][w]);
+    }
+}
+
+// emit(row, column, the sum of left(row, k) * right(k) over k from begin to end), for the Rows rows of one band.
+template <int Rows = kTileRows, class Right, class Emit>
+FEDTD_DEVICE void multiply_band(const Factor& left, int band, int width, int begin, int end, Right right, Emit emit) {
+    int column = 0;
+    for (; column + kTileLanes * kLanes <= width; column += kTileLanes * kLanes)
+        multiply_tile<Rows, kTileLanes>(left, band * Rows, column, begin, end, right, emit);
+    if (kTileLanes > 1 && column < width) multiply_tile<Rows, 1>(left, band * Rows, column, begin, end, right, emit);
+}
+
+// out (rows x width) becomes, or with `adds` gains, left * right, where right is depth x width.
+FEDTD_PHASE void multiply(const Team& team, Factor left, const float* right, int depth, int width, float* out,
+                          bool adds = false) {
+    team.rows(ceil_div(left.rows, kTileRows), [=](int band) FEDTD_LAMBDA {
+        multiply_band(
+            left, band, width, 0, depth, [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
+            [=](int row, int column, Lanes sum) FEDTD_LAMBDA {
+                float* to = out + int64_t{row} * width + column;
+                store(to, adds ? load(to) + sum : sum);
+            });
+    });
+}
+
+// Sums over `rows` rows, kept apart by chunk: chunk c adds to data + c * step.
+struct PartialSums {
+    float* data;
+    int64_t step;
+    int chunks, rows;
+
+    FEDTD_DEVICE int begin(int chunk) const { return static_cast<int>(int64_t{rows} * chunk / chunks); }
+    FEDTD_DEVICE PartialSums from(int offset) const { return {data + offset, step, chunks, rows}; }
+
+    // Adds the chunks up, and leaves them zero for the next use.
+    FEDTD_DEVICE Lanes take(int64_t offset) const {
+        Lanes total = 0.0f;
+        for (int chunk = 0; chunk < chunks; ++chunk) {
+            total = total + load(data + chunk * step + offset);
+            store(data + chunk * step + offset, 0.0f);
+        }
+        return total;
+    }
+};
+
+// sums (columns x width) gains left^T * right, where only the first `columns` of left's `left_width` count.
+FEDTD_PHASE void add_transposed_product(const Team& team, const float* left, int left_width, int columns,
+                                        const float* right, int width, PartialSums sums) {
+    constexpr int kRows = kTileRows > 4 ? 4 : kTileRows;  // there are often few classes
+    const int bands = ceil_div(columns, kRows);
+    team.rows(sums.chunks * bands, [=](int task) FEDTD_LAMBDA {
+        const int chunk = task / bands;
+        multiply_band<kRows>(
+            Factor{left, columns, 1, left_width}, task % bands, width, sums.begin(chunk), sums.begin(chunk + 1),
+            [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
+            [=](int row, int column, Lanes sum)
+                FEDTD_LAMBDA { add_to(sums.data + chunk * sums.step + int64_t{row} * width + column, sum); });
+    });
+}
+
+// sums (1 x width) gains the sum over rows of term(row, column).
+template <class Terms>
+FEDTD_DEVICE void add_column_sums(const Team& team, int width, PartialSums sums, Terms term) {
+    const int groups = width / kLanes;
+    team.rows(sums.chunks * groups, [=](int task) FEDTD_LAMBDA {
+        const int chunk = task / groups, column = task % groups * kLanes;
+        Lanes total = 0.0f;
+        for (int row = sums.begin(chunk), end = sums.begin(chunk + 1); row < end; ++row)
+            total = total + term(row, column);
+        add_to(sums.data + chunk * sums.step + column, total);
+    });
+}
+
+FEDTD_PHASE void fill_zeros(const Team& team, float* to, int64_t count) {
+    team.rows(static_cast<int>(count / kLanes), [=](int i) FEDTD_LAMBDA { store(to + int64_t{i} * kLanes, 0.0f); });
+}
+
+FEDTD_PHASE void copy_floats(const Team& team, const float* from, float* to, int64_t count) {
+    team.rows(static_cast<int>(count / kLanes),
+              [=](int i) FEDTD_LAMBDA { store(to + int64_t{i} * kLanes, load(from + int64_t{i} * kLanes)); });
+}
+
+// to (columns x rows) becomes the transpose of from (rows x columns).
+FEDTD_PHASE void transpose(const Team& team, const float* from, int rows, int columns, float* to) {
+    team.each(columns, [=](int64_t column) FEDTD_LAMBDA {
+        for (int64_t row = 0; row < rows; ++row) to[column * rows + row] = from[row * columns + column];
+    });
+}
+
+// out (width x width) becomes scale * left^T * right.
+FEDTD_PHASE void gram(const Team& team, const float* left, const float* right, int rows, int width, float scale,
+                      float* scratch, float* out) {
+    const int64_t size = int64_t{width} * width;
+    const PartialSums sums{scratch, size, chunk_count(rows, size), rows};
+    fill_zeros(team, scratch, sums.chunks * size);
+    add_transposed_product(team, left, width, width, right, width, sums);
+    team.rows(static_cast<int>(size / kLanes),
+              [=](int i) FEDTD_LAMBDA { store(out + i * kLanes, scale * sums.take(i * kLanes)); });
+}
+
+}  // namespace fedtd::FEDTD_TARGET

@@ -1,0 +1,23 @@
+// The fused trainer on threads. The mathematics is in common/network.
+#include "cpu/team.h"
+
+#include "common/network/train.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+void train(const Context& context, const TrainArgs& args) {
+    run_jobs(context, args,
+             [&](const Team& team, int64_t job, float* memory) { train_client(team, args, job, memory); });
+}
+
+void idle_update(const Context& context, const IdleArgs& args) {
+    const int64_t groups = args.weights.size / kLanes;
+#pragma omp parallel num_threads(context.threads) if (groups > 4096)
+    {
+        [[maybe_unused]] const FlushSubnormals flush;
+#pragma omp for
+        for (int64_t group = 0; group < groups; ++group) idle_group(args, group);
+    }
+}
+
+}  // namespace fedtd::FEDTD_TARGET
