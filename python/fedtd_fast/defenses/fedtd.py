@@ -19,7 +19,7 @@ from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
-from fedtd_fast.ops.objectives import EnergyShift, Perturbation
+from fedtd_fast.ops.objectives import MAX_COPIES, MAX_EDGE_ADD, EnergyShift, Perturbation
 from fedtd_fast.settings import Finite, NonNegative, Positive, Share
 
 # Reports must be finite, so an unknown homophily travels as this.
@@ -39,9 +39,9 @@ class FedTD(Defense):
     energies: bool = True
     esc: bool = True
     homophily: bool = True
-    perturbations: Annotated[int, Field(ge=1, le=1024)] = 1
+    perturbations: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
     edge_drop: Share = 0.2
-    edge_add: Annotated[float, Field(ge=0, le=10)] = 0.2
+    edge_add: Annotated[float, Field(ge=0, le=MAX_EDGE_ADD)] = 0.2
     feature_drop: Share = 0.2
     softening: Positive = 0.01
     esc_weight: NonNegative = 1.0

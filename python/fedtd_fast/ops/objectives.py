@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
+from fedtd_fast.errors import InputError
+
+MAX_COPIES = 1024
+MAX_EDGE_ADD = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,13 @@ class Perturbation:
     edge_drop: float = 0.2
     edge_add: float = 0.2
     feature_drop: float = 0.2
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.copies, int):
+            raise InputError(f"copies must be a whole number, but got {self.copies!r}.")
+        for name, most in (("copies", MAX_COPIES), ("edge_drop", 1), ("edge_add", MAX_EDGE_ADD), ("feature_drop", 1)):
+            if not 0 <= getattr(self, name) <= most:
+                raise InputError(f"{name} must be between 0 and {most}, but got {getattr(self, name)}.")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from fedtd_fast import seeds, settings
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs
+from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
 from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer, norm_parameters
 from fedtd_fast.engine.graphs.trainer import Trainer
 from fedtd_fast.errors import InputError, unknown_name
@@ -58,12 +59,16 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
     return module, name, values
 
 
-def choose_trainer(config: Config, module: nn.Module, layout: Layout, defense: Defense) -> Trainer:
-    obstacle = None
-    if not isinstance(module, GraphNet):
-        obstacle = "it runs only gcn, sage and gat"
+def choose_trainer(config: Config, module: nn.Module, layout: Layout, defense: Defense) -> tuple[Trainer, str]:
+    """The trainer, and the reason for it."""
+    if config.engine == "torch":
+        reason = "as asked"
+    elif not isinstance(module, GraphNet):
+        reason = "no fused kernel for this model"
     elif callable(defense.objective()):
-        obstacle = "this defense has a loss of its own"
-    if config.engine == "native" and obstacle:
-        raise InputError(f"the native engine cannot train this job: {obstacle}. Use engine=auto or torch.")
-    return TorchTrainer(copy.deepcopy(module), layout)
+        reason = "no fused kernel for this defense's loss"
+    else:
+        return NativeTrainer(module.network), "fused kernels"
+    if config.engine == "native":
+        raise InputError(f"the native engine cannot train this job: {reason}. Use engine=auto or torch.")
+    return TorchTrainer(copy.deepcopy(module), layout), reason

@@ -29,7 +29,7 @@ class GraphTask(Task):
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
         self._module = module.to(device)
         self.layout = self.judged = Layout.of(module, data.classes)
-        self.trainer = choices.choose_trainer(config, self._module, self.layout, defense)
+        self.trainer, self.engine_reason = choices.choose_trainer(config, self._module, self.layout, defense)
         self.engine = self.trainer.name
         self.settings, self.state, self.defense = model_settings | train_settings, {}, defense
         self._plain_lesson = Lesson(config.seed, 0, schedule)

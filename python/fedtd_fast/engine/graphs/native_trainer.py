@@ -1,0 +1,58 @@
+"""Trains all clients in one call of the fused kernel."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
+from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
+from fedtd_fast.ops.network import Network
+from fedtd_fast.updates import RowSparseUpdates, Updates
+
+
+class NativeTrainer:
+    name = "native"
+
+    def __init__(self, network: Network) -> None:
+        self._fused = FusedNetwork(network)
+        self._batches: weakref.WeakKeyDictionary[ClientGraphs, Batch] = weakref.WeakKeyDictionary()
+
+    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
+        assert not callable(lesson.objective)
+        network = self._fused.network
+        rows = self._fused.rows_held(Jobs(self._batch(clients), ids, models), lesson.schedule, lesson.objective)
+        return 4 * (network.size + (rows - network.features) * network.row_width + rows)
+
+    def train(
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+    ) -> tuple[Updates, Outputs | None]:
+        assert not callable(lesson.objective)
+        jobs = Jobs(self._batch(clients), ids, models, lesson.seed, lesson.round, numbers)
+        trained = self._fused.train(
+            jobs,
+            clients.labels,
+            clients.roles,
+            lesson.schedule,
+            lesson.objective,
+            logits=lesson.outputs,
+            hidden=lesson.hidden,
+        )
+        whole = torch.ones(len(ids), device=clients.device)
+        updates = RowSparseUpdates(trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails)
+        return updates, _outputs(trained.prediction) if lesson.outputs else None
+
+    def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
+        return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
+
+    def _batch(self, clients: ClientGraphs) -> Batch:
+        if clients not in self._batches:
+            self._batches[clients] = Batch(clients.graph, clients.features)
+        return self._batches[clients]
+
+
+def _outputs(prediction: Prediction) -> Outputs:
+    assert prediction.logits is not None
+    return Outputs(prediction.logits, prediction.hidden)
