@@ -49,8 +49,8 @@ def test_outcomes_stay_only_under_the_paper_protocol_and_are_noted(loan):
     [
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         TEXT.replace(HEADER, HEADER.upper().replace(",", ", ")),
-        TEXT.replace(",NY,", ", NY ,", 1).replace(",,0,N", ",NA,0,N"),
-        TEXT + "\nTotal amount funded: 1,,,,,,,,,,,\n",
+        TEXT.replace(",NY,", ", ny ,", 1).replace("Current", "CURRENT", 1).replace(",,0,N", ",NA,0,N"),
+        TEXT + "  \nTotal amount funded: 1,,,,,,,,,,,\n",
     ],
     ids=["windows", "header", "padding", "summary"],
 )
@@ -66,10 +66,11 @@ def test_untidy_files_read_the_same(loan, text):
         (TEXT.replace("5001", "inf"), "'loan_amnt'.*not a finite"),
         (TEXT.replace(",", ";"), "separated by commas"),
         (TEXT.replace("pub_rec", "dti"), "two columns named 'dti'"),
-        (HEADER + "\n", ""),
+        (TEXT.replace(",NY,", ",,"), "10 rows have no value in the column 'addr_state'"),
+        (HEADER + "\n", "no labelled rows"),
         ("", "first line"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_wrong_file_is_named_with_its_fault(loan, text, message):
     with pytest.raises(InputError, match=f"(?s)loan.csv.*{message}"):

@@ -57,7 +57,7 @@ LAYOUTS = (
         categories="homeownership verified_income verification_income_joint loan_purpose application_type issue_month "
         "initial_listing_status disbursement_method",
         unused="rownames emp_title sub_grade interest_rate installment loan_status balance paid_*",
-        classes=tuple("ABCDEFG"),
+        classes=tuple("abcdefg"),
     ),
     Layout(
         "lending_club.csv",
@@ -108,6 +108,8 @@ class Loan(SampleSource):
             table = table[table[layout.label] != ""]
         if not len(table) or not columns:
             raise InputError("it has no labelled rows, or no columns to learn from.")
+        if stateless := int((table[layout.state] == "").sum()):
+            raise InputError(f"{stateless:,} rows have no value in the column {layout.state!r}.")
         labels, classes = _labels(table[layout.label], layout)
         for name in texts:
             table[name] = table[name].factorize(sort=True)[0]
@@ -152,18 +154,28 @@ def _read_table(path: Path, header: list[str], texts: list[str], numbers: list[s
     import pyarrow.csv
 
     types = dict.fromkeys(texts, pyarrow.string()) | dict.fromkeys(numbers, pyarrow.float64())
+    missing = [*pyarrow.csv.ConvertOptions().null_values, " "]
     try:
         table = pyarrow.csv.read_csv(
             path,
             # Errors name their row only on one thread.
             pyarrow.csv.ReadOptions(use_threads=False, skip_rows=1, column_names=header),
-            pyarrow.csv.ParseOptions(newlines_in_values=True),
-            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
+            pyarrow.csv.ParseOptions(newlines_in_values=True, invalid_row_handler=_skip_if_blank),
+            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=missing),
         ).to_pandas()
     except pyarrow.ArrowInvalid as error:
         cause = re.sub(r"column #(\d+)", lambda found: f"column {header[int(found[1])]!r}", str(error), count=1)
         raise InputError(f"{cause[:200]}. Rows must be whole, and numbers plain, as in 1234.5.") from error
-    return table.assign(**{name: table[name].str.strip() for name in texts})
+    return table.assign(**{name: _plain(table[name]) for name in texts})
+
+
+def _skip_if_blank(row: Any) -> str:
+    return "error" if row.text.strip() else "skip"
+
+
+def _plain(column: Any) -> Any:
+    """Spellings that differ only in case, padding or Unicode form are one category."""
+    return column.str.normalize("NFKC").str.strip().str.lower()
 
 
 def _labels(column: Any, layout: Layout) -> tuple[np.ndarray, int]:
