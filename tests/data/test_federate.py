@@ -144,8 +144,11 @@ def test_mistakes_are_named(build, options, message):
         build(**options)
 
 
-def test_an_overlap_past_the_memory_budget_is_refused(build):
-    with memory.limited_to(10**7), pytest.raises(InputError, match="copying 1,500 nodes to 1,000 clients"):
+def test_data_may_pass_a_small_budget_but_not_the_free_memory(build, monkeypatch):
+    monkeypatch.setattr(memory, "default_budget", lambda device: 10**7)
+    with memory.limited_to(1000):
+        assert len(build().clients) == 10
+    with pytest.raises(InputError, match="copying 1,500 nodes to 1,000 clients"):
         build(clients=1000, partition__overlap=0.5)
 
 

@@ -4,7 +4,9 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from fedtd_fast import settings
+import torch
+
+from fedtd_fast import memory, settings
 from fedtd_fast.config import Config
 from fedtd_fast.data import DATASETS, FORMATS, PARTITIONS
 from fedtd_fast.data.client_graphs import GraphFederation
@@ -26,7 +28,9 @@ def federate(config: Config) -> GraphFederation | SampleFederation:
         raise InputError(
             f"the partition {config.partition!r} does not work on {source.kind} data. These do: {fitting}."
         )
-    federation = (deal_graph if source.kind == "graph" else deal_samples)(source, partition, config)
+    # A small budget is meant for updates and workspace. The data need only fit the machine.
+    with memory.limited_to(max(memory.budget(), memory.default_budget(torch.device("cpu")))):
+        federation = (deal_graph if source.kind == "graph" else deal_samples)(source, partition, config)
     return replace(federation, settings=settings.values_of(source, "data") | settings.values_of(partition, "partition"))
 
 
