@@ -16,7 +16,7 @@ from fedtd_fast import settings
 from fedtd_fast.config import Config, flat_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
-from fedtd_fast.studies.definition import Definition, Options
+from fedtd_fast.studies.definition import Definition, Level, Options
 
 MAX_CELLS = 100_000
 _DEFAULTS = settings.values_of(Config())
@@ -60,8 +60,12 @@ class Planner:
             name for (options, _), lacks in zip(combinations, lacking, strict=True) for name in options.keys() - lacks
         }
         cells: dict[str, Cell] = {}
-        for (options, axes), lacks in zip(combinations, lacking, strict=True):
-            cell = self.cell(_without(options, lacks & used), _without(axes, lacks & used))
+        for (options, levels), lacks in zip(combinations, lacking, strict=True):
+            dropped = lacks & used
+            idle = {axis for axis, level in levels.items() if level.options and level.options.keys() <= dropped}
+            cell = self.cell(
+                _without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}
+            )
             cells.setdefault(cell.key, cell)
         return list(cells.values())
 
@@ -107,11 +111,11 @@ def canonical(value: Any) -> str:
         raise InputError(f"a study's values must be text, finite numbers, true or false: {error}.") from error
 
 
-def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, Any]]]:
+def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, Level]]]:
     for grid in definition.grids:
         for levels in itertools.product(*grid.values()):
             options = definition.base | {name: value for level in levels for name, value in level.options.items()}
-            yield options, {axis: level.shown for axis, level in zip(grid, levels, strict=True)}
+            yield options, dict(zip(grid, levels, strict=True))
 
 
 def _users_source(method: type) -> str | None:

@@ -60,16 +60,16 @@ def read_definition(
     if quick and "quick" not in whole:
         raise InputError(f"{path.name} has no [quick] table, so it has no quick size.")
     description, small = str(whole.pop("description", "")), _lowered(_table("quick", whole.pop("quick", {})))
-    grids, search, seeds = _grids(whole.pop("grid", {})), whole.pop("search", {}), whole.pop("seeds", None)
-    grids = _replaced(grids, {} if seeds is None else _grid({"seed": seeds}))
+    grids, search, seeds = _grids(whole.pop("grid", {})), whole.pop("search", {}), _seeds(whole)
+    if seeds and ("seed" in whole or any("seed" in grid for grid in grids)):
+        raise InputError("the seeds are given twice: keep `seeds`, and remove `seed`.")
+    grids = _replaced(grids, seeds)
     base = flat_options(whole)
     if quick:
         search = small.pop("search", search)
-        small_grid, small_seeds = small.pop("grid", {}), small.pop("seeds", None)
-        grids = _grids(small_grid) if isinstance(small_grid, list) else _replaced(grids, _grid(small_grid))
-        grids = _replaced(grids, {} if small_seeds is None else _grid({"seed": small_seeds}))
+        grids = _replaced(_replaced(grids, _grid(small.pop("grid", {}))), _seeds(small))
         base, grids = _fixed(base, grids, flat_options(small))
-    base, grids = _fixed(base, _narrowed(grids, _grid(axes or {})), flat_options(overrides or {}))
+    base, grids = _fixed(base, _replaced(grids, _grid(axes or {})), flat_options(overrides or {}))
     return Definition(path.stem, description, quick, base, grids, _search(search))
 
 
@@ -82,7 +82,13 @@ def _locate(source: str) -> Path:
 
 
 def _grids(written: Any) -> list[Grid]:
-    return [_grid(table) for table in (written if isinstance(written, list) and written else [written])]
+    """Each later [[grid]] is the first with some axes replaced or added."""
+    grids = [_grid(table) for table in (written if isinstance(written, list) and written else [written])]
+    return [grids[0] | grid for grid in grids]
+
+
+def _seeds(table: dict[str, Any]) -> Grid:
+    return _grid({"seed": table.pop("seeds")}) if "seeds" in table else {}
 
 
 def _grid(table: Any) -> Grid:
@@ -96,27 +102,26 @@ def _level(axis: str, value: Any) -> Level:
     options = flat_options(value)
     label = options.pop("label", None)
     described = ", ".join(f"{name}={entry}" for name, entry in options.items()) or "default"
-    return Level(described if label is None else str(label), options)
+    return Level(described if label is None else label, options)
 
 
 def _replaced(grids: list[Grid], axes: Grid) -> list[Grid]:
-    return [grid | axes for grid in grids]
-
-
-def _narrowed(grids: list[Grid], axes: Grid) -> list[Grid]:
     """A value that is the label of one of the file's levels stands for that level."""
     known = {(axis, str(level.shown)): level for grid in grids for axis, levels in grid.items() for level in levels}
     chosen = {axis: [known.get((axis, str(level.shown)), level) for level in levels] for axis, levels in axes.items()}
-    return _replaced(grids, chosen)
+    return [grid | chosen for grid in grids]
 
 
 def _fixed(base: Options, grids: list[Grid], options: Options) -> tuple[Options, list[Grid]]:
-    """The options win over the base, over axes of their names, and over what other axes set."""
-
-    def yielding(level: Level) -> Level:
-        return Level(level.shown, {name: value for name, value in level.options.items() if name not in options})
-
-    kept = [{axis: [*map(yielding, levels)] for axis, levels in grid.items() if axis not in options} for grid in grids]
+    """The options win over the base and over axes of their names. To overrule another axis would falsify its labels."""
+    kept = [{axis: levels for axis, levels in grid.items() if axis not in options} for grid in grids]
+    for grid in kept:
+        setters = dict.fromkeys(options, "for every cell")
+        for axis, levels in grid.items():
+            for name in {name for level in levels for name in level.options}:
+                if name in setters:
+                    raise InputError(f"{name} is set both by the axis {axis} and {setters[name]}. Keep one of them.")
+                setters[name] = f"by the axis {axis}"
     return base | options, kept
 
 

@@ -1,8 +1,9 @@
 """How a study uses the machine or the cluster. None of this changes which results it holds."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from fedtd_fast.config import MAX_THREADS
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.devices import choose_device
 from fedtd_fast.settings import NonNegative
-from fedtd_fast.studies import jobs
+from fedtd_fast.studies import jobs, ray_cluster
 from fedtd_fast.studies.cells import Cell
 from fedtd_fast.studies.freshness import OtherCode
 from fedtd_fast.studies.workers import LocalProcess, ThisProcess, Worker
@@ -80,7 +81,18 @@ class Execution:
         return Crew(workers, self.machine | {"memory_budget": share})
 
     def _ray_crew(self, cells: list[Cell], stack: ExitStack) -> Crew:
-        raise InputError("the Ray executor is not available yet.")
+        gpus = any(cell.get("device") != "cpu" for cell in cells)
+        local = self.shards or self.local_workers(cells) or 1
+        cluster = stack.enter_context(ray_cluster.cluster(self.address, local, self.threads, gpus=gpus))
+        budget = self.memory_budget or int(memory.SHARE_OF_FREE_MEMORY * cluster.memory)
+        if self.shards:
+            from fedtd_fast.studies.ray_shards import Shards
+
+            shards = stack.enter_context(closing(Shards(cluster, self.shards, budget)))
+            return Crew([ThisProcess()], self.machine, functools.partial(jobs.play, build=shards.federation))
+        workers: list[Worker] = [ray_cluster.RayWorker(cluster) for _ in range(self.workers or cluster.slots)]
+        on_gpus = cluster.resources["num_gpus"]
+        return Crew(workers, self.machine if on_gpus else self.machine | {"memory_budget": budget})
 
 
 def _on_gpu(cells: list[Cell]) -> bool:

@@ -52,6 +52,8 @@ class Job:
 def play(job: Job, build: Callable[[Config], Federation] = Federation) -> Outcome:
     """Records a failure of the cell. A failure to write is raised, since no other cell would fare better."""
     store, key = job.store, job.cell.key
+    if not store.folder.is_dir():
+        raise InputError(f"a worker cannot see {store.folder}. On a cluster, the folder must be a shared one.")
     with store.claim(key) as mine, contextlib.redirect_stdout(sys.stderr):
         if not mine:
             return Outcome.TAKEN

@@ -130,7 +130,7 @@ class SpilledUpdates(Updates):
                 pieces.append(self._last_read[1].select((wanted[first:last] - rows.start).to(self.device)))
         if not pieces:
             return DenseUpdates(torch.empty(0, self.shape[1], device=self.device))
-        joined = _join(pieces)
+        joined = join_rows(pieces)
         return joined if bool((order.diff() > 0).all()) else joined.select(order.argsort().to(self.device))
 
     @cached_property
@@ -152,14 +152,14 @@ class SpilledUpdates(Updates):
         return bands
 
     def _read_band(self, records: list[Record]) -> Part:
-        return _join([self._file.read(record) for record in records])
+        return join_rows([self._file.read(record) for record in records])
 
 
 def _shares(part: RowSparseUpdates, shared: Tensor | None) -> bool:
     return shared is not None and torch.equal(part.shared, shared)
 
 
-def _join(parts: Sequence[Part]) -> Part:
+def join_rows(parts: Sequence[Part]) -> Part:
     """The rows of all the parts, in order."""
     if len(parts) == 1:
         return parts[0]

@@ -1,0 +1,61 @@
+"""A real local Ray with two workers, inside a network namespace that has only loopback."""
+
+import importlib.util
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+# One process starts Ray once, and runs the study in both ways.
+BOTH_WAYS = """
+import os, pathlib, signal, sys
+import psutil
+from fedtd_fast import run_study
+from fedtd_fast.studies import ray_cluster
+
+study, folder = map(pathlib.Path, sys.argv[1:])
+with ray_cluster.cluster(None, 2, 1, gpus=False):
+    from fedtd_fast.studies.ray_shards import ShardedTrainer
+
+    (folder / "die-2").touch()
+    run_study(study, folder / "cells", executor="ray", checkpoint_every=0)
+    listening = [link.laddr.ip for link in psutil.net_connections() if link.status == psutil.CONN_LISTEN]
+    assert listening and all(address.endswith("127.0.0.1") for address in listening), listening
+
+    train = ShardedTrainer.train
+
+    def train_after_a_death(self, clients, ids, models, lesson, numbers=None):
+        if lesson.round == 2 and not (folder / "killed").exists():
+            os.kill(sys.modules["ray"].get(self._shards.actors[1].__ray_call__.remote(lambda _: os.getpid())), 9)
+            (folder / "killed").touch()
+        return train(self, clients, ids, models, lesson, numbers)
+
+    ShardedTrainer.train = train_after_a_death
+    run_study(study, folder / "shards", executor="ray", shards=2)
+"""
+
+
+@pytest.fixture
+def isolated():
+    if not importlib.util.find_spec("ray"):
+        pytest.skip("Ray is not installed")
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("cannot make a network namespace")
+    return ISOLATED
+
+
+def test_cells_and_shards_give_local_metrics_though_workers_die(isolated, play, saboteur, metrics, tmp_path):
+    play(f"""
+        [grid]
+        defense = ["fedtd", "{saboteur}"]
+        participation = [1.0, 0.5]
+        """)
+    command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path]
+    finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert finished.returncode == 0, finished.stderr
+    assert not (tmp_path / "die-2").exists() and (tmp_path / "killed").exists()
+    assert metrics(tmp_path / "cells") == metrics(tmp_path / "out")
+    assert metrics(tmp_path / "shards") == metrics(tmp_path / "out")
+    assert "sharded over 2" in (tmp_path / "shards/results.csv").read_text()
