@@ -76,20 +76,20 @@ FEDTD_BINDINGS(module) {
         const int64_t nodes = args.batch.offsets.size - 1;
         require(args.labels.size == nodes && args.roles.size == nodes, "needed a label and a role for each node");
         require(args.shuffles.empty() || args.shape.layer_norm, "calibration needs a LayerNorm");
-        run(FEDTD_CPU_KERNEL(train), context, args, allocate);
+        run(FEDTD_KERNEL(train), context, args, allocate);
     });
 
     module.def("predict", [](const Context& context, const py::function& allocate, const py::kwargs& fields) {
         PredictArgs args{};
         read_common(fields, args);
         FEDTD_READ(args, energies);
-        run(FEDTD_CPU_KERNEL(predict), context, args, allocate);
+        run(FEDTD_KERNEL(predict), context, args, allocate);
     });
 
     module.def("idle_update",
                [](const Context& context, Span<const float> weights, Span<float> update, const py::kwargs& fields) {
                    require(weights.size == update.size && weights.size % kLanes == 0, "idle_update: bad sizes");
-                   dispatch(FEDTD_CPU_KERNEL(idle_update), context, IdleArgs{read_optimizer(fields), weights, update});
+                   dispatch(FEDTD_KERNEL(idle_update), context, IdleArgs{read_optimizer(fields), weights, update});
                });
 }
 

@@ -59,6 +59,7 @@ int resident_blocks(const Context& context, void (*kernel)(Params...), int threa
     int processors = 0, each = 0;
     check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, context.device), "a device query");
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes), "an occupancy query");
+    if (each == 0) throw std::runtime_error("a block of the kernel does not fit on this GPU");
     return processors * each;
 }
 

@@ -18,6 +18,7 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs, objectives, ragged, random
 from fedtd_fast.ops.energy_reference import perturbed_copies
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused import kernels
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Perturbation, Schedule
 
@@ -195,6 +196,18 @@ def test_thread_count_changes_no_bit(kind, sizes):
             results.append(train(NativeTrainer(network), clients, model[None], lesson))
     assert torch.equal(results[0][0], results[1][0])
     assert torch.equal(results[0][1].logits, results[1][1].logits)
+
+
+@pytest.mark.parametrize("sizes", [[260], [90, 40, 0, 3], [6] * 14], ids=["split", "mixed", "many"])
+def test_the_size_of_a_gpu_team_changes_no_bit(device, sizes, monkeypatch):
+    """With memory for few teams, each gets more blocks and takes more clients from the queue."""
+    network = replace(NETWORKS["gcn"], dropout=0.5)
+    clients, model = make_clients(sizes, network.classes, 0.02), make_model(network)[2][None]
+    lesson, results = Lesson(0, 1, Schedule(1), EnergyShift()), []
+    for teams in (kernels.MOST_GPU_TEAMS, 1, 4):
+        monkeypatch.setattr(kernels, "MOST_GPU_TEAMS", teams)
+        results.append(train(NativeTrainer(network), clients, model, lesson, device)[0])
+    assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
 def test_a_client_trains_the_same_in_any_company(device):

@@ -148,12 +148,15 @@ FEDTD_INLINE Demands demands_of(const PredictArgs& args, const Extent& size) {
     return {false, false, false, args.perturbation.copies > 0, added_pairs(args.perturbation, size)};
 }
 
+// For the counters through which a team's blocks talk on a GPU: a cache line.
+constexpr int kSignalWords = 32;
+
 // The floats that one team needs for any of the jobs: a multiple of kLanes.
 template <class Args>
 FEDTD_INLINE int64_t workspace_words(const Args& args) {
     Arena arena(nullptr);
     const Workspace measured(arena, args.shape, args.jobs.largest, demands_of(args, args.jobs.largest));
-    return arena.used();
+    return kSignalWords + arena.used();
 }
 
 }  // namespace fedtd

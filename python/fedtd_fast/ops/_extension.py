@@ -52,7 +52,7 @@ def use_cpu_target(name: str) -> Iterator[None]:
 
 def runs_cuda_sources(device: torch.device) -> bool:
     """Whether tensors on this device go to the kernels of csrc/cuda, whose workspaces differ from the CPU's."""
-    return device.type == "cuda" or _forced_target == "shim"
+    return device.type != "cpu" or _forced_target == "shim"
 
 
 def call(name: str, /, *args: Any, **fields: Any) -> Any:
@@ -65,10 +65,11 @@ def call(name: str, /, *args: Any, **fields: Any) -> Any:
     if len(devices) > 1:
         raise InputError(f"{name} needs its arrays on one device, not on {' and '.join(sorted(map(str, devices)))}")
     context = _context(name, devices.pop() if devices else torch.device("cpu"))
-    return getattr(_native, name)(context, *map(_export, args), **{key: _export(fields[key]) for key in fields})
+    return getattr(_native, name)(context, *map(export, args), **{key: export(fields[key]) for key in fields})
 
 
-def _export(value: Any) -> Any:
+def export(value: Any) -> Any:
+    """A tensor as the capsule that the extension reads, and anything else as it is."""
     return to_dlpack(value.detach()) if isinstance(value, torch.Tensor) else value
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
@@ -19,7 +18,7 @@ from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Perturbation
 MIXINGS = ("gcn", "sage", "gat")
 UNPERTURBED = Perturbation(copies=0)
 # More teams than any GPU keeps resident.
-MOST_GPU_TEAMS = 4096
+MOST_GPU_TEAMS = 1024
 
 
 @dataclass(frozen=True)
@@ -186,6 +185,6 @@ class FusedNetwork:
             memory.require(4 * words, "The working memory of the largest client")
             most = MOST_GPU_TEAMS if _extension.runs_cuda_sources(device) else torch.get_num_threads()
             teams = max(1, min(most, len(jobs.ids), memory.budget() // 4 // (4 * words)))
-            return to_dlpack(self._workspaces.empty(teams * words, device=device))
+            return _extension.export(self._workspaces.empty(teams * words, device=device))
 
         _extension.call(kernel, allocate, **fields)

@@ -1,0 +1,90 @@
+// How clients are dealt to blocks: one launch fills the device, and its blocks stay until no job is left.
+//
+// A job that is a large share of the work gets that share of the blocks. The others wait in a queue, dearest first, for
+// teams of one block, or of more when the workspace holds too few teams to fill the device. Every block works out the
+// same plan from the costs, so the host never reads them. A team's size changes no bit of its results.
+#pragma once
+
+#include "common/network/workspace.h"
+#include "cuda/reduce.h"
+#include "cuda/team.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+// The workspace starts with one of these for each team, zeroed before the launch. The teams' scratch memory follows.
+struct Signals {
+    unsigned arrivals;
+    unsigned place;  // in Jobs::order, of the team's next job
+    unsigned taken;  // from the queue; all teams use the first's
+    unsigned padding[kSignalWords - 3];
+};
+
+struct Seat {
+    int team = -1;  // none
+    int block = 0, blocks = 1;
+    int reserved = 0;  // the teams below this start with the job of their own number; the queue holds the rest
+};
+
+// The whole block must call it.
+FEDTD_DEVICE Seat find_seat(const Jobs& jobs, int most_teams) {
+    const int64_t count = jobs.order.size;
+    const int grid = gridDim.x, block = blockIdx.x;
+    float total = 0;
+    for (int64_t job = threadIdx.x; job < count; job += kTeamThreads) total += jobs.costs[job];
+    total = block_sum(total);
+
+    const int fewest = most_teams < count ? grid / most_teams : 1;
+    Seat seat;
+    int seated = 0;
+    for (; seat.reserved < most_teams; ++seat.reserved) {
+        const int64_t job = jobs.order[seat.reserved];
+        const int share = min(total > 0 ? static_cast<int>(jobs.costs[job] / total * grid) : 0, grid - seated);
+        if (share <= fewest) break;
+        // Past one node for each worker, more blocks would only slow the barriers.
+        const auto nodes = static_cast<int>(jobs.node_ptr[job + 1] - jobs.node_ptr[job]);
+        const int blocks = min(share, 1 + nodes / (kTeamThreads / kLanes));
+        if (seated <= block && block < seated + blocks) seat = {seat.reserved, block - seated, blocks, seat.reserved};
+        seated += blocks;
+    }
+    const int extra = (block - seated) / fewest;
+    if (block >= seated && seat.reserved + extra < most_teams && seated + (extra + 1) * fewest <= grid) {
+        seat = {seat.reserved + extra, (block - seated) % fewest, fewest, seat.reserved};
+    }
+    return seat;
+}
+
+template <class Args, void (*Run)(const Team&, const Args&, int64_t, float*)>
+__global__ void __launch_bounds__(kTeamThreads, 3)
+    work_through_jobs(const __grid_constant__ Args args, int64_t words, int most_teams) {
+    const Jobs& jobs = args.jobs;
+    const Seat seat = find_seat(jobs, most_teams);
+    if (seat.team < 0) return;
+    auto* signals = reinterpret_cast<Signals*>(jobs.workspace.data);
+    Signals& own = signals[seat.team];
+    float* memory = jobs.workspace.data + most_teams * kSignalWords + seat.team * (words - kSignalWords);
+    const Team team(seat.block, seat.blocks, &own.arrivals);
+
+    for (bool is_reserved = seat.team < seat.reserved;; is_reserved = false) {
+        team.each(
+            1, [&](int64_t) { own.place = is_reserved ? seat.team : seat.reserved + atomicAdd(&signals->taken, 1); });
+        const int64_t place = own.place;
+        if (place >= jobs.order.size) return;
+        Run(team, args, jobs.order[place], memory);
+        team.sync();
+    }
+}
+
+// Run(team, args, job, memory) for every job.
+template <class Args, void (*Run)(const Team&, const Args&, int64_t, float*)>
+void run_jobs(const Context& context, const char* name, const Args& args) {
+    const Jobs& jobs = args.jobs;
+    if (jobs.order.empty()) return;
+    const auto kernel = work_through_jobs<Args, Run>;
+    const int blocks = resident_blocks(context, kernel, kTeamThreads);
+    const int64_t words = workspace_words(args);
+    const auto most_teams = static_cast<int>(std::min({jobs.workspace.size / words, jobs.order.size, int64_t{blocks}}));
+    fill_zero(context, Span<float>{jobs.workspace.data, most_teams * kSignalWords});
+    launch(context, name, kernel, {static_cast<unsigned>(blocks), kTeamThreads, 0, true}, args, words, most_teams);
+}
+
+}  // namespace fedtd::FEDTD_TARGET

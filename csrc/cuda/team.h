@@ -1,0 +1,61 @@
+// The blocks that share one client: the GPU's side of cpu/team.h. A worker is a half warp.
+#pragma once
+
+#include "cuda/lanes.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+constexpr int kTeamThreads = 256;  // in each block
+
+// Each loop ends when the whole team has finished it. A team of several blocks needs a cooperative launch.
+class Team {
+public:
+    // `arrivals` is the team's own counter, and starts at zero.
+    FEDTD_DEVICE Team(int block, int blocks, unsigned* arrivals)
+        : block_(block), blocks_(blocks), arrivals_(arrivals) {}
+
+    // body(i) for i below count, working in Lanes.
+    template <class Body>
+    FEDTD_DEVICE void rows(int count, Body body) const {
+        const unsigned workers =
+            blocks_ * (kTeamThreads / kLanes);  // unsigned, so that the last stride cannot overflow
+        for (unsigned i = thread() / kLanes; i < static_cast<unsigned>(count); i += workers) body(static_cast<int>(i));
+        sync();
+    }
+
+    // body(i) for i below count, working on single numbers, one in each thread.
+    template <class Body>
+    FEDTD_DEVICE void each(int64_t count, Body body) const {
+        const int threads = blocks_ * kTeamThreads;
+        for (int64_t i = thread(); i < count; i += threads) body(i);
+        sync();
+    }
+
+    // For bodies of each(). Returns the value before the addition.
+    FEDTD_DEVICE int add(int* to, int amount) const { return atomicAdd(to, amount); }
+
+    FEDTD_DEVICE void sync() const {
+        __syncthreads();
+        if (blocks_ == 1) return;
+        if (threadIdx.x == 0) meet_other_blocks();
+        __syncthreads();
+    }
+
+private:
+    FEDTD_DEVICE unsigned thread() const { return block_ * kTeamThreads + threadIdx.x; }
+
+    // The blocks' additions sum to 2^31, so the last to arrive flips the top bit and nothing needs resetting. The first
+    // fence publishes this block's writes, and the second keeps its reads from seeing older values than the others'.
+    FEDTD_PHASE void meet_other_blocks() const {
+        constexpr unsigned kTop = 1u << 31;
+        __threadfence();
+        const unsigned before = atomicAdd(arrivals_, block_ == 0 ? kTop - (blocks_ - 1) : 1);
+        while (((*static_cast<volatile unsigned*>(arrivals_) ^ before) & kTop) == 0) __nanosleep(32);
+        __threadfence();
+    }
+
+    int block_, blocks_;
+    unsigned* arrivals_;
+};
+
+}  // namespace fedtd::FEDTD_TARGET
