@@ -11,6 +11,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--extension", metavar="FOLDER", help="test the extension built there, not the installed one")
+    parser.addoption("--mock-gpu", action="store_true", help="stand in for a GPU with tests/shim/mock_gpu.py")
 
 
 def pytest_configure(config):
@@ -22,6 +23,10 @@ def pytest_configure(config):
             raise pytest.UsageError(f"cannot load the extension in {folder}")
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[spec.name])
+    if config.getoption("--mock-gpu"):
+        from tests.shim import mock_gpu
+
+        mock_gpu.install()
 
 
 def pytest_collection_modifyitems(items):
@@ -54,17 +59,23 @@ def private_cache(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture
+def gpu():
+    """A real GPU, or under --mock-gpu the mock one."""
+    from fedtd_fast.ops import devices
+
+    if obstacle := devices.cuda_obstacle():
+        pytest.skip(obstacle)
+    return devices.choose_device("cuda")[0]
+
+
 @pytest.fixture(params=["cpu", "shim", "cuda"])
 def device(request):
     """One test body for every back end. Under `shim` the tensors are on the CPU and the CUDA sources run on them."""
     import torch
 
-    from fedtd_fast.ops import devices
-
     if request.param == "cuda":
-        if obstacle := devices.cuda_obstacle():
-            pytest.skip(obstacle)
-        yield devices.choose_device("cuda")[0]
+        yield request.getfixturevalue("gpu")
     elif request.param == "shim":
         with _target_or_skip("shim"):
             yield torch.device("cpu")

@@ -22,7 +22,7 @@ from fedtd_fast.engine import history, selection
 from fedtd_fast.engine.result import Result
 from fedtd_fast.engine.task import Task, Upload
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops.devices import choose_device
+from fedtd_fast.ops.devices import choose_device, repeatable
 from fedtd_fast.registry import Registry
 
 TASKS = {
@@ -200,7 +200,7 @@ class Federation:
 
     @contextlib.contextmanager
     def _limits(self) -> Iterator[None]:
-        with threads.limited_to(self._threads), memory.limited_to(self._budget):
+        with threads.limited_to(self._threads), memory.limited_to(self._budget), repeatable(self.device):
             yield
 
 

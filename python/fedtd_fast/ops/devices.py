@@ -1,6 +1,10 @@
 """Which device a run uses, and why."""
 
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -42,6 +46,24 @@ def cuda_obstacle(index: int | None = None) -> str | None:
         return None if out.item() == 1 else "a trial kernel gave a wrong answer on the GPU"
     except RuntimeError as error:
         return f"a trial kernel failed on the GPU ({str(error).splitlines()[0]})"
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """On a GPU, has torch's own operations sum in a fixed order too. One that cannot gives a warning."""
+    if device.type == "cpu" or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # Left on, this would fill each workspace with NaN before the kernels overwrite it.
+    options: Any = torch.utils.deterministic
+    fills, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        options.fill_uninitialized_memory = fills
 
 
 def _cuda_device(index: int | None) -> torch.device:

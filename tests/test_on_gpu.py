@@ -1,0 +1,74 @@
+"""Whole federations under `device="cuda"`: on a real GPU, or with `pytest --mock-gpu` on a mock one."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import fedtd_fast
+from fedtd_fast.attacks import ATTACKS
+from fedtd_fast.config import Config
+from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.engine.federation import Federation
+from tests.shim import mock_gpu
+
+TINY = {"clients": 7, "malicious": 0.15, "rounds": 2, "local_epochs": 1, "attack": "none", "defense": "fedavg"}
+TINY |= {"data.nodes": 140, "data.classes": 3, "data.features": 12, "data.words": 4}
+SETTINGS = {
+    "fedtge": {"rounds": 1},
+    "fldetector": {"defense.window": 1, "defense.warm_up": 2, "rounds": 3},
+}
+
+
+def for_graphs(registry):
+    return [name for name in registry.names() if "graph" in registry.load(name).kinds and name != "none"]
+
+
+def run(gpu, **options):
+    result = fedtd_fast.run(**TINY | options, device="cuda")
+    assert result.device == str(gpu) and result.non_finite == 0
+    assert 0 <= result.accuracy <= 100
+    return result
+
+
+@pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
+def test_fedtd_agrees_with_the_cpu_and_repeats_itself(gpu, model):
+    # Under L2 decay no gradient is pure rounding error, which Adam would turn into a whole step either way.
+    options = {"model": model, "attack": "renyi", "attack.features": "fixed", "defense": "fedtd", "protocol": "paper"}
+    first, second = run(gpu, **options), run(gpu, **options)
+    on_cpu = fedtd_fast.run(**TINY | options, device="cpu")
+    assert first.engine == "native"
+    torch.testing.assert_close(first.model, second.model, atol=0, rtol=0)
+    torch.testing.assert_close(first.model, on_cpu.model, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("defense", for_graphs(DEFENSES))
+def test_every_defense_runs(gpu, defense):
+    run(gpu, defense=defense, **SETTINGS.get(defense, {}))
+
+
+@pytest.mark.parametrize("attack", for_graphs(ATTACKS))
+def test_every_graph_attack_runs(gpu, attack):
+    assert 0 <= run(gpu, attack=attack, rounds=1, **{"attack.generator_steps": 1}).attack_success <= 100
+
+
+@pytest.mark.parametrize("options", [{"engine": "torch", "defense": "fedtd"}, {"participation": 0.5}], ids=str)
+def test_other_paths_run(gpu, options):
+    run(gpu, **options)
+
+
+@pytest.mark.parametrize("defense", ["fedavg", "fedtd"])
+def test_a_round_takes_the_same_operations_whatever_the_client_count(gpu, defense):
+    if gpu.type != "mock":
+        pytest.skip("only the mock GPU counts operations")
+
+    def operations(clients):
+        options = TINY | {"clients": clients, "defense": defense, "device": "cuda", "rounds": 3}
+        federation = Federation(Config.from_options(options))
+        federation.step()
+        before = Counter(mock_gpu.work)
+        federation.step()
+        return mock_gpu.work - before
+
+    few, many = operations(4), operations(28)
+    assert few == many and few["kernel train"] == 1
