@@ -13,7 +13,7 @@ from fedtd_fast.attacks.samples import Recipe, SampleAttack, SampleSetup
 from fedtd_fast.config import Config
 from fedtd_fast.data import sample_draws
 from fedtd_fast.data.client_samples import ClientSamples, SampleFederation
-from fedtd_fast.defenses.base import Defense, Site
+from fedtd_fast.defenses.base import Defense, Needs, Site
 from fedtd_fast.engine.samples import scoring, sites
 from fedtd_fast.engine.samples.modules import build_module
 from fedtd_fast.engine.samples.network import Network
@@ -37,6 +37,8 @@ class SampleTask(Task):
     def __init__(self, config: Config, data: SampleFederation, defense: Defense, device: torch.device) -> None:
         if config.engine == "native":
             raise InputError("the native engine trains only graph models. For images and tables use auto or torch.")
+        if defense.needs & (Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.LAYER_NORM):
+            raise InputError("the defense needs reports from clients or a layer norm, which only graph models offer.")
         train = settings.build(TrainSettings, config.section("train"), "train")
         if train.judge_statistics is None:
             train.judge_statistics = config.protocol == "paper"
