@@ -38,6 +38,7 @@ run: $(VENV)/.package run-build
 
 test: environment test-build
 	$(PYTEST) $(ARGS)
+	$(if $(ARGS),,$(PYTEST) --dist load --mock-gpu tests/test_on_gpu.py)
 
 # ASan must load first, and needs libstdc++ beside it to follow exceptions. Python never frees all of its memory.
 sanitize: environment sanitize-build

@@ -11,6 +11,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine.federation import Federation
 from tests.shim import mock_gpu
+from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy
 
 TINY = {"clients": 7, "malicious": 0.15, "rounds": 2, "local_epochs": 1, "attack": "none", "defense": "fedavg"}
 TINY |= {"data.nodes": 140, "data.classes": 3, "data.features": 12, "data.words": 4}
@@ -33,13 +34,14 @@ def run(gpu, **options):
 
 @pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
 def test_fedtd_agrees_with_the_cpu_and_repeats_itself(gpu, model):
-    # Under L2 decay no gradient is pure rounding error, which Adam would turn into a whole step either way.
     options = {"model": model, "attack": "renyi", "attack.features": "fixed", "defense": "fedtd", "protocol": "paper"}
     first, second = run(gpu, **options), run(gpu, **options)
     on_cpu = fedtd_fast.run(**TINY | options, device="cpu")
     assert first.engine == "native"
     torch.testing.assert_close(first.model, second.model, atol=0, rtol=0)
-    torch.testing.assert_close(first.model, on_cpu.model, atol=2e-4, rtol=0)
+    # Where a gradient is as small as its rounding error, Adam's step of 0.01 may go either way.
+    gaps = torch.cat([(first.model[name] - values).abs().flatten() for name, values in on_cpu.model.items()])
+    assert gaps.quantile(0.99) < 1e-5
 
 
 @pytest.mark.parametrize("defense", for_graphs(DEFENSES))
@@ -55,6 +57,23 @@ def test_every_graph_attack_runs(gpu, attack):
 @pytest.mark.parametrize("options", [{"engine": "torch", "defense": "fedtd"}, {"participation": 0.5}], ids=str)
 def test_other_paths_run(gpu, options):
     run(gpu, **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "options"),
+    [
+        (Images, {}, {"model": "cnn", "attack": "dba", "defense": "flame"}),
+        (Images, {"attack.passes": 1}, {"attack": "a3fl", "defense": "crowdguard"}),
+        (Images, {}, {"attack": "cerp", "defense": "flshield"}),
+        (Images, {}, {"attack": "edge-case", "defense": "fltrust", "partition": "noise"}),
+        (Images, {}, {"attack": "neurotoxin", "defense": "deepsight"}),
+        (Table, TABLE_TRIGGER, {"attack": "model-replacement", "defense": "sageflow"}),
+    ],
+    ids=lambda value: value.get("defense", "") if isinstance(value, dict) else value.__name__,
+)
+def test_images_and_tables_run(gpu, source, settings, options):
+    result = played(toy(source, settings | {"data.count": 120}, **options, device="cuda")).result()
+    assert result.device == str(gpu) and result.non_finite == 0 and 0 <= result.attack_success <= 100
 
 
 @pytest.mark.parametrize("defense", ["fedavg", "fedtd"])

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -9,8 +10,20 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import ops, seeds
-from fedtd_fast.ops import _extension, reference
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
+from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
+from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops import _extension, random, reference
 from fedtd_fast.ops.devices import choose_device, cuda_obstacle
+from fedtd_fast.ops.energy_reference import energy, perturbed_copies
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs
+from fedtd_fast.ops.network import Network
+from fedtd_fast.ops.objectives import EnergyShift, Perturbation, Schedule, round_key
 
 TOLERANCE = 1e-4
 """The largest error allowed, as a share of the largest value of the reference."""
@@ -18,6 +31,9 @@ TOLERANCE = 1e-4
 _PACKAGES = ("fedtd-fast", "torch", "torch-geometric", "numpy", "scipy", "scikit-learn", "numba", "ray", "flwr")
 # One node, either side of a warp, and more than a block's threads.
 _CLIENT_SIZES = (1, 31, 33, 300)
+_NETWORK = Network("gcn", features=23, hidden=32, classes=5, dropout=0)
+# Under L2 decay no gradient is pure rounding error, which Adam would turn into a whole step.
+_SCHEDULE = Schedule(steps=2, optimizer="adam", weight_decay=0.1)
 
 # A kernel's name, how to run it on a device, and its reference answer.
 Case = tuple[str, Callable[[torch.device], Tensor], Tensor]
@@ -83,6 +99,42 @@ def _cases() -> Iterator[Case]:
     yield case("pairwise_cosine", rows)
     yield case("virtual_degrees", rows, homophily, 0.1)
     yield case("dct2", rows)
+
+    nodes = graphs.num_nodes
+    x = rng.standard_normal((nodes, _NETWORK.features), "float32") * (rng.random((nodes, _NETWORK.features)) < 0.2)
+    labels = torch.from_numpy(rng.integers(_NETWORK.classes, size=nodes)).int()
+    roles = torch.full((nodes,), Role.TRAIN, dtype=torch.uint8)
+    yield from _network_cases(ClientGraphs(graphs, Features.from_matrix(x), labels, roles))
+
+
+def _network_cases(clients: ClientGraphs) -> Iterator[Case]:
+    module = GraphNet(_NETWORK, seeds.torch_rng(0, "doctor"))
+    layout = Layout.of(module, _NETWORK.classes)
+    model, ids = layout.flatten(module)[None], torch.arange(len(clients))
+    native, by_autograd = NativeTrainer(_NETWORK), TorchTrainer(module, layout)
+
+    def trained(trainer: Trainer, objective: EnergyShift | None, device: torch.device) -> Tensor:
+        lesson = Lesson(0, 1, _SCHEDULE, objective)
+        updates, _ = trainer.train(clients.to(device), ids.to(device), model.to(device), lesson)
+        return model.to(device) + updates.weighted_sum(torch.full((len(ids),), 1 / len(ids), device=device))
+
+    for name, objective in (("train and average", None), ("train with L_ESC", EnergyShift())):
+        yield name, partial(trained, native, objective), trained(by_autograd, objective, clients.device)
+
+    def energies(device: torch.device) -> Tensor:
+        jobs = Jobs(Batch(clients.graph.to(device), clients.features.to(device)), ids.to(device), model.to(device))
+        found = FusedNetwork(_NETWORK).predict(jobs, energies=Perturbation()).energies
+        assert found is not None
+        return found
+
+    def energies_of(number: int) -> Tensor:
+        client, key = clients.select(ids[number, None]), random.derive(round_key(0, 0), number)
+        own = client.features.to_dense(), client.graph.edge_index()
+        views = own, *perturbed_copies(client.graph, client.features, Perturbation(), key)
+        return torch.stack([energy(module(*view)) for view in views], 1).detach()
+
+    layout.load(module, model[0])
+    yield "perturbation_energies", energies, torch.cat([energies_of(number) for number in range(len(ids))])
 
 
 def _version(package: str) -> str | None:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from fedtd_fast import seeds
 from fedtd_fast.engine.samples import network, training
 from fedtd_fast.ops import _extension, devices
 
@@ -22,6 +23,8 @@ PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm}
 
 work = Counter()
 """How often each torch operation and each kernel has run on the device."""
+
+_mock_generators = {}  # by address, which is all that survives a trip through torch's dispatcher
 
 
 class MockTensor(torch.Tensor):
@@ -52,13 +55,24 @@ class MockTensor(torch.Tensor):
 class _Factories(TorchDispatchMode):
     """Catches the operations that name the device but take no tensor on it."""
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # spares seconds of imports
+
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        return _run(operation, args, kwargs) if types or _is_mock(kwargs.get("device")) else operation(*args, **kwargs)
+        return _run(operation, args, kwargs) if _is_mock(kwargs.get("device")) else operation(*args, **kwargs)
 
 
 def _is_mock(device):
     return device is not None and device.type == "mock"
+
+
+def _torch_rng(seed, purpose, *counters, device="cpu"):
+    generator = torch.Generator().manual_seed(seeds.key(seed, purpose, *counters))
+    if _is_mock(torch.device(device)):
+        _mock_generators[generator._cdata] = generator
+    return generator
 
 
 def _is_dense(tensor):
@@ -81,9 +95,9 @@ def _run(operation, args, kwargs):
 def _refuse_what_cuda_does(kind, args, kwargs):
     operands = tree_leaves(((args[0], args[2:]) if kind in INDEXING else args, kwargs))
     on_cpu = [tensor for tensor in operands if isinstance(tensor, torch.Tensor) and not isinstance(tensor, MockTensor)]
-    if kind not in (aten.copy_, aten._to_copy) and any(tensor.dim() for tensor in on_cpu):
+    if kind is not aten.copy_ and not kwargs.get("device") and any(tensor.dim() for tensor in on_cpu):
         raise RuntimeError(f"{kind} expected all tensors to be on the same device")
-    if any(isinstance(operand, torch.Generator) for operand in operands):
+    if any(isinstance(operand, torch.Generator) and operand._cdata not in _mock_generators for operand in operands):
         raise RuntimeError(f"{kind} was given the CPU's generator")
     if kind in PRODUCTS and not args[0].is_floating_point():
         raise RuntimeError(f"{kind} is not implemented for integers on CUDA")
@@ -96,6 +110,7 @@ def install():
     torch.autograd.set_multithreading_enabled(False)
     _Factories().__enter__()
 
+    seeds.torch_rng = _torch_rng
     devices.cuda_obstacle = lambda index=None: None
     devices._cuda_device = lambda index: torch.device("mock:0")
     torch.cuda.get_device_name = lambda device: "a mock GPU"
