@@ -4,6 +4,8 @@ It uses the native trainer's main idea too: a client holds only the rows of W₁
 padded to one size so that their second layers form one batched product, and the optimiser is torch's fused one.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -40,7 +42,8 @@ class _Product(torch.autograd.Function):
 
 
 def _csr(entries: Tensor) -> Tensor:
-    csr = entries.coalesce().to_sparse_csr()
+    with warnings.catch_warnings(action="ignore"):  # That CSR is in beta.
+        csr = entries.coalesce().to_sparse_csr()
     indices = csr.crow_indices().int(), csr.col_indices().int()
     return torch.sparse_csr_tensor(*indices, csr.values(), csr.shape, check_invariants=False)
 
