@@ -48,6 +48,8 @@ class Config:
         given = flat_options(options)
         dotted = {name: value for name, value in given.items() if "." in name}
         for name in dotted:
+            if name.startswith("grid."):
+                raise InputError("a [grid] belongs to a study: run this file with `fedtd study`.")
             if name.partition(".")[0] not in SECTIONS:
                 raise unknown_name("group of settings", name.partition(".")[0], SECTIONS)
         values = {name: _tidy(name, value) for name, value in given.items() if name not in dotted}

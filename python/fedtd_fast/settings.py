@@ -1,6 +1,7 @@
 """Settings are the fields of dataclasses. This checks a user's values against their annotations."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, get_type_hints
 
@@ -26,16 +27,20 @@ def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
     for name in values:
         if name not in known:
             raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
-    # Only the settings are checked: other fields hold tensors and modules, which pydantic does not know.
-    hints = get_type_hints(cls, include_extras=True)
-    given: Any = dataclasses.make_dataclass("Given", [(name, hints[name]) for name in values])
     try:
-        return cls(**vars(TypeAdapter(given).validate_python(dict(values))))
+        return cls(**vars(_checker(cls, tuple(values)).validate_python(dict(values))))
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "value_error":
             raise InputError(str(first["ctx"]["error"])) from None
         raise InputError(f"{prefix}{first['loc'][0]}: {first['msg']}, but got {first['input']!r}.") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _checker(cls: type, names: tuple[str, ...]) -> TypeAdapter[Any]:
+    """Only the settings are checked: other fields hold tensors and modules, which pydantic does not know."""
+    hints = get_type_hints(cls, include_extras=True)
+    return TypeAdapter(dataclasses.make_dataclass("Given", [(name, hints[name]) for name in names]))
 
 
 def values_of(instance: Any, section: str = "") -> dict[str, Any]:

@@ -52,7 +52,7 @@ def command(
     try:
         # Whatever a library or a user's own attack prints must not land in the JSON.
         with contextlib.redirect_stdout(sys.stderr):
-            result = run(**{"progress": True} | options)
+            result = run(progress=options.pop("progress", True), **options)
     except UnsavedResult as error:
         show(error.result)
         raise

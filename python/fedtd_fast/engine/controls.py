@@ -22,7 +22,7 @@ def run_controls(config: Config, result: Result, play: Callable[[Config, str], R
     played = {
         "no_attack": play(_dormant(config), "no attack") if attacked else result,
         "no_defense": play(_defended_by(config, NO_DEFENSE), "no defense") if defense != NO_DEFENSE else result,
-        "oracle": play(_defended_by(config, ORACLE), "oracle") if defense != ORACLE else result,
+        ORACLE: play(_defended_by(config, ORACLE), ORACLE) if defense != ORACLE else result,
     }
     return {name: {key: run[key] for key in (*history.SCORES, *history.RATES)} for name, run in played.items()}
 

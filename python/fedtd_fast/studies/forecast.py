@@ -4,6 +4,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Hashable
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from typing import Any
 
@@ -123,7 +124,7 @@ def _probe(cells: list[Cell], how: Execution) -> tuple[dict[str, float], bool]:
                 seconds = worker.submit(_round_seconds, how.machine | cell.options).result(deadline - started)
             except TimeoutError:
                 return measured or {cell.key: time.monotonic() - started}, False
-            except (InputError, *worker.deaths):
+            except (InputError, BrokenProcessPool):
                 continue
             measured[cell.key] = seconds
     return measured, True

@@ -105,6 +105,6 @@ def _saved_cell(store: Store, entry: Record) -> SavedCell:
     key = entry["key"]
     if not re.fullmatch("[0-9a-f]+", key):
         raise InputError(f"the study in {store.folder} is damaged: {key!r} is not a cell's key.")
-    record = store.record(key)
-    failure = None if record else store.failure(key)
-    return SavedCell(key, entry["axes"], entry["options"], record and record["result"], failure and failure["error"])
+    result = (store.record(key) or {}).get("result")
+    error = None if result else (store.failure(key) or {}).get("error")
+    return SavedCell(key, entry["axes"], entry["options"], result, error)

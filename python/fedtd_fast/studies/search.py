@@ -46,7 +46,7 @@ def trials_of(contests: list[Contest]) -> list[Cell]:
 
 def decide(contest: Contest, metric: str, scores_of: Callable[[Cell], dict[str, Any] | None]) -> dict[str, Any]:
     """The candidates' mean scores, and the best, the first on a tie. One with a failed trial cannot win."""
-    ranked = []
+    ranked: list[dict[str, Any]] = []
     for candidate, trials in contest.candidates:
         values = [_value(scores_of(trial), metric) for trial in trials]
         complete = [value for value in values if value is not None]
