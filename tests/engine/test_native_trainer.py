@@ -210,6 +210,18 @@ def test_the_size_of_a_gpu_team_changes_no_bit(device, sizes, monkeypatch):
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+@pytest.mark.parametrize("upload", ["last", "best"])
+def test_leaving_out_nodes_that_cannot_reach_a_label_changes_nothing(upload):
+    network, clients = replace(NETWORKS["gcn"], dropout=0.5), make_clients([60, 25], seed=1)
+    clients = replace(clients, roles=clients.roles * (torch.arange(85) > 56))
+    trainer, ids, model = NativeTrainer(network), torch.arange(2), make_model(network)[2][None]
+    few, every = (
+        trainer.train(clients, ids, model, Lesson(0, 1, Schedule(upload=upload), outputs=o))[0] for o in (False, True)
+    )
+    assert upload == "best" or len(few.row_ids) < len(every.row_ids)
+    torch.testing.assert_close(few.rows(ids), every.rows(ids), atol=1e-7, rtol=0)
+
+
 def test_a_client_trains_the_same_in_any_company(device):
     network = replace(NETWORKS["gcn"], dropout=0.5)
     clients, model = make_clients([5, 12, 8, 3]), make_model(network)[2][None]

@@ -25,12 +25,12 @@ struct Client {
           key(derive(args.round_key, args.jobs.numbers[job])),
           arena(memory),
           work(arena, args.shape, size, demands_of(args, size)) {
-        graph = with_scale(team, graph, args.shape.mixing, work.own.node_scale);
+        graph = ready_to_mix(team, graph, args.shape.mixing, work.own);
     }
 
     // Each of the three overwrites the last copy.
     FEDTD_DEVICE Adjacency rewire(const Team& team, Mixing mixing, Key stream, float drop, int64_t added) const {
-        return with_scale(team, rewired(team, graph, stream, drop, added, work), mixing, work.perturbed.node_scale);
+        return ready_to_mix(team, rewired(team, graph, stream, drop, added, work), mixing, work.perturbed);
     }
     FEDTD_DEVICE Adjacency perturbed_graph(const Team& team, Mixing mixing, const Perturbation& how, int copy) const {
         return rewire(team, mixing, copy_key(key, copy), how.edge_drop, added_pairs(how, size));

@@ -49,34 +49,49 @@ FEDTD_PHASE void add_energy_shift_gradient(Learner& learner, int step, Perturbed
     const Shift shift = shift_of(learner);
     const int nodes = learner.nodes(), width = learner.width;
     float *weight_gram = work.grams[0], *slope_gram = work.grams[1], *slope = work.slope;
+    const int64_t slope_size = int64_t{nodes} * width;
+    // Unless inputs are dropped too, both views' features have their entries in common.
+    const bool is_paired = !learner.shape.attends();
 
-    const Pass own = learner.training_pass(work.own, client.graph, step, 0);
-    const Inputs x = learner.run(own, client.x, work.parameters);
     gram(team, work.parameters, work.parameters, learner.rows, width, 2 * shift.weight, work.partial_grams,
          weight_gram);
+    const Pass own = learner.training_pass(work.own, client.graph, step, 0);
+    Inputs x = client.x;
     Supervision known = learner.known;
     for (int number = 0; number < how.copies; ++number) {
         const bool is_stale = step == 0 || how.copies > 1;
         if (is_stale) copy.graph = client.perturbed_graph(team, learner.shape.mixing, how, number);
-        if (is_stale || learner.shape.attends()) copy.x = client.perturbed_inputs(team, how, number);
+        if (is_stale || !is_paired) copy.x = client.perturbed_inputs(team, how, number);
         const Pass perturbed = learner.training_pass(work.perturbed, copy.graph, step, 1 + number);
-        const Inputs perturbed_x = learner.run(perturbed, copy.x, work.parameters);
+        if (is_paired) {
+            project_pair(team, x, copy.x, work.parameters, width, work.own.projected.value,
+                         work.perturbed.projected.value);
+            if (number == 0) forward<Plain>(team, own);
+            forward<Plain>(team, perturbed);
+        } else {
+            if (number == 0) x = learner.run(own, x, work.parameters);
+            copy.x = learner.run(perturbed, copy.x, work.parameters);
+        }
 
         // The perturbation is a constant offset, so both views move with X and their slopes add.
+        const Matrix &own_slope = work.own.d_projected, &other_slope = work.perturbed.d_projected;
         find_slopes(learner, own, perturbed, shift);
-        const float *a = work.own.d_projected.value, *b = work.perturbed.d_projected.value;
-        team.rows(nodes, [=](int node) FEDTD_LAMBDA {
-            for (int64_t p = int64_t{node} * width, end = p + width; p < end; p += kLanes)
-                store(slope + p, load(a + p) + load(b + p));
-        });
+        add_floats(team, own_slope.value, other_slope.value, slope, slope_size);
         gram(team, slope, slope, nodes, width, 2 * shift.weight, work.partial_grams, slope_gram);
         multiply(team, {work.parameters, learner.rows, width, 1}, slope_gram, width, width, work.gradient, true);
         multiply(team, {slope, nodes, width, 1}, weight_gram, width, width, work.own.projected.tangent);
-        copy_floats(team, work.own.projected.tangent, work.perturbed.projected.tangent, int64_t{nodes} * width);
+        copy_floats(team, work.own.projected.tangent, work.perturbed.projected.tangent, slope_size);
 
         follow_tangents(learner, own, perturbed, shift, known);
-        learner.add_gradient<Tangent>(own, x);
-        learner.add_gradient<Tangent>(perturbed, perturbed_x);
+        learner.add_tail<Tangent>(own);
+        learner.add_tail<Tangent>(perturbed);
+        if (is_paired) {
+            add_floats(team, own_slope.tangent, other_slope.tangent, slope, slope_size);
+            project_pair_back(team, x, copy.x, own_slope.tangent, other_slope.tangent, slope, width, work.gradient);
+        } else {
+            project_back(team, x, own_slope.tangent, width, work.gradient);
+            project_back(team, copy.x, other_slope.tangent, width, work.gradient);
+        }
         known.weight = 0;
     }
 }

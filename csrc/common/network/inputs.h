@@ -70,15 +70,7 @@ FEDTD_PHASE Inputs thinned(const Team& team, Inputs x, FeatureBuffers buffers, K
     return x;
 }
 
-// out = X * weights
-FEDTD_PHASE void project(const Team& team, Inputs x, const float* weights, int width, float* out) {
-    team.rows(x.nodes, [=](int node) FEDTD_LAMBDA {
-        sum_rows(
-            x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry, width,
-            [=](int p) FEDTD_LAMBDA { return Term{x.values[p], weights + int64_t{x.columns[p]} * width}; },
-            [=](int column, Lanes sum) FEDTD_LAMBDA { store(out + int64_t{node} * width + column, sum); });
-    });
-    if (x.dense_count == 0) return;
+FEDTD_PHASE void add_dense_projection(const Team& team, Inputs x, const float* weights, int width, float* out) {
     team.rows(ceil_div(x.dense_count, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
             Factor{x.dense, x.dense_count, x.features, 1}, band, width, 0, x.features,
@@ -88,16 +80,8 @@ FEDTD_PHASE void project(const Team& team, Inputs x, const float* weights, int w
     });
 }
 
-// gradient += X^T * slopes
-FEDTD_PHASE void project_back(const Team& team, Inputs x, const float* slopes, int width, float* gradient) {
-    team.rows(x.column_count, [=](int c) FEDTD_LAMBDA {
-        float* row = gradient + int64_t{x.column_rows ? x.column_rows[c] : c} * width;
-        sum_rows(
-            x.column_offsets[c] - x.first_entry, x.column_offsets[c + 1] - x.first_entry, width,
-            [=](int p) FEDTD_LAMBDA { return Term{x.column_values[p], slopes + int64_t{x.column_nodes[p]} * width}; },
-            [=](int column, Lanes sum) FEDTD_LAMBDA { add_to(row + column, sum); });
-    });
-    // A band reads a few floats of many long rows. So few rows go at a time, and their next lines are fetched early.
+// A band reads a few floats of many long rows. So few rows go at a time, and their next lines are fetched early.
+FEDTD_PHASE void add_dense_gradient(const Team& team, Inputs x, const float* slopes, int width, float* gradient) {
     constexpr int kRowsAtOnce = 96, kAhead = 2 * kLanes;
     for (int begin = 0; begin < x.dense_count; begin += kRowsAtOnce) {
         const int end = x.dense_count - begin < kRowsAtOnce ? x.dense_count : begin + kRowsAtOnce;
@@ -113,6 +97,73 @@ FEDTD_PHASE void project_back(const Team& team, Inputs x, const float* slopes, i
                     FEDTD_LAMBDA { add_to(gradient + int64_t{feature} * width + column, sum); });
         });
     }
+}
+
+// emit(place in the result, X * weights) over the sparse entries, with value(p) standing for entry p.
+template <class Value, class Emit>
+FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float* weights, int any_width, Value value,
+                                 Emit emit) {
+    rows_of_width(team, x.nodes, any_width, [=](int node, int width) FEDTD_LAMBDA {
+        sum_rows(
+            x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry, width,
+            [=](int p)
+                FEDTD_LAMBDA { return Term<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * width}; },
+            [=](int column, auto sum) FEDTD_LAMBDA { emit(int64_t{node} * width + column, sum); });
+    });
+}
+
+// gradient += X^T * G over the sparse entries, where entry p, by column, meets the G that is slopes(p).
+template <class Slopes>
+FEDTD_DEVICE void add_sparse_gradient(const Team& team, const Inputs& x, Slopes slopes, int any_width,
+                                      float* gradient) {
+    rows_of_width(team, x.column_count, any_width, [=](int c, int width) FEDTD_LAMBDA {
+        float* row = gradient + int64_t{x.column_rows ? x.column_rows[c] : c} * width;
+        sum_rows(
+            x.column_offsets[c] - x.first_entry, x.column_offsets[c + 1] - x.first_entry, width,
+            [=](int p)
+                FEDTD_LAMBDA { return Term<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * width}; },
+            [=](int column, Lanes sum) FEDTD_LAMBDA { add_to(row + column, sum); });
+    });
+}
+
+// out = X * weights
+FEDTD_PHASE void project(const Team& team, Inputs x, const float* weights, int width, float* out) {
+    project_sparse(
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Lanes(x.values[p]); },
+        [=](int64_t place, Lanes sum) FEDTD_LAMBDA { store(out + place, sum); });
+    if (x.dense_count) add_dense_projection(team, x, weights, width, out);
+}
+
+// gradient += X^T * slopes
+FEDTD_PHASE void project_back(const Team& team, Inputs x, const float* slopes, int width, float* gradient) {
+    add_sparse_gradient(team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width, gradient);
+    add_dense_gradient(team, x, slopes, width, gradient);
+}
+
+// Sparse products wait on the rows that they fetch. The next two serve X and a thinned X with one fetch per entry.
+FEDTD_PHASE void project_pair(const Team& team, Inputs x, Inputs thin, const float* weights, int width, float* out,
+                              float* thin_out) {
+    project_sparse(
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Dual{x.values[p], thin.values[p]}; },
+        [=](int64_t place, Dual sums) FEDTD_LAMBDA {
+            store(out + place, sums.value);
+            store(thin_out + place, sums.tangent);
+        });
+    if (x.dense_count == 0) return;
+    add_dense_projection(team, x, weights, width, out);
+    add_dense_projection(team, thin, weights, width, thin_out);
+}
+
+// Each entry of `thin` must be X's or zero. `both` is the sum of the two slopes.
+FEDTD_PHASE void project_pair_back(const Team& team, Inputs x, Inputs thin, const float* slopes,
+                                   const float* thin_slopes, const float* both, int width, float* gradient) {
+    // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
+    const int64_t distance = both - slopes;
+    add_sparse_gradient(
+        team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin.column_values[p] != 0}); }, width,
+        gradient);
+    add_dense_gradient(team, x, slopes, width, gradient);
+    add_dense_gradient(team, thin, thin_slopes, width, gradient);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

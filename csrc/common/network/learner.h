@@ -125,11 +125,11 @@ struct Learner {
         return pass;
     }
 
+    // Back from the slope of the logits, adding to the gradient of everything but W1.
     template <class Run>
-    FEDTD_DEVICE void add_gradient(const Pass& pass, const Inputs& x) const {
+    FEDTD_DEVICE void add_tail(const Pass& pass) const {
         backward<Run>(team, pass);
         add_tail_gradient<Run>(team, pass, tail_gradient);
-        project_back(team, x, Run::plane(pass.view.d_projected), width, work.gradient);
     }
 
     // Steps `count` parameters from `first` on, and leaves their gradient zero.

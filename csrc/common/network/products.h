@@ -6,19 +6,22 @@
 
 namespace fedtd::FEDTD_TARGET {
 
+// A weight that is a Dual stands for two weights, and gives two sums for one reading of the rows.
+template <class Weight = Lanes>
 struct Term {
-    float weight;
+    Weight weight;
     const float* row;
 };
 
 // emit(column, the sum of term(p).weight * term(p).row over p from begin to end).
 template <class Terms, class Emit>
 FEDTD_DEVICE void sum_rows(int begin, int end, int width, Terms term, Emit emit) {
+    using Sum = decltype(term(0).weight);
     int column = 0;
     for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
-        Lanes left = 0.0f, right = 0.0f;
+        Sum left{}, right{};
         for (int p = begin; p < end; ++p) {
-            const Term next = term(p);
+            const auto next = term(p);
             left = left + next.weight * load(next.row + column);
             right = right + next.weight * load(next.row + column + kLanes);
         }
@@ -26,12 +29,21 @@ FEDTD_DEVICE void sum_rows(int begin, int end, int width, Terms term, Emit emit)
         emit(column + kLanes, right);
     }
     if (column == width) return;
-    Lanes last = 0.0f;
+    Sum last{};
     for (int p = begin; p < end; ++p) {
-        const Term next = term(p);
+        const auto next = term(p);
         last = last + next.weight * load(next.row + column);
     }
     emit(column, last);
+}
+
+// team.rows(count, body), with body(row, width) compiled apart for the two usual widths: on short rows, the loop over
+// columns costs as much as the arithmetic.
+template <class Body>
+FEDTD_DEVICE void rows_of_width(const Team& team, int count, int width, Body body) {
+    if (width == kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, kLanes); });
+    if (width == 2 * kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, 2 * kLanes); });
+    team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, width); });
 }
 
 // The left factor of a dense product. Swapping the two steps transposes it.
@@ -141,6 +153,13 @@ FEDTD_PHASE void fill_zeros(const Team& team, float* to, int64_t count) {
 FEDTD_PHASE void copy_floats(const Team& team, const float* from, float* to, int64_t count) {
     team.rows(static_cast<int>(count / kLanes),
               [=](int i) FEDTD_LAMBDA { store(to + int64_t{i} * kLanes, load(from + int64_t{i} * kLanes)); });
+}
+
+FEDTD_PHASE void add_floats(const Team& team, const float* a, const float* b, float* sum, int64_t count) {
+    team.rows(static_cast<int>(count / kLanes), [=](int i) FEDTD_LAMBDA {
+        const int64_t place = int64_t{i} * kLanes;
+        store(sum + place, load(a + place) + load(b + place));
+    });
 }
 
 // to (columns x rows) becomes the transpose of from (rows x columns).

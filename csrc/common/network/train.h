@@ -10,7 +10,8 @@ FEDTD_PHASE void add_cross_entropy_gradient(Learner& learner, int step) {
     const Pass pass = learner.training_pass(learner.work.own, learner.client.graph, step, 0);
     const Inputs x = learner.run(pass, learner.client.x, learner.work.parameters);
     start_cross_entropy(learner.team, pass.view, learner.nodes(), learner.shape.classes, learner.known);
-    learner.add_gradient<Plain>(pass, x);
+    learner.add_tail<Plain>(pass);
+    project_back(learner.team, x, pass.view.d_projected.value, learner.width, learner.work.gradient);
 }
 
 FEDTD_PHASE int validation_hits(Learner& learner) {

@@ -48,6 +48,7 @@ struct View {
     Matrix normalised, inverse_deviation;
     Attention attention[2];
     float* node_scale;
+    int* visits;
     FeatureBuffers features;
 };
 
@@ -132,6 +133,7 @@ private:
                      matrix(kLanes, back), matrix(kLanes, back), matrix(kLanes, back)};
         }
         view.node_scale = arena.floats(size.nodes);
+        view.visits = arena.ints(size.nodes);
         if (!thins_features) return;
         view.features = {arena.floats(size.nonzeros), arena.floats(back ? size.nonzeros : 0),
                          arena.floats(int64_t{size.dense_nodes} * shape.features)};

@@ -96,6 +96,13 @@ class Features:
         dense = self.dense[slot[dense_nodes]]
         return Features(offsets.int(), self.columns[positions], self.values[positions], dense_nodes.int(), dense)
 
+    def only_at(self, nodes: Tensor) -> "Features":
+        """With the sparse rows emptied, except at the flagged nodes."""
+        lengths = self.offsets.diff()
+        kept = nodes.repeat_interleave(lengths)
+        offsets = ragged.ptr_of(lengths * nodes).int()
+        return Features(offsets, self.columns[kept], self.values[kept], self.dense_nodes, self.dense)
+
     def followed_by(self, other: "Features") -> "Features":
         if other.width != self.width:
             raise InputError(f"features: new rows need {self.width} columns, but have {other.width}.")

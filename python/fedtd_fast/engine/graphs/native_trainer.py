@@ -5,8 +5,9 @@ import weakref
 import torch
 from torch import Tensor
 
-from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
+from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
 from fedtd_fast.ops.network import Network
@@ -18,19 +19,19 @@ class NativeTrainer:
 
     def __init__(self, network: Network) -> None:
         self._fused = FusedNetwork(network)
-        self._batches: weakref.WeakKeyDictionary[ClientGraphs, Batch] = weakref.WeakKeyDictionary()
+        self._batches: weakref.WeakKeyDictionary[ClientGraphs, dict[int, Batch]] = weakref.WeakKeyDictionary()
 
     def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
         assert not callable(lesson.objective)
         network = self._fused.network
-        rows = self._fused.rows_held(Jobs(self._batch(clients), ids, models), lesson.schedule, lesson.objective)
+        rows = self._fused.rows_held(Jobs(self._batch(clients, lesson), ids, models), lesson.schedule, lesson.objective)
         return 4 * (network.size + (rows - network.features) * network.row_width + rows)
 
     def train(
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
         assert not callable(lesson.objective)
-        jobs = Jobs(self._batch(clients), ids, models, lesson.seed, lesson.round, numbers)
+        jobs = Jobs(self._batch(clients, lesson), ids, models, lesson.seed, lesson.round, numbers)
         trained = self._fused.train(
             jobs,
             clients.labels,
@@ -47,10 +48,23 @@ class NativeTrainer:
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
 
-    def _batch(self, clients: ClientGraphs) -> Batch:
-        if clients not in self._batches:
-            self._batches[clients] = Batch(clients.graph, clients.features)
-        return self._batches[clients]
+    def _batch(self, clients: ClientGraphs, lesson: Lesson | None = None) -> Batch:
+        """For a lesson that reads only the outputs of labelled nodes, without the features that cannot reach them."""
+        read = 0
+        if lesson and lesson.objective is None and not lesson.outputs:
+            read = Role.TRAIN | (Role.VALIDATION if lesson.schedule.upload == "best" else 0)
+        batches = self._batches.setdefault(clients, {})
+        if read not in batches:
+            features = clients.features.only_at(_within_two_hops(clients, read)) if read else clients.features
+            batches[read] = Batch(clients.graph, features)
+        return batches[read]
+
+
+def _within_two_hops(clients: ClientGraphs, roles: int) -> Tensor:
+    graph, reached = clients.graph, clients.has_role(roles)
+    for _ in range(2):
+        reached = reached | (ragged.count(reached[graph.neighbors], graph.offsets) > 0)
+    return reached
 
 
 def _outputs(prediction: Prediction) -> Outputs:
