@@ -21,6 +21,8 @@ RACE_SECONDS = 2.0
 # A ratio below this part of the saved one has regressed, if it stays there when measured again.
 TOLERATED = 0.8
 ATTEMPTS = 3
+# More than any GPU's L2 cache.
+CACHE_BYTES = 2**28
 
 
 @dataclass
@@ -56,10 +58,8 @@ def take_turns(contenders: list[Peer], count: int, clock: Callable[[], float] = 
                 calls, turn_started = [], clock()
                 while not calls or clock() - turn_started < TURN_SECONDS:
                     timing.result = None  # Freed outside the timed part.
-                    before = clock()
-                    timing.result = contender.call()
-                    _wait_for_gpu()
-                    calls.append(clock() - before)
+                    timing.result, seconds = _timed(contender.call, clock)
+                    calls.append(seconds)
             timing.turns.append(min(calls) * contender.scale)
     return timings
 
@@ -95,6 +95,16 @@ def all_threads(count: int) -> Iterator[None]:
         yield
 
 
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+def _timed(call: Callable[[], Any], clock: Callable[[], float]) -> tuple[Any, float]:
+    """Once a GPU is in use, by its own events and from a cold cache. They also count its waits for the host."""
+    if not torch.cuda.is_initialized():
+        before = clock()
+        return call(), clock() - before
+    torch.zeros(CACHE_BYTES, dtype=torch.uint8, device="cuda")
+    torch.cuda.synchronize()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    result = call()
+    end.record()
+    end.synchronize()
+    return result, start.elapsed_time(end) / 1000

@@ -23,11 +23,12 @@ LEAST_COSINE = 0.5
 class FirstRound:
     """Calling it plays round 1 again, so that every call does the same work from the same model as the peers."""
 
-    def __init__(self, data_root, dataset, clients, *, defense="fedavg", model="gcn", threads=1):
+    def __init__(self, data_root, dataset, clients, *, defense="fedavg", model="gcn", threads=1, **others):
         options = {"dataset": dataset, "clients": clients, "defense": defense, "model": model, "threads": threads}
         fixed = {"data_root": data_root, "partition": "louvain", "attack": "none", "eval_every": 0}
-        self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"})
+        self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"} | others)
         self._federation = Federation(self.config)
+        self._everyone = torch.arange(clients, device=self._federation.device)
         self._start, self._task = self._federation.model, self._federation.task
         self.state, self.dropout = self._task.export(self._start), self._task.settings["model.dropout"]
 
@@ -40,27 +41,29 @@ class FirstRound:
         """Trains evenly spaced clients only, and is charged for them all."""
         total = self.config.clients
         count = min(sample, total)
-        ids = (2 * torch.arange(count) + 1) * total // (2 * count)
+        ids = (2 * self._everyone[:count] + 1) * total // (2 * count)
         clients, esc = self._clients().select(ids), self.config.defense == "fedtd"
         loop = PygLoop(clients, self.state, self.config.model, self.dropout, esc=esc)
         return Peer(loop, scale=total / count, check=self._check(ids), **details)
 
     def batched_torch(self):
         peer = BatchedTorch(self._clients(), self.state, self.dropout)
-        return Peer(peer, check=self._check(torch.arange(self.config.clients)), groups=("FedAvg, batched torch",))
+        return Peer(peer, check=self._check(self._everyone), groups=("FedAvg, batched torch",))
 
     def _clients(self):
-        return federate(self.config).clients.without_test()
+        return federate(self.config).clients.without_test().to(self._federation.device)
 
     def _check(self, ids):
         def check(model, theirs):
             # The timed round is the weighted mean of everyone's updates, and the peer agrees on its own clients.
-            updates = self._task.train(1, self._start, torch.arange(self.config.clients)).updates
-            weights = torch.tensor(self._federation.history[0]["weights"]) / 100
+            updates = self._task.train(1, self._start, self._everyone).updates
+            weights = model.new_tensor(self._federation.history[0]["weights"]) / 100
             torch.testing.assert_close(model, self._start + updates.weighted_sum(weights))
-            ours = self._task.export(self._start + updates.select(ids).weighted_sum(torch.ones(len(ids)) / len(ids)))
+            mean = updates.select(ids).weighted_sum(model.new_ones(len(ids)) / len(ids))
+            ours = self._task.export(self._start + mean)
             steps = [
-                torch.cat([(end[name] - was).flatten() for name, was in self.state.items()]) for end in (ours, theirs)
+                torch.cat([(end[name].cpu() - was).flatten() for name, was in self.state.items()])
+                for end in (ours, theirs)
             ]
             assert torch.cosine_similarity(*steps, dim=0) > LEAST_COSINE
             assert float(steps[0].norm() / steps[1].norm()) == pytest.approx(1, abs=0.25)
