@@ -39,6 +39,19 @@ class Server:
 
 
 @pytest.fixture(scope="session")
+def quick_settings():
+    """By name, the settings that let a defense show all that it does within three cheap rounds."""
+    return {
+        "crowdguard": {"validators": 2},
+        "deepsight": {"noise_inputs": 20, "draws": 1},
+        "fedtge": {"steps": 2},
+        "fldetector": {"window": 1, "warm_up": 2},
+        "flshield": {"validators": 3},
+        "g2uard": {"pretrain_epochs": 3, "cluster_epochs": 3},
+    }
+
+
+@pytest.fixture(scope="session")
 def serve():
     return Server
 

@@ -16,8 +16,8 @@ def for_graphs(registry):
 
 @pytest.mark.parametrize("defense", for_graphs(DEFENSES))
 @pytest.mark.parametrize("attack", for_graphs(ATTACKS))
-def test_the_pair_gives_a_result(attack, defense):
-    result = fedtd_fast.run(attack=attack, defense=defense, **TINY)
+def test_the_pair_gives_a_result(attack, defense, quick_settings):
+    result = fedtd_fast.run(attack=attack, defense=defense, set={"defense": quick_settings.get(defense, {})}, **TINY)
     assert len(result.attackers) == 1 and result.non_finite == 0
     assert 0 <= result.accuracy <= 100 and 0 <= result.attack_success <= 100
     assert all(values.isfinite().all() for values in result.model.values())

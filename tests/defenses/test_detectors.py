@@ -22,6 +22,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Entry, Layout
 
 VARIANTS = ["original", "study"]
+WITH_STATISTICS = Layout((Entry("weight", (2, 7), 0), Entry("running_mean", (6,), 14, is_statistic=True)), 2)
 
 
 def assert_step(server, expected):
@@ -65,8 +66,7 @@ def test_flames_noise_is_a_share_of_the_median_norm(serve):
 
 def test_the_studys_flame_measures_norms_without_running_statistics(serve, scattered):
     updates = scattered(9, 20)
-    layout = Layout((Entry("weight", (2, 7), 0), Entry("running_mean", (6,), 14, is_statistic=True)), 2)
-    server = serve("flame", updates.shape, layout=layout, variant="study", noise=0)
+    server = serve("flame", updates.shape, layout=WITH_STATISTICS, variant="study", noise=0)
     accepted, norms = server(updates).accepted, np.linalg.norm(updates[:, :14], axis=1)
     assert_step(server, clipped(updates, np.median(norms), norms)[accepted].mean(0))
 
@@ -95,6 +95,13 @@ def test_multi_metrics(serve, scattered, variant, count, kept):
     best = cdist(sums, np.zeros((1, 3)), "mahalanobis", VI=np.linalg.inv(np.cov(sums.T))).ravel().argsort()[:kept]
     assert_allclose(server(updates, sizes=sizes).features, sums, rtol=1e-5)
     assert_step(server, np.average(updates[best], 0, sizes[best] if variant == "original" else None))
+
+
+@pytest.mark.parametrize(("variant", "seen"), [("original", 20), ("study", 14)])
+def test_the_studys_multi_metrics_leaves_out_running_statistics(serve, scattered, variant, seen):
+    updates = scattered(9, 20)
+    sums = serve("multi-metrics", updates.shape, layout=WITH_STATISTICS, variant=variant)(updates).features
+    assert_allclose(sums[:, 1], cdist(updates[:, :seen], updates[:, :seen], "cityblock").sum(1))
 
 
 def defender_scores(pairwise):

@@ -20,11 +20,7 @@ from fedtd_fast.updates import DenseUpdates, RowSparseUpdates
 FEATURES, ROUNDS = 12, 3
 TINY = {"clients": 9, "malicious": 0.25, "rounds": ROUNDS, "local_epochs": 1, "eval_every": 0, "device": "cpu"}
 TINY |= {"data.nodes": 270, "data.classes": 3, "data.features": FEATURES, "data.words": 4}
-# Options that let a defense show all that it does, quickly, in so small a federation.
-OPTIONS = {
-    "bulyan": {"clients": 15, "malicious": 0.2},
-    "fldetector": {"defense.window": 1, "defense.warm_up": 2},
-}
+LARGER = {"bulyan": {"clients": 15, "malicious": 0.2}}
 # Why the order of the rows may matter.
 ORDERED = {"fedtge": "with a single cluster it keeps clients at random"}
 SERVER_ONLY = Needs.HISTORY | Needs.ATTACKER_COUNT
@@ -35,24 +31,36 @@ def variants(name):
     return [name, f"{name}/study"] if has_variants else [name]
 
 
-def needs_of(case):
-    return DEFENSES.load(case.partition("/")[0]).needs
-
-
-def options_of(case):
-    name, _, variant = case.partition("/")
-    return TINY | {"defense": name} | OPTIONS.get(name, {}) | ({"defense.variant": variant} if variant else {})
-
-
 CASES = [case for name in DEFENSES.names() for case in variants(name)]
-every_defense = pytest.mark.parametrize("case", CASES)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def settings(case, quick_settings):
+    name, _, variant = case.partition("/")
+    return quick_settings.get(name, {}) | ({"variant": variant} if variant else {})
+
+
+@pytest.fixture(scope="module")
+def options(case, settings):
+    name = case.partition("/")[0]
+    return TINY | LARGER.get(name, {}) | {"defense": name, "set": {"defense": settings}}
+
+
+@pytest.fixture(scope="module")
+def trial(options):
+    return Trial(options)
 
 
 class Trial:
     """A real federation's set-up and reports, with updates of the test's choosing."""
 
-    def __init__(self, case):
-        federation = Federation(Config.from_options(options_of(case) | {"attack": "none"}))
+    def __init__(self, options):
+        federation = Federation(Config.from_options(options | {"attack": "none"}))
         self._defense, self.model = federation.defense, federation.model
         self.clients = torch.arange(self._defense.setup.clients)
         self.uploads = [federation.task.train(number + 1, self.model, self.clients) for number in range(ROUNDS)]
@@ -89,9 +97,6 @@ class Trial:
     @functools.cached_property
     def usual(self):
         return self.play()
-
-
-trial_of = functools.cache(Trial)
 
 
 def assert_agree(verdicts, others, *, exactly=False, rows=slice(None)):
@@ -133,10 +138,9 @@ SITUATIONS = {
 }
 
 
-@every_defense
 @pytest.mark.parametrize("situation", SITUATIONS)
-def test_the_verdict_is_finite_and_well_formed(case, situation):
-    trial, arguments = trial_of(case), SITUATIONS[situation]
+def test_the_verdict_is_finite_and_well_formed(trial, situation):
+    arguments = SITUATIONS[situation]
     for index, verdict in enumerate(trial.play(**arguments)):
         count = len(arguments["rows"](index) if "rows" in arguments else trial.clients)
         assert verdict.model.shape == trial.model.shape and verdict.model.isfinite().all()
@@ -150,9 +154,7 @@ def test_the_verdict_is_finite_and_well_formed(case, situation):
             assert not verdict.features.isnan().any()
 
 
-@every_defense
-def test_the_round_is_left_as_it_came(case):
-    trial = trial_of(case)
+def test_the_round_is_left_as_it_came(trial):
     defense, seen = trial.defense(), []
     for index in range(ROUNDS):
         round = trial.round(index, trial.model.clone())
@@ -162,17 +164,13 @@ def test_the_round_is_left_as_it_came(case):
     assert all(torch.equal(values, copy) for values, copy in seen)
 
 
-@every_defense
-def test_sparse_updates_give_the_same_verdicts(case):
-    trial = trial_of(case)
+def test_sparse_updates_give_the_same_verdicts(trial):
     assert_agree(
         trial.play(lambda round: dataclasses.replace(round, updates=trial.sparse[round.number - 1])), trial.usual
     )
 
 
-@every_defense
-def test_the_smallest_budget_that_is_not_refused_gives_the_same_verdicts(case):
-    trial = trial_of(case)
+def test_the_smallest_budget_that_is_not_refused_gives_the_same_verdicts(trial):
     usual = trial.usual
     for budget in (2**power for power in range(11, 28)):
         with memory.limited_to(budget):
@@ -185,9 +183,8 @@ def test_the_smallest_budget_that_is_not_refused_gives_the_same_verdicts(case):
     pytest.fail("no budget was enough")
 
 
-@every_defense
-def test_state_is_all_that_a_defense_remembers(case):
-    trial, state, verdicts = trial_of(case), None, []
+def test_state_is_all_that_a_defense_remembers(trial):
+    state, verdicts = None, []
     for index in range(ROUNDS):
         defense = trial.defense()
         defense.state = defense.state if state is None else state
@@ -196,33 +193,26 @@ def test_state_is_all_that_a_defense_remembers(case):
     assert_agree(verdicts, trial.usual, exactly=True)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.partition("/")[0] not in ORDERED])
-def test_the_order_of_the_rows_does_not_matter(case):
-    trial = trial_of(case)
+def test_the_order_of_the_rows_does_not_matter(case, trial):
+    if case in ORDERED:
+        pytest.skip(ORDERED[case])
     orders = [torch.randperm(len(trial.clients), generator=torch.Generator().manual_seed(i)) for i in range(ROUNDS)]
     for verdict, usual, order in zip(trial.play(rows=orders.__getitem__), trial.usual, orders, strict=True):
         assert_agree([verdict], [usual], rows=order)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if needs_of(case) not in SERVER_ONLY])
-def test_two_threads_give_the_same_bits(case):
-    trial, verdicts = trial_of(case), []
-    for count in (1, 2):
+def test_two_threads_give_the_same_bits(case, settings, trial, serve, scattered):
+    """A defense that needs no clients also gets rounds so wide, and so tall, that torch splits its work."""
+    name, verdicts = case.partition("/")[0], {1: [], 2: []}
+    shapes = [(5, 70_001), (261, 301)] if DEFENSES.load(name).needs in SERVER_ONLY else []
+    for count, played in verdicts.items():
         with threads.limited_to(count):
-            verdicts.append([trial.defense().aggregate(trial.round(0, trial.model))])
-    assert_agree(*verdicts, exactly=True)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if needs_of(case) in SERVER_ONLY])
-@pytest.mark.parametrize("shape", [(5, 70_001), (261, 301)])
-def test_two_threads_give_the_same_bits_at_sizes_that_torch_splits(serve, scattered, case, shape):
-    options = {key.partition(".")[2]: value for key, value in options_of(case).items() if key.startswith("defense.")}
-    rounds, verdicts = [scattered(*shape, seed) for seed in range(ROUNDS if options.get("warm_up") else 2)], []
-    for count in (1, 2):
-        with threads.limited_to(count):
-            server = serve(case.partition("/")[0], shape, assumed=shape[0] // 6, **options)
-            verdicts.append([server(updates) for updates in rounds])
-    assert_agree(*verdicts, exactly=True)
+            played.append(trial.defense().aggregate(trial.round(0, trial.model)))
+            for shape in shapes:
+                server = serve(name, shape, assumed=shape[0] // 6, **settings)
+                rounds = ROUNDS if Needs.HISTORY in server.defense.needs else 1
+                played += [server(scattered(*shape, seed)) for seed in range(rounds)]
+    assert_agree(*verdicts.values(), exactly=True)
 
 
 @dataclasses.dataclass
@@ -234,10 +224,9 @@ class Harmless(GraphAttack):
         return clients
 
 
-@every_defense
-def test_only_the_oracle_can_tell_who_attacks(case, monkeypatch):
+def test_only_the_oracle_can_tell_who_attacks(case, options, monkeypatch):
     """Two federations differ in nothing but which clients are called attackers."""
-    config, outcomes = Config.from_options(options_of(case) | {"attack": Harmless}), []
+    config, outcomes = Config.from_options(options | {"attack": Harmless}), []
     drawn = selection.draw_attackers(config.clients, config.malicious, config.seed)
     for attackers in (drawn, drawn.roll(1)):
         monkeypatch.setattr(selection, "draw_attackers", lambda *_, attackers=attackers: attackers)

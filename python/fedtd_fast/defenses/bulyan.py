@@ -17,7 +17,7 @@ class Bulyan(CountingDefense):
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         self.require_participants("Bulyan", 4, 3)
-        require_pairwise(setup, "Bulyan", matrices=4)
+        require_pairwise(setup, "Bulyan", matrices=5)
 
     def aggregate(self, round: Round) -> Verdict:
         attackers, vectors = self.tolerated(len(round.updates), 4, 3), metrics.updates(round)

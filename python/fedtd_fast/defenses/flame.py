@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from fedtd_fast.defenses.base import Defense, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
 from fedtd_fast.defenses.parts.limits import Variant, require_pairwise
@@ -26,18 +24,12 @@ class FLAME(Defense):
 
     def aggregate(self, round: Round) -> Verdict:
         distances = amplifiers.peer_distances(metrics.models(round))
-        features = numerics.principal_components(distances)
+        features, measured = numerics.principal_components(distances), round
         if self.variant == "study":
             distances = amplifiers.distances_between_rows(distances)
-        accepted, norms = identifiers.majority_cluster(distances), self._norms(round)
+            measured = metrics.without_statistics(round, self.setup.layout)
+        accepted, norms = identifiers.majority_cluster(distances), measured.updates.norms()
         bound = numerics.median(norms)
         weights = combiners.shares(accepted) * combiners.clip_factors(norms, bound)
         verdict = combiners.weighted_sum(round, weights, accepted, features)
         return combiners.with_noise(verdict, self.noise * bound, self.setup.seed, round)
-
-    def _norms(self, round: Round) -> Tensor:
-        norms, layout = round.updates.norms(), self.setup.layout
-        if self.variant == "original" or not layout.entries[-1].is_statistic:
-            return norms
-        statistics = round.updates.columns(layout.without_statistics().size, layout.size)
-        return (norms.square() - numerics.row_sums(statistics.double().square())).clamp(min=0).sqrt()

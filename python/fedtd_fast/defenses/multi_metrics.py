@@ -12,7 +12,10 @@ from fedtd_fast.defenses.parts.limits import CountingDefense, Variant, count_of
 
 @dataclass
 class MultiMetrics(CountingDefense):
-    """The original averages the best share `keep` by size. The study averages the best K − f equally."""
+    """The original averages the best share `keep` by size.
+
+    The study averages the best K − f equally, and leaves running statistics out of its distances.
+    """
 
     variant: Variant = "original"
     keep: Annotated[float, Field(gt=0, le=1)] = 0.3
@@ -23,7 +26,8 @@ class MultiMetrics(CountingDefense):
             self.require_participants("Multi-metrics", 1, 1)
 
     def aggregate(self, round: Round) -> Verdict:
-        sums, present = amplifiers.peer_sums(metrics.models(round)), len(round.updates)
+        measured = metrics.without_statistics(round, self.setup.layout) if self.variant == "study" else round
+        sums, present = amplifiers.peer_sums(metrics.models(measured)), len(round.updates)
         scores = amplifiers.whitened_lengths(sums)
         if self.variant == "study":
             return combiners.mean(round, identifiers.keep_lowest(scores, present - self.tolerated(present)), sums)

@@ -1,12 +1,14 @@
 """Metrics: which vector stands for a client."""
 
+from dataclasses import replace
+
 import torch
 
 from fedtd_fast import memory
 from fedtd_fast.defenses.base import Round, Setup
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.models.layout import Entry, Layout
-from fedtd_fast.updates import DenseUpdates, low_dct
+from fedtd_fast.updates import DenseUpdates, collect, low_dct
 
 
 def updates(round: Round) -> Vectors:
@@ -15,6 +17,18 @@ def updates(round: Round) -> Vectors:
 
 def models(round: Round) -> Vectors:
     return Vectors(round.updates, round.model)
+
+
+def without_statistics(round: Round, layout: Layout) -> Round:
+    """The round with its running means and variances, if it has any, cut off."""
+    size = layout.without_statistics().size
+    if size == layout.size:
+        return round
+
+    def cut(rows: slice) -> DenseUpdates:
+        return DenseUpdates(round.updates.run(rows).columns(0, size).contiguous())
+
+    return replace(round, model=round.model[:size], updates=collect(cut, torch.full_like(round.clients, 4 * size)))
 
 
 def last_layer(round: Round, layout: Layout, *, bias: bool = False) -> Vectors:
