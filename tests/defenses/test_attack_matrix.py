@@ -7,7 +7,8 @@ from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.defenses import DEFENSES
 
 TINY = {"clients": 7, "malicious": 0.15, "rounds": 1, "local_epochs": 1, "device": "cpu"}
-TINY |= {"data.nodes": 210, "data.classes": 3, "data.features": 12, "data.words": 4, "attack.generator_steps": 1}
+TINY |= {"data.nodes": 210, "data.classes": 3, "data.features": 12, "data.words": 4}
+TINY |= {"attack.generator_steps": 1, "attack.victims": "random"}
 
 
 def for_graphs(registry):
