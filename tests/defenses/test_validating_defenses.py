@@ -35,9 +35,9 @@ class Site:
         inputs = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
         return cls(inputs, torch.arange(count) % classes)
 
-    def activations(self, models):
+    def activations(self, models, samples=slice(None)):
         parts = LAYOUT.split(torch.as_tensor(models).float())
-        hidden = self.inputs @ parts["body"]
+        hidden = self.inputs[samples] @ parts["body"]
         return [hidden, hidden.tanh() @ parts["weight"].mT + parts["bias"][:, None]]
 
     def logits(self, models):
@@ -225,7 +225,7 @@ def test_crowdguard_follows_a_plain_transcription(server_of, scattered):
             moved = np.array([[list(map(measure, layer[k], layer[0])) for layer in layers] for k in range(1, 12)])
             excess = (moved / moved[own]).reshape(11, 2, 3, 2).mean(2).reshape(11, 4) - 1
             votes[-1][others[list(pruned_with_libraries((excess * abs(excess))[others], 5))]] = False
-    with memory.limited_to(20_000):
+    with memory.limited_to(1_200):
         verdict = server(updates)
     np.testing.assert_allclose(verdict.features[:, 2], np.mean(votes, 0))
     assert not verdict.accepted[:2].any() and verdict.accepted.tolist() in np.array(votes).tolist()
@@ -234,8 +234,8 @@ def test_crowdguard_follows_a_plain_transcription(server_of, scattered):
 
 def test_the_study_records_only_the_ends_of_a_deep_model(server_of, scattered):
     class Deep(Site):
-        def activations(self, models):
-            first, logits = super().activations(models)
+        def activations(self, models, samples):
+            first, logits = super().activations(models, samples)
             return [first, *[first.relu()] * 4, logits]
 
     def features(site, variant):

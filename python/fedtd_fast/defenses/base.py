@@ -46,8 +46,8 @@ class Site(Protocol):
     def logits(self, models: Tensor) -> Tensor:
         """M x n x classes, without dropout."""
 
-    def activations(self, models: Tensor) -> list[Tensor]:
-        """The output of each layer, M x n x width, ending with the logits."""
+    def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
+        """The output of each layer for a run of the samples, M x n x width, ending with the logits."""
 
     def train(self, model: Tensor, round: int) -> Tensor:
         """The update that an honest client holding these data would send."""

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedtd_fast import threads
+from fedtd_fast import memory, threads
 from fedtd_fast.defenses.base import Defense, Needs, Round, Site, Verdict
 from fedtd_fast.defenses.parts import combiners, pruning, validation
 from fedtd_fast.defenses.parts.limits import Variant
@@ -49,16 +49,21 @@ class CrowdGuard(Defense):
 
     def _hlbim(self, round: Round, site: Site, own: int) -> np.ndarray:
         """2 distances x clients x (layers·labels): how far each model moves a layer, against the validator's own."""
-        before = self._layers(site, round.model[None])
-        blocks = validation.model_blocks(round, sum(layer.numel() for layer in before))
-        distances = torch.cat([_distances(self._layers(site, models), before) for models in blocks], 1)
+        # A ResNet's activations on all of a client's images can take gigabytes.
+        width = sum(layer.numel() for layer in site.activations(round.model[None], slice(1)))
+        parts = []
+        for samples in memory.blocks(len(site.labels), 4 * width):
+            before = self._layers(site, round.model[None], samples)
+            blocks = validation.model_blocks(round, width * (samples.stop - samples.start))
+            parts.append(torch.cat([_distances(self._layers(site, models, samples), before) for models in blocks], 1))
+        distances = torch.cat(parts, 3)
         with threads.limited_to(1):
             present, labels = site.labels.unique(return_inverse=True)
             excess = validation.class_means(ratio(distances, distances[:, own, None]), labels, len(present)) - 1
             return (excess * excess.abs()).flatten(2).float().nan_to_num().double().cpu().numpy()
 
-    def _layers(self, site: Site, models: Tensor) -> list[Tensor]:
-        layers = site.activations(models)
+    def _layers(self, site: Site, models: Tensor, samples: slice) -> list[Tensor]:
+        layers = site.activations(models, samples)
         return [layers[0], layers[-1]] if self.variant == "study" and len(layers) > STUDY_LAYERS else layers
 
 

@@ -55,22 +55,24 @@ class FLShield(Defense):
         outputs = max(len(site.labels) for site in sites) * self.setup.layout.classes
         losses = []
         for block in memory.blocks(len(vectors), 8 * len(round.model) + 16 * (outputs + len(vectors))):
-            models = round.model + round.updates.weighted_sum(self._mixtures(vectors, block))
+            models = self._representatives(round, vectors, block)
             # The global model rides along with the first block.
             models = models if losses else torch.cat([round.model[None], models])
             losses.append(torch.stack([self._class_losses(site, models) for site in sites]))
         whole = torch.cat(losses, 2)
         return whole[..., :1] - whole[..., 1:]
 
-    def _mixtures(self, vectors: Vectors, rows: slice) -> Tensor:
-        """Each representative's share of every update. A client that resembles nobody represents itself."""
+    def _representatives(self, round: Round, vectors: Vectors, rows: slice) -> Tensor:
+        """A client that resembles nobody represents itself."""
         shrinking = combiners.clip_factors(vectors.lengths, vectors.lengths[rows, None])
         likeness = vectors.peer_cosines(rows).clamp(min=0) * shrinking
         with threads.limited_to(1):
             tau = TAUS[self.variant] if self.tau is None else self.tau
             mixtures = tau * ratio(likeness, likeness.sum(1, keepdim=True))
             mixtures.diagonal(rows.start).copy_(1 - mixtures.sum(1))
-        return mixtures
+            # So many dense sums at once are a job for BLAS.
+            steps = torch.cat([mixtures.float() @ columns for _, columns in round.updates.column_blocks()], 1)
+        return steps.add_(round.model)
 
     def _class_losses(self, site: Site, models: Tensor) -> Tensor:
         logits, labels = site.logits(models), site.labels

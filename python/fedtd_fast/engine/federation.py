@@ -193,7 +193,7 @@ class Federation:
         self.model, self.history = state["model"].to(self.device), list(records)
         for name, owner in self._stateful().items():
             own = {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
-            owner.state = {key: value.to(self.device) for key, value in own.items()}
+            owner.state = {key: value.to(self.device, copy=True) for key, value in own.items()}
 
     def _stateful(self) -> dict[str, Attack | Defense | Task]:
         return {"attack": self.attack, "defense": self.defense, "task": self.task}

@@ -99,7 +99,7 @@ def test_sites_run_the_given_models_on_clean_data(model):
     site, clients = task.validator(2, None), task._trainer.samples
     own = slice(*clients.ptr[2:4].tolist())
     assert torch.equal(site.labels, clients.labels[own])
-    logits, layers = site.logits(models), site.activations(models)
+    logits, layers = site.logits(models), site.activations(models, slice(None))
     task.judged.load(module, models[1])
     first = next(layer for layer in module.modules() if isinstance(layer, nn.Linear))
     torch.testing.assert_close(logits[1], module(clients.inputs[own]))

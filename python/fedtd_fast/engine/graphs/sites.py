@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedtd_fast import seeds
+from fedtd_fast import memory, seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.errors import InputError
@@ -27,15 +27,15 @@ class GraphSite:
         return self.graph.labels[self.nodes].long()
 
     def logits(self, models: Tensor) -> Tensor:
-        return self._layers(models, hidden=False)[-1]
+        return self._layers(models, self.nodes, hidden=False)[-1]
 
-    def activations(self, models: Tensor) -> list[Tensor]:
-        return self._layers(models, hidden=True)
+    def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
+        return self._layers(models, self.nodes[samples], hidden=True)
 
-    def _layers(self, models: Tensor, *, hidden: bool) -> list[Tensor]:
+    def _layers(self, models: Tensor, nodes: Tensor, *, hidden: bool) -> list[Tensor]:
         outputs = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), models, hidden=hidden)
         layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), self.graph.graph.num_nodes)
-        return [layer.unflatten(0, shape)[:, self.nodes] for layer in layers if layer is not None]
+        return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
         only = self.nodes.new_zeros(1)
@@ -63,6 +63,7 @@ def validator_graph(clients: ClientGraphs, client: int, per_class: int | None) -
 
 def noise_graph(like: ClientGraphs, count: int, seed: int, draw: int) -> tuple[ClientGraphs, Tensor]:
     """Isolated nodes with features uniform on 0 to 1."""
+    memory.require(4 * count * like.features.width, f"a set of {count:,} random inputs")
     features = torch.rand(count, like.features.width, generator=seeds.torch_rng(seed, "noise inputs", draw))
     graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), count)
     zeros = torch.zeros(count, dtype=torch.int32)

@@ -33,8 +33,8 @@ class SampleSite:
         blocks = memory.blocks(len(models), 8 * len(inputs) * max(mlp.widths))
         return torch.cat([stacked_mlp.logits(network.layout, models[block].float(), inputs) for block in blocks])
 
-    def activations(self, models: Tensor) -> list[Tensor]:
-        inputs = self.read()
+    def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
+        inputs = self.read()[samples]
         by_model = [self.trainer.network.activations(self.complete(model), inputs) for model in models]
         return [torch.stack(layer) for layer in zip(*by_model, strict=True)]
 
