@@ -16,14 +16,11 @@ from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops import _extension, random, reference
+from fedtd_fast.ops import _extension, reference
 from fedtd_fast.ops.devices import choose_device, cuda_obstacle
-from fedtd_fast.ops.energy_reference import energy, perturbed_copies
 from fedtd_fast.ops.features import Features
-from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, Perturbation, Schedule, round_key
+from fedtd_fast.ops.objectives import EnergyShift, Schedule
 
 TOLERANCE = 1e-4
 """The largest error allowed, as a share of the largest value of the reference."""
@@ -89,7 +86,7 @@ def _cases() -> Iterator[Case]:
 
     def case(name: str, *arguments: Any) -> Case:
         def run(device: torch.device) -> Tensor:
-            return getattr(ops, name)(*(value.to(device) if hasattr(value, "to") else value for value in arguments))
+            return getattr(ops, name)(*_moved(arguments, device))
 
         return name, run, getattr(reference, name)(*arguments)
 
@@ -102,6 +99,9 @@ def _cases() -> Iterator[Case]:
 
     nodes = graphs.num_nodes
     x = rng.standard_normal((nodes, _NETWORK.features), "float32") * (rng.random((nodes, _NETWORK.features)) < 0.2)
+    shapes = (_NETWORK.features, 32), (32,), (32, 5), (5,)
+    weights = [torch.from_numpy(rng.standard_normal(shape, "float32")) for shape in shapes]
+    yield case("perturbation_energies", graphs, torch.from_numpy(x), weights)
     labels = torch.from_numpy(rng.integers(_NETWORK.classes, size=nodes)).int()
     roles = torch.full((nodes,), Role.TRAIN, dtype=torch.uint8)
     yield from _network_cases(ClientGraphs(graphs, Features.from_matrix(x), labels, roles))
@@ -121,20 +121,11 @@ def _network_cases(clients: ClientGraphs) -> Iterator[Case]:
     for name, objective in (("train and average", None), ("train with L_ESC", EnergyShift())):
         yield name, partial(trained, native, objective), trained(by_autograd, objective, clients.device)
 
-    def energies(device: torch.device) -> Tensor:
-        jobs = Jobs(Batch(clients.graph.to(device), clients.features.to(device)), ids.to(device), model.to(device))
-        found = FusedNetwork(_NETWORK).predict(jobs, energies=Perturbation()).energies
-        assert found is not None
-        return found
 
-    def energies_of(number: int) -> Tensor:
-        client, key = clients.select(ids[number, None]), random.derive(round_key(0, 0), number)
-        own = client.features.to_dense(), client.graph.edge_index()
-        views = own, *perturbed_copies(client.graph, client.features, Perturbation(), key)
-        return torch.stack([energy(module(*view)) for view in views], 1).detach()
-
-    layout.load(module, model[0])
-    yield "perturbation_energies", energies, torch.cat([energies_of(number) for number in range(len(ids))])
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list | tuple):
+        return [_moved(part, device) for part in value]
+    return value.to(device) if hasattr(value, "to") else value
 
 
 def _version(package: str) -> str | None:

@@ -78,15 +78,22 @@ FEDTD_PHASE void activate(const Team& team, Activation layer) {
     });
 }
 
-// Unless it is a plain ReLU, this leaves in d_hidden the slope before dropout, which the norm's gradients need.
+// Leaves in d_hidden the slope before dropout. For a plain ReLU, that is d_mixed already.
+template <class Run>
+FEDTD_PHASE void dropout_back(const Team& team, Activation layer) {
+    if (layer.is_plain_relu()) return gate(team, layer, Run::plane(layer.d_hidden));
+    team.rows(layer.nodes, [&](int node) FEDTD_LAMBDA {
+        for (int column = 0; column < layer.hidden.width; column += kLanes)
+            put<Run>(layer.d_hidden, node, column, Run::get(layer.d_hidden, node, column) * layer.kept(node, column));
+    });
+}
+
 template <class Run>
 FEDTD_PHASE void activate_back(const Team& team, Activation layer) {
-    if (layer.is_plain_relu()) return gate(team, layer, Run::plane(layer.d_hidden));
+    if (layer.is_plain_relu()) return;
     const int width = layer.hidden.width;
     const Lanes per_unit = 1.0f / layer.units;
     team.rows(layer.nodes, [&](int node) FEDTD_LAMBDA {
-        for (int column = 0; column < width; column += kLanes)
-            put<Run>(layer.d_hidden, node, column, Run::get(layer.d_hidden, node, column) * layer.kept(node, column));
         const auto d_normalised = [&](int column) FEDTD_LAMBDA {
             return Run::get(layer.d_hidden, node, column) * load(layer.norm_vectors + column);
         };

@@ -136,8 +136,8 @@ FEDTD_PHASE void calibrate_norm(Learner& learner, int first_step) {
         multiply(team, other_slope, same, width, width, work.perturbed.projected.tangent, true);
 
         follow_tangents(learner, own, perturbed, shift, {nullptr, nullptr, 0});
-        backward<Tangent>(team, own);
-        backward<Tangent>(team, perturbed);
+        back_to_hidden<Tangent>(team, own);
+        back_to_hidden<Tangent>(team, perturbed);
         add_norm_gradient<Tangent>(team, own, learner.tail_gradient);
         add_norm_gradient<Tangent>(team, perturbed, learner.tail_gradient);
         Adam adam(learner.args.optimizer);

@@ -90,14 +90,21 @@ FEDTD_PHASE void forward(const Team& team, const Pass& pass) {
     mix<Run>(team, pass.shape.mixing, pass.second());
 }
 
-// From view.d_logits to view.d_projected.
+// From view.d_logits to view.d_hidden.
 template <class Run>
-FEDTD_PHASE void backward(const Team& team, const Pass& pass) {
+FEDTD_PHASE void back_to_hidden(const Team& team, const Pass& pass) {
     const View& view = pass.view;
     mix_back<Run>(team, pass.shape.mixing, pass.second());
     multiply(team, {Run::plane(view.d_scores), pass.graph.nodes, view.d_scores.width, 1},
              pass.tail + pass.shape.second_weights(), pass.shape.second_rows(), view.hidden.width,
              Run::plane(view.d_hidden));
+    dropout_back<Run>(team, pass.activation());
+}
+
+// From view.d_logits to view.d_projected.
+template <class Run>
+FEDTD_DEVICE void backward(const Team& team, const Pass& pass) {
+    back_to_hidden<Run>(team, pass);
     activate_back<Run>(team, pass.activation());
     mix_back<Run>(team, pass.shape.mixing, pass.first());
 }

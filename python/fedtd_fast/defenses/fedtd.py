@@ -76,7 +76,7 @@ class FedTD(Defense):
 
     def aggregate(self, round: Round) -> Verdict:
         estimates, homophily = round.reports["estimate"], round.reports["homophily"]
-        known = homophily.masked_fill((homophily < 0) | (not self.homophily), math.nan)
+        known = homophily.masked_fill((homophily < 0) | (homophily > 1) | (not self.homophily), math.nan)
         degrees = ops.virtual_degrees(estimates, known, self.tau) + self.self_links
         weights = (self.gamma * degrees.double() / degrees.max().clamp(min=1)).softmax(0)
         features = torch.cat([estimates, homophily[:, None]], 1)

@@ -7,6 +7,7 @@ import torch
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.arrays import Array, Kind, as_tensor, kind_of
+from fedtd_fast.ops.ragged import sort_keys
 
 # Kernels index with 32 bits, and step a little past the end of a range before they compare.
 MAX_NODES = 2_000_000_000
@@ -47,7 +48,7 @@ class Graphs:
         keys = _pack(source, target)
         if (keys[1:] <= keys[:-1]).any() or (source == target).any():
             raise InputError("Graphs: each node's neighbours must be ascending, without repeats or the node itself")
-        if not torch.equal(keys, _sorted(_pack(target, source))):
+        if not torch.equal(keys, sort_keys(_pack(target, source))):
             raise InputError("Graphs: every edge must be stored from both of its ends")
 
     @classmethod
@@ -72,7 +73,7 @@ class Graphs:
         loops = source == target
         if loops.any():
             source, target = edges[:, ~loops]
-        keys = torch.unique_consecutive(_sorted(torch.cat([_pack(source, target), _pack(target, source)])))
+        keys = torch.unique_consecutive(sort_keys(torch.cat([_pack(source, target), _pack(target, source)])))
         offsets = torch.zeros(num_nodes + 1, dtype=torch.int32, device=edges.device)
         offsets[1:] = torch.bincount(keys >> 32, minlength=num_nodes).cumsum(0)
         return cls.unchecked(offsets, (keys & 0xFFFFFFFF).int(), starts.int(), kind_of(edge_index))
@@ -130,14 +131,6 @@ def _owners(offsets: torch.Tensor, total: int) -> torch.Tensor:
 
 def _pack(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return (source << 32).bitwise_or_(target)
-
-
-def _sorted(keys: torch.Tensor) -> torch.Tensor:
-    """May overwrite `keys`. NumPy's vectorised sort, with no indices to carry, is many times faster than torch's."""
-    if keys.device.type != "cpu":
-        return keys.sort().values
-    keys.numpy().sort()
-    return keys
 
 
 def _check_sizes(num_nodes: int, num_edges: int) -> None:

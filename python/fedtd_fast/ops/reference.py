@@ -1,10 +1,37 @@
 """Each kernel's answer by a slow, plain route: torch in float64, on tensors, with no checks."""
 
+import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 
+from fedtd_fast.ops import random
+from fedtd_fast.ops.energy_reference import energy, perturbed_copies
+from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.ops.objectives import Perturbation, round_key
+
+
+def perturbation_energies(
+    graphs: Graphs, x: torch.Tensor, weights: Sequence[torch.Tensor], copies: int = 1, *, seed: int = 0, **rates: float
+) -> torch.Tensor:
+    """Graph by graph, with a dense adjacency matrix, on the copies that the kernel draws."""
+    w1, b1, w2, b2 = (part.double() for part in weights)
+
+    def energies(features: torch.Tensor, edges: torch.Tensor) -> torch.Tensor:
+        adjacency = torch.eye(len(features), device=x.device).double().index_put_(tuple(edges), w1.new_ones(()))
+        scale = adjacency.sum(1).rsqrt()
+        adjacency *= scale[:, None] * scale
+        return energy(adjacency @ (adjacency @ features.double() @ w1 + b1).relu() @ w2 + b2)
+
+    features, edges, rows = Features.from_matrix(x), graphs.edge_index(), [w1.new_empty(0, 1 + copies)]
+    for number, (first, last) in enumerate(itertools.pairwise(graphs.ptr.tolist())):
+        graph = Graphs.from_edge_index(edges[:, (edges[0] >= first) & (edges[0] < last)] - first, last - first)
+        own, key = features.take(torch.arange(first, last, device=x.device)), random.derive(round_key(seed, 0), number)
+        views = [(x[first:last], graph.edge_index()), *perturbed_copies(graph, own, Perturbation(copies, **rates), key)]
+        rows.append(torch.stack([energies(*view) for view in views], 1))
+    return torch.cat(rows)
 
 
 def clustering(graphs: Graphs) -> torch.Tensor:
