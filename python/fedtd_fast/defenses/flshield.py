@@ -53,7 +53,7 @@ class FLShield(Defense):
         """Validators x classes x clients: the global model's mean loss less the representative's."""
         vectors = metrics.models(round) if self.variant == "study" else metrics.updates(round)
         outputs = max(len(site.labels) for site in sites) * self.setup.layout.classes
-        losses = []
+        losses: list[Tensor] = []
         for block in memory.blocks(len(vectors), 8 * len(round.model) + 16 * (outputs + len(vectors))):
             models = self._representatives(round, vectors, block)
             # The global model rides along with the first block.
