@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedtd_fast import __version__
-from fedtd_fast.cli import doctor, names, run, study
+from fedtd_fast.cli import doctor, names, report, run, study
 from fedtd_fast.errors import InputError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("study")(study.command)
+app.command("report")(report.command)
 app.command("list")(names.command)
 app.command("doctor")(doctor.command)
 

@@ -1,0 +1,160 @@
+"""A study's cells, grouped so that only runs that differ in nothing but their seed are ever averaged.
+
+A group lies in one row, its *method*, which is usually a defense, and in one *scenario*: its place on the other axes.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from fedtd_fast.errors import InputError
+from fedtd_fast.report import estimates, labels
+from fedtd_fast.report.estimates import Estimate, Metric
+from fedtd_fast.studies.cells import canonical
+from fedtd_fast.studies.results import SavedCell, SavedStudy
+from fedtd_fast.studies.store import Record
+
+Item = TypeVar("Item")
+Key = TypeVar("Key", bound=Hashable)
+NO_SETTING = "default"
+
+
+@dataclass(eq=False)
+class Group:
+    """`runs` holds the finished cells by seed. `options` leaves out the seed and whatever a search chose."""
+
+    axes: dict[str, Any]
+    options: dict[str, Any]
+    runs: dict[int, SavedCell] = field(default_factory=dict)
+    method: str = ""
+    scenario: tuple[str, ...] = ()
+
+    @property
+    def first(self) -> SavedCell:
+        return self.runs[min(self.runs)]
+
+    @property
+    def result(self) -> Record:
+        return self.first.result or {}
+
+    @property
+    def config(self) -> Record:
+        """Every option and setting, as the run resolved them."""
+        return dict(self.result["config"] | self.result["config"]["set"])
+
+    @property
+    def defense(self) -> str:
+        return str(self.options.get("defense"))
+
+    @property
+    def attacked(self) -> bool:
+        return bool(self.values(Metric("attacker_share", "", "")))
+
+    def values(self, metric: Metric) -> dict[int, float]:
+        found = {seed: (cell.result or {}).get(metric.name) for seed, cell in self.runs.items()}
+        return {seed: value for seed, value in found.items() if value is not None}
+
+    def mean(self, metric: Metric) -> Estimate | None:
+        return estimates.estimate(self.values(metric).values())
+
+    def level(self, axis: str) -> str:
+        return labels.level(axis, self.axes[axis]) if axis in self.axes else labels.ABSENT
+
+
+class Grid:
+    """`groups` are those with a finished run. `methods` names every row, finished or not."""
+
+    def __init__(self, study: SavedStudy) -> None:
+        self.study = study
+        planned = _groups(study)
+        self.axes = [axis for axis in study.axes if axis != "seed"]
+        varying = [axis for axis in self.axes if len({group.level(axis) for group in planned}) > 1]
+        self.method_axes = _method_axes(varying, planned)
+        self.scenario_axes = [axis for axis in varying if axis not in self.method_axes]
+        self._place(planned)
+        self.methods = list(dict.fromkeys(group.method for group in planned))
+        self.groups = [group for group in planned if group.runs]
+        self.on_graphs = any(group.result["kind"] == "graph" for group in self.groups)
+        graph_scores = (estimates.ACCURACY, estimates.FAILURE_RATE, estimates.BALANCED)
+        self.scores = self.measured(
+            graph_scores if self.on_graphs else (estimates.MAIN_ACCURACY, estimates.ATTACK_SUCCESS)
+        )
+
+    @property
+    def method_title(self) -> str:
+        return labels.plain(self.method_axes[0]) if self.method_axes else "defense"
+
+    def measured(self, metrics: Iterable[Metric]) -> list[Metric]:
+        return [metric for metric in metrics if any(group.values(metric) for group in self.groups)]
+
+    def scenarios(self, groups: Iterable[Group]) -> dict[tuple[str, ...], list[Group]]:
+        """Those under attack come first, since figures that have room for a few show the first."""
+        found = grouped(groups, lambda group: group.scenario)
+        return dict(sorted(found.items(), key=lambda item: not any(group.attacked for group in item[1])))
+
+    def beside(self, group: Group, axis: str | None) -> tuple[str, ...]:
+        """The group's scenario without one axis."""
+        return tuple(group.level(other) for other in self.scenario_axes if other != axis)
+
+    def axis_of(self, option: str) -> str | None:
+        """The axis that sets an option to several values, whatever the axis is called."""
+        candidates = sorted([*self.scenario_axes, *self.method_axes], key=lambda axis: axis != option)
+        return next((axis for axis in candidates if _decides(axis, option, self.groups)), None)
+
+    def columns(self, axes: dict[str, Any], reserved: Sequence[str] = ()) -> Record:
+        """The leading columns of a row of a CSV file. An axis may have any name, so ours are kept clear."""
+        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", *reserved}
+        return {f"{axis}_label" if axis in taken else axis: axes.get(axis) for axis in self.axes}
+
+    def details(self, cell: SavedCell) -> Record | None:
+        """None if the history was deleted to save space, which leaves the tables whole."""
+        try:
+            return self.study.details(cell)
+        except InputError:
+            return None
+
+    def _place(self, groups: list[Group]) -> None:
+        seen = Counter[tuple[str, tuple[str, ...]]]()
+        for group in groups:
+            named = labels.joined(map(group.level, self.method_axes))
+            group.method = named or (NO_SETTING if self.method_axes else labels.level("defense", group.defense))
+            group.scenario = self.beside(group, None)
+            # A study may give two different levels one label.
+            seen[place := (group.method, group.scenario)] += 1
+            if seen[place] > 1:
+                group.method += f" (no. {seen[place]})"
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    found: dict[Key, list[Item]] = {}
+    for item in items:
+        found.setdefault(key(item), []).append(item)
+    return found
+
+
+def _groups(study: SavedStudy) -> list[Group]:
+    searched = {canonical(entry["axes"]): entry["chosen"] or {} for entry in study.search}
+    groups: dict[str, Group] = {}
+    for cell in study.cells:
+        axes = {axis: value for axis, value in cell.axes.items() if axis != "seed"}
+        options = {name: value for name, value in cell.options.items() if name != "seed"}
+        asked = {name: value for name, value in options.items() if name not in searched.get(canonical(axes), {})}
+        group = groups.setdefault(canonical([axes, options]), Group(axes, asked))
+        if cell.result:
+            group.runs[cell.result["config"]["seed"]] = cell
+    return list(groups.values())
+
+
+def _method_axes(varying: list[str], groups: list[Group]) -> list[str]:
+    """The axes of the defense and its settings. Without any, the rows are the last axis that is not the dataset."""
+    choosing = [axis for axis in varying if axis == "defense" or _decides(axis, "defense", groups)][-1:]
+    if axes := choosing + [axis for axis in varying if axis.startswith("defense.") and axis not in choosing]:
+        return axes
+    return list(itertools.islice((axis for axis in reversed(varying) if axis != "dataset"), 1))
+
+
+def _decides(axis: str, option: str, groups: list[Group]) -> bool:
+    pairs = {(group.level(axis), canonical(group.options.get(option))) for group in groups}
+    return len(dict(pairs)) == len(pairs) and len({value for _, value in pairs}) > 1

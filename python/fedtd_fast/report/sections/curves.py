@@ -1,0 +1,67 @@
+"""Scores by round."""
+
+from fedtd_fast.report import labels, plotting
+from fedtd_fast.report.document import Figure, Section
+from fedtd_fast.report.estimates import Estimate, Metric, estimate
+from fedtd_fast.report.grid import Grid, Group
+
+Curve = dict[int, Estimate]
+# More bands than this hide one another.
+MAX_BANDS = 4
+
+
+def curves(grid: Grid, painter: plotting.Painter) -> Section:
+    section = Section("curves", "Training curves", "Means over seeds, in the rounds that were evaluated.")
+    found = {group: _curves(grid, group) for group in grid.groups}
+    for metric in grid.scores:
+        if drawn := {group: of[metric] for group, of in found.items() if len(of[metric]) > 1}:
+            section.blocks.append(_figure(grid, painter, drawn, metric))
+    section.data["curves"] = [
+        grid.columns(group.axes, ["round"]) | {"round": number, "metric": metric.name} | point.columns()
+        for group, of in found.items()
+        for metric, curve in of.items()
+        for number, point in curve.items()
+    ]
+    return section
+
+
+def _curves(grid: Grid, group: Group) -> dict[Metric, Curve]:
+    values: dict[Metric, dict[int, list[float]]] = {metric: {} for metric in grid.scores}
+    for details in filter(None, map(grid.details, group.runs.values())):
+        for record in details["history"]:
+            for metric, by_round in values.items():
+                if record.get(metric.name) is not None:
+                    by_round.setdefault(record["round"], []).append(record[metric.name])
+    return {
+        metric: {number: point for number in sorted(by_round) if (point := estimate(by_round[number]))}
+        for metric, by_round in values.items()
+    }
+
+
+def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], metric: Metric) -> Figure:
+    scenarios, cut = plotting.first([*grid.scenarios(drawn).items()], plotting.MAX_PANELS, "scenarios")
+    titles = [labels.joined(scenario) for scenario, _ in scenarios]
+    canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, panel_width=4.6, sharey=True)
+    styles, handles, unnamed = plotting.line_styles(grid.groups), {}, {}
+    banded = len(styles) <= MAX_BANDS and any(point.n > 1 for curve in drawn.values() for point in curve.values())
+    for panel, (_, groups) in zip(canvas.panels, scenarios, strict=True):
+        for group in groups:
+            rounds, points = zip(*drawn[group].items(), strict=True)
+            means = [point.mean for point in points]
+            if not (style := styles.get(group.method)):
+                (unnamed["the others"],) = panel.plot(rounds, means, color=plotting.PALE, linewidth=0.8, zorder=1.5)
+                continue
+            (handles[group.method],) = panel.plot(rounds, means, markevery=max(1, len(rounds) // 4), ms=3.5, **style)
+            if banded:
+                low, high = ([point.mean + side * (point.margin or 0) for point in points] for side in (-1, 1))
+                panel.fill_between(rounds, low, high, color=style["color"], alpha=0.12, linewidth=0)
+        panel.locator_params(axis="x", nbins=4, integer=True)
+        panel.grid(axis="y")
+    low, high = canvas.panels[0].get_ylim()
+    canvas.panels[0].set_ylim(max(low, -2), min(high, 102))
+    canvas.legend(handles | unnamed)
+    canvas.label("Round", f"{metric.title} (%)")
+    spread = "Bands are 95% intervals." if banded else "curves.csv has each point's n and interval."
+    others = "To name those in grey, choose them with --where." if unnamed else ""
+    name = f"curves-{metric.name.replace('_', '-')}"
+    return painter.finish(canvas, name, f"{metric.title} by round", f"{spread} {others} {cut}")
