@@ -108,3 +108,11 @@ def test_bad_damping_is_refused(damping):
 def test_every_instruction_set(instruction_set):
     graphs = batch([*FEDERATIONS["hub"](), *FEDERATIONS["around a warp"]()])
     np.testing.assert_allclose(ops.node_features(graphs), ops.reference.node_features(graphs), rtol=2e-6)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("leaves", [6400, 6600, 20_000, 65_535])
+def test_hubs_near_the_limit_of_packed_sums(leaves):
+    spokes = np.stack([np.repeat([0, 1, 2], leaves), np.tile(np.arange(3, leaves + 3), 3)])
+    graphs = ops.Graphs.from_edge_index(np.hstack([spokes, [[3, 700], [4, 900]]]), leaves + 3)
+    np.testing.assert_allclose(ops.neighbor_degree_std(graphs), ops.reference.neighbor_degree_std(graphs), rtol=1e-6)
