@@ -11,6 +11,8 @@ import torch
 from bench.limits import record_share
 from bench.ratios import Peer
 from fedtd_fast import ops
+from fedtd_fast.config import Config
+from fedtd_fast.engine.federation import Federation
 from fedtd_fast.updates import DenseUpdates, low_dct
 
 
@@ -82,7 +84,11 @@ def test_dct2(count, side, keep, race, benchmark, capsys):
 
 @pytest.fixture(scope="module", params=[("pubmed", 1000), ("physics", 2000)], ids=lambda case: f"{case[0]}-{case[1]}")
 def updates(request, data_root):
-    return first_round_updates(*request.param, data_root)
+    """What the trainer returns in the first round of FedAvg."""
+    dataset, clients = request.param
+    config = Config(dataset=dataset, data_root=str(data_root), clients=clients, attack="none", defense="fedavg", device="cpu")
+    federation = Federation(config)
+    return federation.task.train(1, federation.model, torch.arange(clients)).updates
 
 
 def stored_bytes(updates):
