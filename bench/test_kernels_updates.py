@@ -77,8 +77,8 @@ def scipy_dct(squares, keep):
 def test_dct2(count, side, keep, race, benchmark, capsys):
     x = normal(count, side, side)
     race(lambda: ops.dct2(x, keep), {"SciPy": lambda: scipy_dct(x, keep)}, check=agree, goal=1)
-    by_fft = keep > 512
-    each = 5 * side * side * math.log2(side) if by_fft else side * keep * (side + keep)
+    by_fft = keep > 128
+    each = 5 * side * (side + keep) * math.log2(side) / 2 if by_fft else side * keep * (side + keep)
     record_share(benchmark, capsys, moved=x.nbytes + 4 * count * keep * keep, operations=count * each)
 
 
@@ -86,7 +86,9 @@ def test_dct2(count, side, keep, race, benchmark, capsys):
 def updates(request, data_root):
     """What the trainer returns in the first round of FedAvg."""
     dataset, clients = request.param
-    config = Config(dataset=dataset, data_root=str(data_root), clients=clients, attack="none", defense="fedavg", device="cpu")
+    config = Config(
+        dataset=dataset, data_root=str(data_root), clients=clients, attack="none", defense="fedavg", device="cpu"
+    )
     federation = Federation(config)
     return federation.task.train(1, federation.model, torch.arange(clients)).updates
 
@@ -104,7 +106,9 @@ def some_rows(updates):
 def test_sparse_weighted_sum(updates, race, benchmark, capsys):
     weights = torch.rand(len(updates), generator=torch.Generator().manual_seed(0))
     owner = torch.repeat_interleave(updates.ptr.diff())
-    by_feature = scipy.sparse.csc_array((weights[owner], updates.row_ids, np.arange(len(owner) + 1)), shape=(len(updates.shared), len(owner)))
+    by_feature = scipy.sparse.csc_array(
+        (weights[owner], updates.row_ids, np.arange(len(owner) + 1)), shape=(len(updates.shared), len(owner))
+    )
 
     def with_scipy():
         head = by_feature @ updates.values.numpy() + ((weights @ updates.shared_scale) * updates.shared).numpy()
@@ -144,7 +148,11 @@ def test_sparse_median(updates, race):
     columns = np.ascontiguousarray(updates.columns(0, width).numpy().T)
     middle = slice((len(updates) - 1) // 2, len(updates) // 2 + 1)
     peer = Peer(lambda: np.sort(columns)[:, middle].mean(1), scale=updates.shape[1] / width)
-    race(lambda: updates.trimmed_mean(middle.start), {"NumPy's sort": peer}, check=lambda ours, theirs: agree(ours[:width], theirs))
+    race(
+        lambda: updates.trimmed_mean(middle.start),
+        {"NumPy's sort": peer},
+        check=lambda ours, theirs: agree(ours[:width], theirs),
+    )
 
 
 def test_dense_weighted_sum(race, benchmark, capsys):

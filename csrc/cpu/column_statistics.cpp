@@ -14,7 +14,10 @@ struct Columns {
     int32_t listed;
     FloatVector repeated;
     int32_t repeats;
+    IntVector* digits = nullptr;  // room for one vector for each two rows
 };
+
+using ShortVector = int16_t __attribute__((vector_size(sizeof(IntVector))));
 
 FEDTD_INLINE FloatVector load_some(const float* from, int64_t count) {
     if (count >= kVectorFloats) return load_vector(from);
@@ -53,6 +56,7 @@ Columns gather_head(const UpdateMatrix updates, int64_t feature, int64_t offset,
 
 Columns gather_tail(const UpdateMatrix updates, int64_t offset, FloatVector* rows) {
     for (int64_t k = 0; k < updates.clients; ++k) {
+        __builtin_prefetch(updates.tail_of(k) + std::min(offset + 2 * kVectorFloats, updates.tail_width), 0, 2);
         rows[k] = load_some(updates.tail_of(k) + offset, updates.tail_width - offset);
     }
     return {rows, static_cast<int32_t>(updates.clients), FloatVector{}, 0};
@@ -65,7 +69,9 @@ void reduce_columns(const Context& context, const ColumnStatisticsArgs& args, co
     const float usual = usual_scale(updates.shared_scale);
     const Scratch<FloatVector> rows(updates.clients, context.threads);
     const Scratch<int64_t> cursors(updates.clients, context.threads);
-    const auto write = [&](const Columns& columns, int64_t first, int64_t count) {
+    const Scratch<IntVector> digits(updates.clients / 2 + 1, context.threads);
+    const auto write = [&](Columns columns, int64_t first, int64_t count) {
+        columns.digits = digits.mine();
         const FloatVector result = reduce(columns);
         std::memcpy(&args.out[first], &result, std::min<int64_t>(count, kVectorFloats) * sizeof(float));
     };
@@ -91,25 +97,67 @@ void reduce_columns(const Context& context, const ColumnStatisticsArgs& args, co
     }
 }
 
+// Puts two 16-bit digits into the halves of each lane.
+FEDTD_INLINE IntVector pair_up(IntVector first, IntVector second) { return (first & 0xffff) | second * 0x10000; }
+
+// How many of the 16-bit digits in each lane of `pairs` are below the lane's bound.
+FEDTD_INLINE IntVector count_below(const IntVector* pairs, int32_t count, IntVector bound) {
+    constexpr int32_t kRun = 8192;  // keeps the counts within 16 bits
+    const ShortVector bounds = reinterpret_cast<ShortVector>(pair_up(bound, bound));
+    const auto add = [&](ShortVector& counts, int32_t pair) {
+#ifdef __AVX512F__
+        counts = load_vector<ShortVector>(pairs + pair) < bounds ? counts + 1 : counts;  // one masked addition
+#else
+        counts -= load_vector<ShortVector>(pairs + pair) < bounds;
+#endif
+    };
+    IntVector total{};
+    for (int32_t pair = 0; pair < count;) {
+        const int32_t end = std::min(pair + kRun, count);
+        ShortVector counts[4] = {};
+        for (; pair + 4 <= end; pair += 4) {
+            for (int i = 0; i < 4; ++i) add(counts[i], pair + i);
+        }
+        for (; pair < end; ++pair) add(counts[0], pair);
+        const IntVector both = reinterpret_cast<IntVector>(counts[0] + counts[1] + counts[2] + counts[3]);
+        total += (both & 0xffff) + (both >> 16);
+    }
+    return total;
+}
+
+// The key that has `rank` others before it. Its upper 16 bits are found first and its lower 16 after, so that a vector
+// compares two rows at a time.
+IntVector key_of_rank(const Columns& columns, IntVector repeated, int32_t rank) {
+    const IntVector least = IntVector{} + INT16_MIN, most = IntVector{} + INT16_MAX;
+    const auto key_of = [&](int32_t row) { return load_vector<IntVector>(columns.rows + row); };
+    IntVector found = IntVector{} + INT32_MIN;
+    const auto search = [&](int top_bit, const auto& digit_of) {
+        for (int32_t row = 0; row < columns.listed; row += 2) {
+            const IntVector second = row + 1 < columns.listed ? digit_of(key_of(row + 1)) : most;
+            columns.digits[row / 2] = pair_up(digit_of(key_of(row)), second);
+        }
+        for (int bit = top_bit; bit > top_bit - 16; --bit) {
+            const IntVector trial = trial_bound(found, bit);
+            const IntVector below = count_below(columns.digits, ceil_div(columns.listed, 2), digit_of(trial));
+            found = below + ((repeated < trial) & columns.repeats) <= rank ? trial : found;
+        }
+    };
+    search(31, [](IntVector key) { return key >> 16; });
+    const IntVector upper = found >> 16;
+    search(15, [&](IntVector key) {
+        return key >> 16 == upper ? (key & 0xffff) + INT16_MIN : (key >> 16 < upper ? least : most);
+    });
+    return found;
+}
+
 FloatVector trimmed_mean_of(const Columns& columns, int32_t trim) {
     const int32_t count = columns.listed + columns.repeats;
     const IntVector repeated = ordered(load_vector<IntVector>(&columns.repeated));
     const auto key_of = [&](int32_t row) { return load_vector<IntVector>(columns.rows + row); };
     for (int32_t row = 0; row < columns.listed; ++row) store_vector(columns.rows + row, ordered(key_of(row)));
 
-    IntVector low = IntVector{} + INT32_MIN, high = low;
-    for (int bit = 31; bit >= 0; --bit) {
-        const IntVector low_trial = trial_bound(low, bit), high_trial = trial_bound(high, bit);
-        IntVector below_low = (repeated < low_trial) & columns.repeats;
-        IntVector below_high = (repeated < high_trial) & columns.repeats;
-#pragma GCC unroll 4
-        for (int32_t row = 0; row < columns.listed; ++row) {
-            count_less(below_low, key_of(row), low_trial);
-            count_less(below_high, key_of(row), high_trial);
-        }
-        low = below_low <= trim ? low_trial : low;
-        high = below_high < count - trim ? high_trial : high;
-    }
+    const IntVector low = key_of_rank(columns, repeated, trim);
+    const IntVector high = 2 * trim + 1 == count ? low : key_of_rank(columns, repeated, count - 1 - trim);
 
     IntVector up_to_low{}, from_high{};
     double between[kVectorFloats] = {};

@@ -11,14 +11,33 @@ namespace {
 constexpr int64_t kSlab = 4 * kFloatRun;
 constexpr int64_t kFewRows = 24;
 
+// One run of the product of two panels. It goes in steps whose operands stay in the first-level cache while every tile
+// uses them, and between them the tiles fetch the next step's.
+void multiply_run(const float* a, const float* b, int64_t rows, int64_t depth, Tile<>* tiles) {
+    constexpr int kStep = 64;
+    for (int64_t begin = 0; begin < depth; begin += kStep, a += kStep * kPanel, b += kStep * kPanel) {
+        const int64_t length = std::min<int64_t>(kStep, depth - begin);
+        for (int row = 0; row < rows; row += kTileRows) {
+            Tile<> tile = begin ? tiles[row / kTileRows] : Tile<>{};
+            const int ahead = kStep * (kPanel + row) * sizeof(float);
+            for (int64_t k = 0; k < length; ++k) {
+                prefetch_ahead<1>(a + k * kTileRows, ahead);
+                prefetch_ahead<1>(b + k * kTileRows, ahead);
+                tile.add_outer(a + k * kPanel + row, b + k * kPanel);
+            }
+            tiles[row / kTileRows] = tile;
+        }
+    }
+}
+
 template <class Out>
-FEDTD_INLINE void multiply_block(const float* a, const float* b, int64_t rows, int64_t depth,
-                                 Out (&block)[kPanel][kPanel]) {
+void multiply_block(const float* a, const float* b, int64_t rows, int64_t depth, Out (&block)[kPanel][kPanel]) {
+    Tile<> tiles[kPanel / kTileRows];
     for (int64_t k = 0; k < depth; k += kFloatRun) {
+        multiply_run(a + k * kPanel, b + k * kPanel, rows, std::min<int64_t>(kFloatRun, depth - k), tiles);
         for (int64_t row = 0; row < rows; row += kTileRows) {
             float run[kTileRows][kPanel];
-            multiply_panels(a + k * kPanel + row, b + k * kPanel, std::min<int64_t>(kFloatRun, depth - k))
-                .store(run[0], kPanel);
+            tiles[row / kTileRows].store(run[0], kPanel);
             for (int i = 0; i < kTileRows; ++i) {
                 for (int j = 0; j < kPanel; ++j) block[row + i][j] = k ? block[row + i][j] + run[i][j] : run[i][j];
             }
@@ -31,8 +50,12 @@ template <class Out>
 void multiply_block_row(const GramArgs& args, const float* a, const float* b, int64_t top, int64_t begin, int64_t depth,
                         Out* out) {
     const int64_t stride = args.b.count(), rows = std::min<int64_t>(kPanel, args.a.count() - top);
-    for (int64_t left = args.symmetric ? top : 0; left < stride; left += kPanel) {
+    for (int64_t left = 0; left < (args.symmetric ? top + 1 : stride); left += kPanel) {
         const int64_t columns = std::min<int64_t>(kPanel, stride - left);
+        for (int64_t i = 0; i < rows; ++i) {
+            for (int64_t j = 0; j < columns; j += 64 / sizeof(Out))
+                __builtin_prefetch(out + (top + i) * stride + left + j, 1, 2);
+        }
         Out block[kPanel][kPanel];
         multiply_block(a + top * depth, b + left * depth, rows, depth, block);
         for (int64_t i = 0; i < rows; ++i) {
@@ -41,7 +64,7 @@ void multiply_block_row(const GramArgs& args, const float* a, const float* b, in
         }
         if (!args.symmetric || left == top || begin + depth < args.depth) continue;
         for (int64_t j = 0; j < columns; ++j) {
-            for (int64_t i = 0; i < kPanel; ++i) out[(left + j) * stride + top + i] = block[i][j];
+            for (int64_t i = 0; i < rows; ++i) out[(left + j) * stride + top + i] = block[i][j];
         }
     }
 }
@@ -62,7 +85,7 @@ void many_rows(const Context& context, const GramArgs& args, Out* out) {
         }
         const float* b = panels.data() + (args.symmetric ? 0 : a_rows * depth);
 #pragma omp for schedule(dynamic)
-        for (int64_t top = 0; top < a_rows; top += kPanel) {
+        for (int64_t top = a_rows - kPanel; top >= 0; top -= kPanel) {
             multiply_block_row(args, panels.data(), b, top, begin, depth, out);
         }
     }
@@ -122,7 +145,10 @@ template <class Out>
 void multiply(const Context& context, const GramArgs& args, Span<Out> out) {
     if (out.empty()) return;
     if (std::max(args.a.count(), args.b.count()) <= kFewRows) return few_rows(context, args, out.data);
-    many_rows(context, args, out.data);
+    // Products this short are quicker to repeat than to mirror.
+    GramArgs chosen = args;
+    chosen.symmetric &= args.depth > 64;
+    many_rows(context, chosen, out.data);
 }
 
 }  // namespace

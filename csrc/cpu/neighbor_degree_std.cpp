@@ -12,41 +12,24 @@ namespace {
 constexpr int32_t kNodesPerTask = 512;
 constexpr int32_t kEdgesPerRun = 2048;
 constexpr int kSumBits = 26;
-// The degrees of a graph larger than this overflow the first-level cache.
-constexpr int64_t kCachedNodes = 16384;
-
-// The word may wrap; a difference of two is still right.
-template <class DegreeAt>
-FEDTD_INLINE void running_sums(int64_t length, DegreeAt degree_at, uint64_t* __restrict sums) {
-    uint64_t sum = sums[0];
-#pragma GCC unroll 8
-    for (int64_t edge = 0; edge < length; ++edge) {
-        const uint64_t degree = degree_at(edge);
-        sums[edge + 1] = sum += degree * ((degree << kSumBits) + 1);
-    }
-}
 
 void by_running_sums(const GraphBatch batch, const uint16_t* degrees, int32_t first, int32_t count, float* out) {
     const int32_t* offsets = batch.offsets.data + first;
-    const bool cached = batch.nodes() <= kCachedNodes * batch.graphs();
     uint64_t at_edge[kEdgesPerRun + 1], at_node[kNodesPerTask + 1];
     at_edge[0] = 0;
     for (int32_t node = 0, begin = offsets[0]; node <= count; begin += kEdgesPerRun) {
         const int32_t length = std::min(kEdgesPerRun, offsets[count] - begin);
         const int32_t* neighbors = batch.neighbors.data + begin;
-        if (cached) {
-            running_sums(length, [=](int64_t edge) { return degrees[neighbors[edge]]; }, at_edge);
-        } else {
-            // With nothing waiting on them, more of these cache misses overlap.
-            uint16_t gathered[kEdgesPerRun];
+        uint64_t sum = at_edge[0];  // it may wrap; a difference of two is still right
 #pragma GCC unroll 8
-            for (int64_t edge = 0; edge < length; ++edge) gathered[edge] = degrees[neighbors[edge]];
-            running_sums(length, [&](int64_t edge) { return gathered[edge]; }, at_edge);
+        for (int64_t edge = 0; edge < length; ++edge) {
+            const uint64_t degree = degrees[neighbors[edge]];
+            at_edge[edge + 1] = sum += degree * ((degree << kSumBits) + 1);
         }
         const int64_t done = std::upper_bound(offsets + node, offsets + count + 1, begin + length) - offsets;
 #pragma GCC unroll 4
         for (; node < done; ++node) at_node[node] = at_edge[offsets[node] - begin];
-        at_edge[0] = at_edge[length];
+        at_edge[0] = sum;
     }
     for (int64_t node = 0; node < count; ++node) {
         const uint64_t both = at_node[node + 1] - at_node[node];

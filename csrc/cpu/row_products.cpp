@@ -13,6 +13,7 @@ struct Products {
     FEDTD_INLINE void add(const float* values, const float* vector, int64_t count) {
         int64_t i = 0;
         for (; i + kVectorFloats <= count; i += kVectorFloats) {
+            prefetch_ahead(values + i, 4096);
             for (int half = 0; half < 2; ++half) {
                 const DoubleVector value = load_widened(values + i + half * kVectorDoubles);
                 dots[half] += value * load_widened(vector + i + half * kVectorDoubles);

@@ -6,7 +6,7 @@
 
 #include "common/gram.h"
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -55,13 +55,11 @@ FEDTD_INLINE double sum_of_lanes(DoubleVector vector) {
     return sum;
 }
 
-// Adds 1 where a < b, in the form that each instruction set does with two instructions.
-FEDTD_INLINE void count_less(IntVector& counts, IntVector a, IntVector b) {
-#ifdef __AVX512F__
-    counts = a < b ? counts + 1 : counts;
-#else
-    counts -= a < b;
-#endif
+// The processor's own prefetcher stops at each page. An address past the end of an array is harmless here.
+// Streams from memory go to the second-level cache, which can wait on many more lines at once than the first.
+template <int kCacheLevel = 2>
+FEDTD_INLINE void prefetch_ahead(const float* stream, int bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(stream) + bytes), 0, 4 - kCacheLevel);
 }
 
 template <int Rows = kTileRows>
@@ -79,6 +77,11 @@ struct Tile {
         }
     }
 
+    FEDTD_INLINE void add_left_outer(const float* a, const float* b) {
+#pragma GCC unroll 8
+        for (int row = 0; row < Rows; ++row) left[row] += a[row] * load_vector(b);
+    }
+
     FEDTD_INLINE void store(float* to, int64_t stride) const {
 #pragma GCC unroll 8
         for (int row = 0; row < Rows; ++row) {
@@ -92,22 +95,44 @@ struct Tile {
 template <int Rows = kTileRows>
 FEDTD_INLINE Tile<Rows> multiply_panels(const float* a, const float* b, int64_t depth) {
     Tile<Rows> tile;
+#pragma GCC unroll 2
     for (int64_t k = 0; k < depth; ++k) tile.add_outer(a + k * kPanel, b + k * kPanel);
     return tile;
+}
+
+// Four scaled values of each of four rows, into a panel.
+FEDTD_INLINE void pack_square(const float* values, int64_t stride, const float* scales, float* panel) {
+#ifdef __SSE2__
+    __m128 rows[4];
+    for (int row = 0; row < 4; ++row) rows[row] = _mm_loadu_ps(values + row * stride);
+    _MM_TRANSPOSE4_PS(rows[0], rows[1], rows[2], rows[3]);
+    for (int k = 0; k < 4; ++k) _mm_storeu_ps(panel + k * kPanel, _mm_mul_ps(rows[k], _mm_loadu_ps(scales)));
+#else
+    for (int k = 0; k < 4; ++k) {
+        for (int row = 0; row < 4; ++row) panel[k * kPanel + row] = scales[row] * values[row * stride + k];
+    }
+#endif
 }
 
 // Fills a panel with `depth` scaled values of each row from `first_row` on, starting at `first_column`.
 inline void pack_panel(const ScaledRows& rows, int64_t stride, int64_t first_row, int64_t first_column, int64_t depth,
                        float padding, float* __restrict panel) {
-    constexpr int64_t kStep = 64;  // keeps the part being written in the first-level cache
+    constexpr int64_t kStep = 32;  // keeps the part being written in the first-level cache
     const int64_t count = std::min<int64_t>(kPanel, rows.count() - first_row);
+    const float *values = rows.values.data + first_row * stride + first_column, *scales = rows.scale.data + first_row;
     if (count < kPanel) std::fill_n(panel, depth * kPanel, padding);
-    for (int64_t begin = 0; begin < depth; begin += kStep) {
-        const int64_t end = std::min(begin + kStep, depth);
-        for (int64_t row = 0; row < count; ++row) {
-            const float* values = rows.values.data + (first_row + row) * stride + first_column;
-            const float scale = rows.scale[first_row + row];
-            for (int64_t k = begin; k < end; ++k) panel[k * kPanel + row] = scale * values[k];
+    const int64_t whole_rows = count - count % 4, whole_depth = depth - depth % kStep;
+    for (int64_t begin = 0; begin < whole_depth; begin += kStep) {
+        for (int64_t row = 0; row < whole_rows; row += 4) {
+            for (int i = 0; i < 8; ++i) prefetch_ahead(values + (row + i / 2) * stride + begin, 256 + i % 2 * 64);
+            for (int64_t k = begin; k < begin + kStep; k += 4) {
+                pack_square(values + row * stride + k, stride, scales + row, panel + k * kPanel + row);
+            }
+        }
+    }
+    for (int64_t row = 0; row < count; ++row) {
+        for (int64_t k = row < whole_rows ? whole_depth : 0; k < depth; ++k) {
+            panel[k * kPanel + row] = scales[row] * values[row * stride + k];
         }
     }
 }

@@ -251,3 +251,8 @@ def test_a_disk_that_fills_is_a_clear_error():
             SpilledUpdates(parts)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_order_statistics_of_more_clients_than_sixteen_bits_count(instruction_set):
+    values = np.float32(1 + np.random.default_rng(0).normal(size=(140_001, 2)) * [1, 1e-4])
+    assert DenseUpdates(torch.from_numpy(values)).trimmed_mean(70_000).tolist() == np.median(values, axis=0).tolist()

@@ -13,7 +13,7 @@ from fedtd_fast.ops.arrays import Array, as_kind, as_real, empty, kind_of
 from fedtd_fast.ops.update_matrix import UpdateMatrix
 
 # Products cost `kept` multiply-adds for each value, so an FFT wins past some number of kept frequencies.
-_MOST_KEPT = 256
+_MOST_KEPT = 128
 _MOST_KEPT_IF_SPARSE = 1024
 # A narrower matrix would leave most of each tile empty, and a longer one needs too large a basis.
 _SIDES = range(16, 4097)
@@ -41,7 +41,7 @@ def dct2(x: Array, keep: int | None = None) -> Array:
         out = empty(*values.shape[:-2], *kept, device=values.device)
         _by_products(UpdateMatrix(values.view(-1, sides[0] * sides[1])), sides, kept, sum(kept), out)
     else:
-        out = _by_fft(_by_fft(values, -1, kept[1]), -2, kept[0]).contiguous()
+        out = _by_fft(_by_fft(values, -1, kept[1]), -2, kept[0])
     return as_kind(out, kind_of(x))
 
 
