@@ -12,7 +12,7 @@ from fedtd_fast.defenses.base import Round, Setup
 def draw_validators(round: Round, setup: Setup, most: int) -> list[int]:
     """The rows of the participants that validate: all of them, or `most` at random, so that the cost is not K²."""
     order = torch.randperm(len(round.clients), generator=seeds.torch_rng(setup.seed, "validators", round.number))
-    return sorted(round.clients.argsort().cpu()[order[:most]].tolist())
+    return round.clients.argsort().cpu()[order[:most].sort().values].tolist()
 
 
 def model_blocks(round: Round, output_size: int) -> Iterator[Tensor]:
