@@ -12,17 +12,17 @@ from torch_geometric.nn import GATConv, GCNConv, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import add_self_loops, dropout_edge
 
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.ops.objectives import EnergyShift, Schedule
 
-STATE = dict[str, Tensor]
+State = dict[str, Tensor]
 SCHEDULE, SHIFT = Schedule(), EnergyShift()
 
 
 class TwoLayers(nn.Module):
     """Takes its sizes and weights from a state that a run has exported."""
 
-    def __init__(self, kind: str, state: STATE, dropout: float) -> None:
+    def __init__(self, kind: str, state: State, dropout: float) -> None:
         super().__init__()
         first, second = (state[f"conv{layer}.{'lin_l' if kind == 'sage' else 'lin'}.weight"] for layer in (1, 2))
         (hidden, features), classes = first.shape, len(second)
@@ -47,7 +47,6 @@ class TwoLayers(nn.Module):
 class Client:
     x: Tensor
     edges: tuple[Tensor, ...]
-    train: Tensor
     labels: Tensor
     offset: Tensor | None
     shaken: tuple[Tensor, ...]
@@ -56,30 +55,32 @@ class Client:
 class PygLoop:
     """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device."""
 
-    def __init__(self, clients: ClientGraphs, state: STATE, kind: str, dropout: float, *, esc: bool = False) -> None:
+    def __init__(self, clients: ClientGraphs, state: State, kind: str, dropout: float, *, esc: bool = False) -> None:
         self._kind, self._esc = kind, esc
         self._start = {name: value.to(clients.device) for name, value in state.items()}
         self._model = TwoLayers(kind, state, dropout).to(clients.device)
+        self._parameters = dict(self._model.named_parameters())
         numbers = torch.arange(len(clients), device=clients.device)
         self._clients = [self._prepare(clients.select(number)) for number in numbers.split(1)]
 
-    def __call__(self) -> STATE:
+    def __call__(self) -> State:
         total = {name: torch.zeros_like(value) for name, value in self._start.items()}
         for client in self._clients:
-            self._model.load_state_dict(self._start)
+            for name, value in self._parameters.items():
+                value.detach().copy_(self._start[name])
             self._train(client)
-            for name, value in self._model.named_parameters():
+            for name, value in self._parameters.items():
                 total[name] += value.detach()
         return {name: value / len(self._clients) for name, value in total.items()}
 
     def _train(self, client: Client) -> None:
-        model, parameters = self._model, list(self._model.parameters())
+        model, parameters = self._model, list(self._parameters.values())
         optimiser = torch.optim.AdamW(parameters, SCHEDULE.learning_rate, weight_decay=SCHEDULE.weight_decay)
         x = client.x.detach().requires_grad_(self._esc)
         for _ in range(SCHEDULE.steps):
             optimiser.zero_grad()
             logits = model(x, client.edges)
-            loss = functional.cross_entropy(logits[client.train], client.labels)
+            loss = functional.cross_entropy(logits, client.labels, ignore_index=UNLABELLED)
             if self._esc:
                 energy, perturbed = -logits.logsumexp(1), -model(x + client.offset, client.shaken).logsumexp(1)
                 shift = (energy - perturbed) * energy / (energy * energy + SHIFT.softening)
@@ -90,10 +91,10 @@ class PygLoop:
 
     def _prepare(self, client: ClientGraphs) -> Client:
         x, edge_index = client.features.to_dense(), client.graph.edge_index().long()
-        train = client.has_role(Role.TRAIN).nonzero().flatten()
+        labels = client.labels.long().where(client.has_role(Role.TRAIN), UNLABELLED)
         offset = -x * (torch.rand_like(x) < SHIFT.perturbation.feature_drop) if self._esc else None
         shaken = self._ready(dropout_edge(edge_index, SHIFT.perturbation.edge_drop)[0], len(x))
-        return Client(x, self._ready(edge_index, len(x)), train, client.labels[train].long(), offset, shaken)
+        return Client(x, self._ready(edge_index, len(x)), labels, offset, shaken)
 
     def _ready(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, ...]:
         if self._kind == "gcn":

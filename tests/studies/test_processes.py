@@ -59,6 +59,7 @@ def test_sigkill_at_random_moments_changes_no_bit(play, metrics, tmp_path):
     kills = int(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
     store = Store(tmp_path / "killed")
     assert kills >= 3 and any(store.record(key)["resumed_after"] for key in store.finished_keys())
+    assert not list(store.folder.rglob("*.partial"))
     assert metrics(tmp_path / "killed") == metrics(tmp_path / "out")
 
 

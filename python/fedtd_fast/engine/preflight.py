@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pkgutil
 from typing import Any
 
 from fedtd_fast import settings
@@ -11,6 +12,10 @@ from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.errors import unknown_name
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
+
+METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense")
+GRAPH_TRAINING = "fedtd_fast.engine.graphs.choices:TrainSettings"
+SAMPLE_TRAINING = "fedtd_fast.engine.samples.training:TrainSettings"
 
 
 def check_names(config: Config) -> None:
@@ -36,13 +41,17 @@ def with_methods_named(config: Config) -> Config:
     )
 
 
-def load_methods(dataset: str, partition: str, attack: Any, defense: Any) -> dict[str, type]:
-    """The dataclasses whose fields are the settings, by group. What is no dataclass is left for the run to refuse."""
+def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
+    """The dataclasses whose fields are the settings, by group. Anything else is left for the run to judge."""
     from fedtd_fast.data.federate import reader_of
 
+    reader = reader_of(dataset)
+    models = GRAPH_MODELS if reader.kind == "graph" else SAMPLE_MODELS
     methods = {
-        "data": reader_of(dataset),
+        "data": reader,
         "partition": PARTITIONS.load(partition),
+        "model": models.load(model) if isinstance(model, str) and model in models else None,
+        "train": pkgutil.resolve_name(GRAPH_TRAINING if reader.kind == "graph" else SAMPLE_TRAINING),
         "attack": ATTACKS.load(attack) if isinstance(attack, str) else attack,
         "defense": DEFENSES.load(defense) if isinstance(defense, str) else defense,
     }
@@ -53,5 +62,5 @@ def check_settings(config: Config) -> None:
     """Finds a misspelt or impossible setting before the data are downloaded, read or partitioned."""
     if isinstance(config.dataset, str | os.PathLike):
         named = with_methods_named(config)
-        for group, cls in load_methods(named.dataset, named.partition, named.attack, named.defense).items():
+        for group, cls in load_methods(*(getattr(named, option) for option in METHOD_OPTIONS)).items():
             settings.build(cls, config.section(group), group)

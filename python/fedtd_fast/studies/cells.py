@@ -83,12 +83,12 @@ class Planner:
 
     def _resolve(self, options: Options) -> tuple[Config, dict[str, type]]:
         config = Config.from_options(options)
-        for name in ("dataset", "model", "attack", "defense"):
+        for name in preflight.METHOD_OPTIONS:
             if not isinstance(getattr(config, name), str | None):
                 raise InputError(f"{name} must be one name, but got {getattr(config, name)!r}. Lists go under [grid].")
         preflight.check_names(config)
         config = preflight.with_methods_named(config)
-        return config, self._load(config.dataset, config.partition, config.attack, config.defense)
+        return config, self._load(*(getattr(config, name) for name in preflight.METHOD_OPTIONS))
 
     def _lacking(self, options: Options) -> set[str]:
         config, methods = self._resolve(options)

@@ -5,13 +5,15 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import psutil
 from pydantic import ByteSize, Field
 
 from fedtd_fast import memory
-from fedtd_fast.config import MAX_THREADS
+from fedtd_fast.config import MAX_THREADS, Config
+from fedtd_fast.data import locations
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.devices import choose_device
 from fedtd_fast.settings import NonNegative
@@ -40,7 +42,7 @@ class Execution:
     workers: Annotated[int, Field(ge=0, le=MAX_WORKERS)] | None = None
     threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] = 1
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
-    data_root: str | None = None
+    data_root: Path | None = None
     checkpoint_every: NonNegative = 30.0
     other_code: OtherCode = None
     address: str | None = None
@@ -49,6 +51,8 @@ class Execution:
     def __post_init__(self) -> None:
         if self.executor != "ray" and (self.address or self.shards):
             raise InputError("address and shards belong to Ray: add `--executor ray`.")
+        if self.data_root and not self.address:
+            locations.root(Config(data_root=str(self.data_root)))
 
     @property
     def machine(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from fedtd_fast.engine.controls import cautions
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.files import WriteError, write_atomically
 from fedtd_fast.errors import InputError
-from fedtd_fast.studies.cells import Cell
+from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.freshness import code_version
 from fedtd_fast.studies.store import Record, Store
 
@@ -75,6 +75,8 @@ def play(job: Job, build: Callable[[Config], Federation] = Federation) -> Outcom
 def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Record | None]:
     if job.code != code_version():
         raise InputError(f"this worker has the code {code_version()}, but the study was started with {job.code}.")
+    if Planner().cell(job.cell.options, {}, trial=job.cell.trial).key != job.cell.key:
+        raise InputError("the file of its attack or defense has changed since the study was started.")
     federation = build(job.config)
     origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
     _resume(federation, path, origin)

@@ -43,7 +43,7 @@ class Cluster:
 
 @contextmanager
 def cluster(address: str | None, workers: int, threads: int, *, gpus: bool) -> Iterator[Cluster]:
-    """Uses the connection that the caller has made, or joins `address`, or starts room for `workers` on this machine."""
+    """Uses the caller's connection, or joins `address`, or starts room for `workers` on this machine."""
     with ExitStack() as stack:
         home = None if address else os.path.expanduser("~")
         with _environment({} if address else LOCAL_ONLY):

@@ -146,6 +146,7 @@ class _Run:
 
     def _publish(self) -> None:
         with self._store.claim("study", wait=True):
+            self._store.sweep()
             self._store.save_manifest(self._plan.manifest(self._cells, self._decisions))
             self._write_csv()
 

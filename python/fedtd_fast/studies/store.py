@@ -55,14 +55,20 @@ class Store:
         return self.folder / "work" / f"{key}.checkpoint"
 
     def finish(self, key: str, record: Mapping[str, Any], details: Mapping[str, Any] | None) -> None:
-        """The caller holds the cell's claim, so any partial file of the cell was left by a process that died."""
         if details is not None:
             _write(self.folder / "details" / f"{key}.json.gz", details)
         _write(self.folder / "cells" / f"{key}.json", record)
         with writing(self.folder):
             for path in (self.folder / "failed" / f"{key}.json", self.checkpoint(key)):
                 path.unlink(missing_ok=True)
-            for path in self.folder.glob(f"*/.{key}.*.partial"):
+
+    def sweep(self) -> None:
+        """Removes what killed processes left half written. The caller holds the claim on the study's own files."""
+        finished = self.finished_keys()
+        of_cells = (path for path in self.folder.glob("*/.*.partial") if path.name.split(".")[1] in finished)
+        own = (path for name in ("study.json", "results.csv") for path in self.folder.glob(f".{name}.*.partial"))
+        with writing(self.folder):
+            for path in (*of_cells, *own):
                 path.unlink(missing_ok=True)
 
     def fail(self, key: str, error: str, traceback: str | None = None) -> None:
