@@ -45,3 +45,15 @@ def test_a_gpu_number_out_of_range(torch_sees_one_gpu):
 def test_unknown_names(name):
     with pytest.raises(InputError, match="unknown device"):
         devices.choose_device(name)
+
+
+def test_a_gpu_run_asks_torch_for_fixed_sums_and_then_puts_its_settings_back(monkeypatch):
+    def settings():
+        return torch.are_deterministic_algorithms_enabled(), torch.utils.deterministic.fill_uninitialized_memory
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    with devices.repeatable(torch.device("cpu")):
+        assert settings() == (False, True)
+    with devices.repeatable(torch.device("cuda")):
+        assert settings() == (True, False)
+    assert settings() == (False, True)
