@@ -113,7 +113,7 @@ def test_femnist_by_writer_with_or_without_letters(build, tmp_path):
         clients = federation.clients
         assert sorted(own.tolist() for own in clients.labels.split(clients.ptr.diff().tolist())) == expected
         assert federation.classes == classes
-        torch.testing.assert_close(clients.inputs[:, 0, 5, 5], clients.labels / 255)
+        torch.testing.assert_close(clients.inputs[:, 0, 5, 5], 1 - clients.labels / 255)
     (folder / "f2.json").write_text('{"user_data": {"f2": {"x": [[0.5')
     with pytest.raises(InputError, match=r"f2.json.*truncated"):
         build("femnist")
@@ -125,6 +125,7 @@ def test_the_real_leaf_shard_lies_within_the_real_subset(build, data_root):
     assert [int(size) for size in subset.clients.ptr.diff().aminmax()] == [7, 164]
     images = [{image.tobytes() for image in federation.test_inputs.numpy()} for federation in (shard, subset)]
     assert len(images[0]) == 76 and images[0] < images[1]
+    assert subset.test_inputs[..., :5, :5].max() == 0, "the usual trigger must stand out from the corner"
 
 
 def test_the_real_cifar10_subset_and_its_edge_cases(build, data_root):

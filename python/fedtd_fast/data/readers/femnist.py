@@ -1,7 +1,7 @@
-"""FEMNIST, by writer, as the LEAF benchmark (Caldas et al., 2018) writes it. Its ink is dark on white."""
+"""FEMNIST, by writer, as the LEAF benchmark (Caldas et al., 2018) writes it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -33,6 +33,8 @@ class Femnist(SampleSource):
                 "test folders with LEAF's preprocess.sh, and put them there or name their parent in data.folder."
             )
         splits = _read_leaf(path.parent) if path.is_dir() else _read_npz(path)
+        # LEAF's ink is dark on white, where the usual white trigger would change no pixel.
+        splits = [replace(split, inputs=255 - split.inputs) for split in splits]
         train, test = (split.take(split.labels < 10) if self.digits else split for split in splits)
         with formats.reading(path.parent):
             return Samples(
