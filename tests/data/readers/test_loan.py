@@ -51,8 +51,9 @@ def test_outcomes_stay_only_under_the_paper_protocol_and_are_noted(loan):
         TEXT.replace(HEADER, HEADER.upper().replace(",", ", ")),
         TEXT.replace(",NY,", ", ny ,", 1).replace("Current", "CURRENT", 1).replace(",,0,N", ",NA,0,N"),
         TEXT + "  \nTotal amount funded: 1,,,,,,,,,,,\n",
+        "Loans of 2018\n\n" + TEXT.replace(",", ";"),
     ],
-    ids=["windows", "header", "padding", "summary"],
+    ids=["windows", "header", "padding", "summary", "title"],
 )
 def test_untidy_files_read_the_same(loan, text):
     assert loan(text).fingerprint == loan().fingerprint
@@ -64,11 +65,11 @@ def test_untidy_files_read_the_same(loan, text):
         (TEXT[:-20], "Expected 12 columns"),
         (TEXT.replace("5001", "$5001"), r"'loan_amnt'.*Row #3.*\$5001"),
         (TEXT.replace("5001", "inf"), "'loan_amnt'.*not a finite"),
-        (TEXT.replace(",", ";"), "separated by commas"),
+        (TEXT.replace(",", ":"), "separated by commas"),
         (TEXT.replace("pub_rec", "dti"), "two columns named 'dti'"),
         (TEXT.replace(",NY,", ",,"), "10 rows have no value in the column 'addr_state'"),
         (HEADER + "\n", "no labelled rows"),
-        ("", "first line"),
+        ("", "addr_state and loan_status"),
     ],
     ids=range(8),
 )

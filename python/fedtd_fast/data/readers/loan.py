@@ -1,7 +1,5 @@
 """Lending Club loans by US state: the whole table, prepared as by Xie et al., "DBA" (ICLR 2020), or a sample of it."""
 
-import csv
-import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +9,7 @@ import numpy as np
 
 from fedtd_fast import seeds
 from fedtd_fast.config import Config
-from fedtd_fast.data import formats, locations
+from fedtd_fast.data import formats, locations, tables
 from fedtd_fast.data.partitions.base import ranks_within
 from fedtd_fast.data.sources import MAX_CLASSES, Samples, SampleSource, Split, subset_note
 from fedtd_fast.errors import InputError, unknown_name
@@ -91,16 +89,23 @@ class Loan(SampleSource):
         with formats.reading(path):
             return self._samples(path)
 
+    def _types(self, header: list[str]) -> tables.Types | None:
+        if not (layout := _layout_of(header)):
+            return None
+        dropped = f"{layout.unused} {'' if self.keep_outcomes else layout.outcomes}"
+        texts = f"{layout.state} {layout.label} {layout.categories}"
+        # A column with no name holds the row numbers that R and pandas write.
+        kept = (name for name in header if name and not _matches(name, dropped))
+        return {name: str if _matches(name, texts) else float for name in kept}
+
     def _samples(self, path: Path) -> Samples:
         formats.check_size(path.stat().st_size)
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header = [name.strip().lower() for name in next(csv.reader(file), [])]
-        layout = _layout_of(header)
-        dropped = f"{layout.state} {layout.label} {layout.unused} {'' if self.keep_outcomes else layout.outcomes}"
-        # A column with no name holds the row numbers that R and pandas write.
-        columns = [name for name in header if name and not _matches(name, dropped)]
+        wanted = ", or ".join(f"{layout.state} and {layout.label}" for layout in LAYOUTS)
+        table = tables.read_table(path, self._types, wanted)
+        layout = _layout_of(list(table))
+        assert layout is not None
+        columns = [name for name in table if name not in (layout.state, layout.label)]
         texts = [layout.state, layout.label, *(name for name in columns if _matches(name, layout.categories))]
-        table = _read_table(path, header, texts, [name for name in columns if name not in texts])
 
         notes = []
         if unlabelled := int((table[layout.label] == "").sum()):
@@ -139,43 +144,8 @@ def _matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-def _layout_of(header: list[str]) -> Layout:
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise InputError(f"it has two columns named {repeated[0]!r}.")
-    for layout in LAYOUTS:
-        if {layout.state, layout.label} <= set(header):
-            return layout
-    pairs = ", or ".join(f"{layout.state} and {layout.label}" for layout in LAYOUTS)
-    raise InputError(f"its first line must name the columns, separated by commas, among them {pairs}.")
-
-
-def _read_table(path: Path, header: list[str], texts: list[str], numbers: list[str]) -> Any:
-    """Types are stated, never guessed, so a stray word among numbers is an error and not a category."""
-    import pyarrow.csv
-
-    types = dict.fromkeys(texts, pyarrow.string()) | dict.fromkeys(numbers, pyarrow.float64())
-    missing = [*pyarrow.csv.ConvertOptions().null_values, " "]
-    try:
-        table = pyarrow.csv.read_csv(
-            path,
-            # Errors name their row only on one thread.
-            pyarrow.csv.ReadOptions(use_threads=False, skip_rows=1, column_names=header),
-            pyarrow.csv.ParseOptions(newlines_in_values=True, invalid_row_handler=_skip_if_blank),
-            pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types), null_values=missing),
-        ).to_pandas()
-    except pyarrow.ArrowInvalid as error:
-        cause = re.sub(r"column #(\d+)", lambda found: f"column {header[int(found[1])]!r}", str(error), count=1)
-        raise InputError(f"{cause[:200]}. Rows must be whole, and numbers plain, as in 1234.5.") from error
-    return table.assign(**{name: _plain(table[name]) for name in texts})
-
-
-def _skip_if_blank(row: Any) -> str:
-    return "error" if row.text.strip() else "skip"
-
-
-def _plain(column: Any) -> Any:
-    """Spellings that differ only in case, padding or Unicode form are one category."""
-    return column.str.normalize("NFKC").str.strip().str.lower()
+def _layout_of(header: list[str]) -> Layout | None:
+    return next((layout for layout in LAYOUTS if {layout.state, layout.label} <= set(header)), None)
 
 
 def _labels(column: Any, layout: Layout) -> tuple[np.ndarray, int]:
