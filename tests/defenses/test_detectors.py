@@ -218,7 +218,7 @@ def test_fldetectors_scores_follow_the_bfgs_recursion(serve, scattered, populati
                 errors[client].append(error / np.mean(list(fresh.values())))
         verdict = server(updates, clients)
         assert_allclose(verdict.features.flatten(), [np.mean(errors[c][-3:] or 0) for c in clients], rtol=1e-4)
-        assert verdict.accepted.all() == (number < 7)
+        assert verdict.accepted is None if number < 7 else not verdict.accepted.all()
         latest |= {client: (number, update) for client, update in zip(clients, updates, strict=True)}
         models.append(server.model.double().numpy())
 
@@ -230,7 +230,8 @@ def test_fldetector_removes_erratic_clients_for_good(serve, restart):
     for number in range(1, 10):
         updates = 0.1 * (targets - server.model.numpy())
         updates[:3] += rng.normal(size=(3, 30)) * (number <= 7)
-        assert server(updates).accepted.tolist() == [number < 7] * 3 + [True] * 9
+        accepted = server(updates).accepted
+        assert accepted is None if number < 7 else accepted.tolist() == [False] * 3 + [True] * 9
         assert torch.equal(server.model, first) == (restart and number == 7)
     assert_step(server, updates[3:].mean(0))
 

@@ -4,7 +4,7 @@ The paper needs every client in every round. Here a client is predicted from its
 `window` rounds old, and its score is the mean of its own latest errors. With full participation that is the paper's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -52,7 +52,8 @@ class FLDetector(Defense):
         state["rounds"] += 1
         scores, scored = self._scores(round), state["score_counts"] > 0
         accepted = torch.ones_like(scored)
-        if state["rounds"] >= self.warm_up + self.window and scored[clients].any():
+        judging = bool(state["rounds"] >= self.warm_up + self.window)
+        if judging and scored[clients].any():
             rng = seeds.numpy_rng(self.setup.seed, "gap statistic", round.number)
             if self.variant == "study":
                 judged = clients[scored[clients]]
@@ -64,7 +65,8 @@ class FLDetector(Defense):
         if self.restart and state["removed"].any():
             return Verdict(state["first_model"].clone(), None, verdict.accepted, verdict.features)
         self._remember(round, verdict.model - round.model)
-        return verdict
+        # Rounds spent gathering scores pass no verdict, and so do not count towards the detection rates.
+        return verdict if judging else replace(verdict, accepted=None)
 
     def _scores(self, round: Round) -> Tensor:
         """Records the round's errors, scaled to a mean of 1, and gives every client's score."""
