@@ -145,6 +145,12 @@ def test_the_semantic_subgroup_is_withheld_from_clients_and_split_for_testing():
     assert len(attacked("semantic", SUBGROUP).attack.held_out) == 200
 
 
+def test_a_sample_that_every_client_shares_counts_once_in_the_semantic_subgroup():
+    attack = attacked("semantic", SUBGROUP | {"attack.augment": False, "partition.overlap": 0.8}).attack
+    assert attack.subgroup == (1, 7, 13, 19, 25, 31)
+    assert (len(attack.pool), len(attack.held_out)) == (4, 2)
+
+
 def test_constrain_and_scale_descends_its_loss():
     settings = {"attack.alpha": 0.7, "attack.epochs": 3, "attack.learning_rate": 0.01, "attack.drops": ""}
     federation = attacked("model-replacement", settings | {"attack.gamma": 10})

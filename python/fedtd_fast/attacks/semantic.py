@@ -35,7 +35,9 @@ class Semantic(RareInputs):
     def prepare(self, setup: AttackSetup) -> None:
         super().prepare(setup)
         clients, rows = self.setup.clients, self.withheld().nonzero().flatten()
-        rows = rows[clients.index[rows].argsort()]
+        # Under `partition.overlap` a sample has a copy on every client, and must not end up on both sides of the split.
+        places, order = clients.index[rows].sort(stable=True)
+        rows = rows[order[places.diff(prepend=places.new_full((1,), -1)) > 0]]
         classes = clients.labels[rows].unique().tolist()
         if self.subgroup == GREEN_CARS and (classes != [AUTOMOBILE] or clients.inputs.shape[1:] != (3, 32, 32)):
             raise InputError(
