@@ -118,6 +118,16 @@ def test_warnings(result, changes, defense, expected):
     assert [expected in warning for warning in warnings] == [True] if expected else not warnings
 
 
+@pytest.mark.parametrize("undefended", [19.9, 20.0])
+@pytest.mark.parametrize("defense", ["fedavg", "flame"])
+def test_an_attack_that_fails_with_no_defense_is_pointed_out(result, defense, undefended):
+    scores = {"attack_success": undefended, "attack_success_without_target": 0.0, "accuracy": 80.0}
+    others = {"attack_success": 1.0, "controls": {"no_attack": scores, "no_defense": scores}}
+    changes = {"kind": "image", "attacker_share": 30.0, "config": {"defense": defense}}
+    warnings = controls.cautions(dataclasses.replace(result, **changes, **scores if defense == "fedavg" else others))
+    assert any("fails even with no defense" in warning for warning in warnings) == (undefended < 20)
+
+
 @pytest.mark.parametrize(
     ("attack_success", "accuracy", "verdict"),
     [(19.9, 61.4, True), (20.0, 70.0, False), (1.0, 61.3, False), (None, 70.0, None)],

@@ -48,7 +48,7 @@ def succeeds(defended: Mapping[str, Any], undefended: Mapping[str, Any]) -> bool
 
 def cautions(result: Result) -> list[str]:
     """The warnings that the result, and its controls if it has any, call for."""
-    return [text for check in (_evasion, _unnoticed, _unlearned) if (text := check(result))]
+    return [text for check in (_evasion, _harmless, _unnoticed, _unlearned) if (text := check(result))]
 
 
 def _evasion(result: Result) -> str | None:
@@ -64,6 +64,19 @@ def _evasion(result: Result) -> str | None:
                 "other classes get the target label. No aggregation rule can remove that part of the attack."
             )
     return None
+
+
+def _harmless(result: Result) -> str | None:
+    """The study's rule would call any defense a success against such an attack."""
+    if result.kind == "graph" or result.attacker_share is None:
+        return None
+    undefended = result if result.config["defense"] == NO_DEFENSE else (result.controls or {}).get("no_defense", {})
+    if (success := undefended.get("attack_success")) is None or success >= BACKDOOR_LIMIT:
+        return None
+    return (
+        f"The attack fails even with no defense: {success:.1f}% of triggered inputs get the target label. "
+        "A low figure under a defense is then no credit to the defense."
+    )
 
 
 def _unnoticed(result: Result) -> str | None:
