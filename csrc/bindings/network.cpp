@@ -73,6 +73,9 @@ FEDTD_BINDINGS(module) {
         FEDTD_READ(args, shift_weight), FEDTD_READ(args, softening), FEDTD_READ(args, bracketed);
         FEDTD_READ(args, shuffles), FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
         FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);
+        FEDTD_READ(args, slope_weights);
+        require(args.slope_weights.empty() || args.slope_weights.size == args.jobs.clients.size,
+                "needed a slope weight for each job");
         const int64_t nodes = args.batch.offsets.size - 1;
         require(args.labels.size == nodes && args.roles.size == nodes, "needed a label and a role for each node");
         require(args.shuffles.empty() || args.shape.layer_norm, "calibration needs a LayerNorm");

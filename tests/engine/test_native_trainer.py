@@ -120,7 +120,7 @@ LESSONS = {
     "best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), None, False),
     "esc": (DAMPED, EnergyShift(), False),
     "esc-client": (DAMPED, replace(SHIFT, features="client"), False),
-    "esc-norm": (DAMPED, EnergyShift(), True),
+    "esc-norm": (DAMPED, EnergyShift(units="rms"), True),
     "calibration": (replace(DAMPED, upload="best"), NormCalibration(3), True),
     "calibration-paper": (DAMPED, NormCalibration(2, "paper"), True),
 }

@@ -110,8 +110,9 @@ struct TrainArgs {
 
     Perturbation perturbation;  // with copies, L_ESC joins the loss
     float shift_weight, softening;
-    bool bracketed;            // the score is (E - M) / E, and not FedTGE's p - q / p
-    Span<const int> shuffles;  // steps x features: with any, FedTGE's calibration follows
+    Span<const float> slope_weights;  // per job, a further factor on |dS/dX|^2; empty: 1
+    bool bracketed;                   // the score is (E - M) / E, and not FedTGE's p - q / p
+    Span<const int> shuffles;         // steps x features: with any, FedTGE's calibration follows
 
     // Job j holds row_ptr[j + 1] - row_ptr[j] rows of W1: all of them, or else those that it touches.
     Span<const int64_t> row_ptr;

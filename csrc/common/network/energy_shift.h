@@ -49,12 +49,13 @@ FEDTD_PHASE void add_energy_shift_gradient(Learner& learner, int step, Perturbed
     const Shift shift = shift_of(learner);
     const int nodes = learner.nodes(), width = learner.width;
     float *weight_gram = work.grams[0], *slope_gram = work.grams[1], *slope = work.slope;
+    const Span<const float> slope_weights = learner.args.slope_weights;
+    const float slope_factor = 2 * shift.weight * (slope_weights.empty() ? 1 : slope_weights[learner.job]);
     const int64_t slope_size = int64_t{nodes} * width;
     // Unless inputs are dropped too, both views' features have their entries in common.
     const bool is_paired = !learner.shape.attends();
 
-    gram(team, work.parameters, work.parameters, learner.rows, width, 2 * shift.weight, work.partial_grams,
-         weight_gram);
+    gram(team, work.parameters, work.parameters, learner.rows, width, slope_factor, work.partial_grams, weight_gram);
     const Pass own = learner.training_pass(work.own, client.graph, step, 0);
     Inputs x = client.x;
     Supervision known = learner.known;
@@ -77,7 +78,7 @@ FEDTD_PHASE void add_energy_shift_gradient(Learner& learner, int step, Perturbed
         const Matrix &own_slope = work.own.d_projected, &other_slope = work.perturbed.d_projected;
         find_slopes(learner, own, perturbed, shift);
         add_floats(team, own_slope.value, other_slope.value, slope, slope_size);
-        gram(team, slope, slope, nodes, width, 2 * shift.weight, work.partial_grams, slope_gram);
+        gram(team, slope, slope, nodes, width, slope_factor, work.partial_grams, slope_gram);
         multiply(team, {work.parameters, learner.rows, width, 1}, slope_gram, width, width, work.gradient, true);
         multiply(team, {slope, nodes, width, 1}, weight_gram, width, width, work.own.projected.tangent);
         copy_floats(team, work.own.projected.tangent, work.perturbed.projected.tangent, slope_size);

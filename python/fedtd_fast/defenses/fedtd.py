@@ -46,6 +46,7 @@ class FedTD(Defense):
     softening: Positive = 0.01
     esc_weight: NonNegative = 1.0
     esc_features: Literal["all", "client"] = "all"
+    esc_units: Literal["raw", "rms"] = "raw"
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
     estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
     self_links: bool = False
@@ -59,7 +60,8 @@ class FedTD(Defense):
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
-        return EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features) if self.esc else None
+        shift = EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units)
+        return shift if self.esc else None
 
     def node_features(self, clients: ClientGraphs) -> Tensor:
         """One row of topology features per node. Override this to add your own."""

@@ -186,8 +186,12 @@ class Federation:
 
     def state(self) -> dict[str, Tensor]:
         """With `history`, all that `restore` needs to go on as if the run had never stopped."""
-        owned = {f"{name}.{key}": value for name, owner in self._stateful().items() for key, value in owner.state.items()}
-        return {key: value.detach().cpu().contiguous().clone() for key, value in (owned | {"model": self.model}).items()}
+        owned = {
+            f"{name}.{key}": value for name, owner in self._stateful().items() for key, value in owner.state.items()
+        }
+        return {
+            key: value.detach().cpu().contiguous().clone() for key, value in (owned | {"model": self.model}).items()
+        }
 
     def restore(self, state: Mapping[str, Tensor], records: list[history.Record]) -> None:
         self.model, self.history = state["model"].to(self.device), list(records)

@@ -1,6 +1,5 @@
 """Perturbed copies and energy losses for one client in plain torch: the torch trainer's, and the kernels' reference."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -59,7 +58,7 @@ def shift_score(clean: Tensor, perturbed: Tensor, softening: float, *, bracketed
     return (clean - perturbed) * inverse if bracketed else -clean - perturbed * inverse
 
 
-def score_loss(score: Tensor, x: Tensor, keep: Callable[[Tensor], Tensor] = lambda slope: slope) -> Tensor:
-    """The mean over nodes of ‖∂ΣS/∂x‖² + ½S². `keep` picks the features along which the slope counts."""
+def score_loss(score: Tensor, x: Tensor, units: Tensor | float = 1.0) -> Tensor:
+    """The mean over nodes of ‖∂ΣS/∂x‖² + ½S². `units` scales the slope along each feature."""
     (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
-    return (keep(slope).square().sum() + score.square().sum() / 2) / max(1, len(score))
+    return ((slope * units).square().sum() + score.square().sum() / 2) / max(1, len(score))

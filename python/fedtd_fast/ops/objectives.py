@@ -53,12 +53,14 @@ class EnergyShift:
     """FedTD's L_ESC: the mean over nodes of Σ_j ‖∇S_j‖² + ½S_j², with S_j = (E - M_j)·E / (E² + `softening`).
 
     `features="client"` takes the slope only along features that occur on the client, which keeps updates sparse.
+    `units="rms"` takes it per root mean square of the client's non-zero features, so that their scale does not matter.
     """
 
     perturbation: Perturbation = Perturbation()
     weight: float = 1.0
     softening: float = 0.01
     features: Literal["all", "client"] = "all"
+    units: Literal["raw", "rms"] = "raw"
 
 
 @dataclass(frozen=True)

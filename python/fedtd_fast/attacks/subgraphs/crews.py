@@ -18,7 +18,7 @@ ENOUGH_NODES = 4096
 # A larger graph is cut down to a random sample of nodes, which is sure to hold some of the victims.
 MAX_NODES = 32_768
 SURE_VICTIMS = 64
-TRAINING_CODE = ("attacks/generators", "models/graph_net.py", "ops/features.py", "data/client_graphs.py")
+TRAINING_CODE = ("attacks/generators", "models/graph_net.py", "ops", "data/client_graphs.py", "seeds.py")
 
 T = TypeVar("T")
 R = TypeVar("R")

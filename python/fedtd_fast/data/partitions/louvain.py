@@ -1,6 +1,7 @@
 """Clients made of communities, after Liu et al., "Bkd-FedGNN" (2023), with a slack that shrinks for small clients."""
 
 from dataclasses import dataclass
+from importlib import metadata
 
 import numpy as np
 import scipy.sparse
@@ -48,6 +49,7 @@ def communities(adjacency: scipy.sparse.csr_array, resolution: float, seed: int)
     if not adjacency.nnz:
         return np.arange(adjacency.shape[0])
     inputs = {"graph": digest(adjacency.indptr, adjacency.indices), "resolution": resolution, "seed": seed}
+    inputs["library"] = metadata.version("scikit-network")
     return cache.cached("louvain", inputs, detect, code=["data/partitions"])["community"].numpy()
 
 

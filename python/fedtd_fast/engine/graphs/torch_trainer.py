@@ -107,12 +107,16 @@ class _Client:
     def with_energy_shift(self, how: EnergyShift, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
         x = self.x.detach().requires_grad_()
         logits = self.module(x, self.edges)
-        counted = how.features == "all" or len(self.data.features.dense) > 0 or self.x.any(0)
+        stored = self.data.features
+        units = self.x.any(0) | (how.features == "all" or len(stored.dense) > 0)
+        if how.units == "rms":
+            values = stored.values if stored.values.any() else stored.dense
+            units = units * (values.square().sum() / values.count_nonzero().clamp(min=1)).sqrt()
         loss = self.cross_entropy(logits)
         for features, edges in copies:
             perturbed = self.module(x + (features - self.x), edges)
             score = energies.shift_score(energies.energy(logits), energies.energy(perturbed), how.softening)
-            loss = loss + how.weight * energies.score_loss(score, x, lambda slope: slope * counted)
+            loss = loss + how.weight * energies.score_loss(score, x, units)
         return loss
 
     def calibration_loss(self, how: NormCalibration, columns: Tensor, edges: Tensor) -> Tensor:

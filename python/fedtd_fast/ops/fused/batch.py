@@ -50,6 +50,18 @@ class Batch:
         return self.column_index["touched_ptr"].diff().long().masked_fill(self._dense_nodes > 0, self.features.width)
 
     @functools.cached_property
+    def mean_squares(self) -> Tensor:
+        """Per client, the mean square of its sparse features, or if it has none, of its non-zero dense ones."""
+        values, dense, dense_ptr = self.features.values, self.features.dense, self.fields["dense_ptr"]
+
+        def mean(squares: Tensor, counts: Tensor, ptr: Tensor) -> Tensor:
+            totals = torch.segment_reduce(torch.stack([squares, counts], 1).double(), "sum", offsets=ptr, unsafe=True)
+            return totals[:, 0] / totals[:, 1].clamp(min=1)
+
+        of_sparse = mean(values.square(), values != 0, self._entry_ptr)
+        return of_sparse.where(of_sparse > 0, mean(dense.square().sum(1), dense.count_nonzero(1), dense_ptr)).float()
+
+    @functools.cached_property
     def column_index(self) -> dict[str, Tensor]:
         """`ColumnIndex` in csrc/common/network/args.h. Built in runs of clients, to bound the temporaries."""
         clients = self.graph.num_graphs

@@ -128,8 +128,16 @@ class FusedNetwork:
         return is_local and schedule.upload == "last" and len(jobs.models) == 1
 
     def _objective_fields(self, jobs: Jobs, objective: EnergyShift | NormCalibration | None) -> dict[str, Any]:
-        fields = {"run_key": objectives.run_key(jobs.seed), "shuffles": None, "shift_weight": 1.0, "bracketed": True}
+        fields: dict[str, Any] = {
+            "run_key": objectives.run_key(jobs.seed),
+            "shuffles": None,
+            "shift_weight": 1.0,
+            "bracketed": True,
+        }
+        fields["slope_weights"] = None
         if isinstance(objective, EnergyShift):
+            if objective.units == "rms":
+                fields["slope_weights"] = jobs.batch.mean_squares[jobs.ids]
             return fields | {"shift_weight": objective.weight, "softening": objective.softening}
         if isinstance(objective, NormCalibration):
             shuffles = objective.shuffles(jobs.seed, jobs.round, self.network.features).to(jobs.models.device)
