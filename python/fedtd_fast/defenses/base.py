@@ -123,7 +123,7 @@ class Verdict:
 
 @dataclass
 class Defense(ABC):
-    """The fields are the `defense.*` settings. Whatever changes between rounds goes in `state`, which is checkpointed."""
+    """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed."""
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
     needs: ClassVar[Needs] = Needs.NOTHING
