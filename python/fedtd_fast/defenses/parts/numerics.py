@@ -96,7 +96,8 @@ def principal_components(points: Tensor, count: int = 2) -> Tensor:
 def embed_inner_products(gram: Tensor, count: int) -> Tensor:
     """The principal components of centred points, from their K x K inner products."""
     if len(gram) <= LARGEST_FULL_DECOMPOSITION:
-        return _coordinates(*torch.linalg.eigh(gram), count)
+        values, vectors = torch.linalg.eigh(gram)
+        return _coordinates(values, vectors, count)
     return _coordinates(*_leading_eigenpairs([gram], count), count)
 
 
