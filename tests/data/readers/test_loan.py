@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,19 +30,19 @@ def test_the_published_table_is_prepared_as_in_the_study(loan):
     federation = loan()
     clients = federation.clients
     assert (federation.kind, federation.classes) == ("table", 3)
-    assert clients.columns == ("loan_amnt", "term", "dti", "pub_rec")
-    assert clients.std.tolist() == [10_000, 1, 10, 1]
+    assert clients.columns == ("dti", "loan_amnt", "pub_rec", "term")
+    assert clients.std.tolist() == [10, 10_000, 1, 1]
     inputs = torch.cat([clients.inputs, federation.test_inputs])
-    n = (inputs[:, 2] * 10 - 20).round().long()
+    n = (inputs[:, 0] * 10 - 20).round().long()
     assert sorted(n.tolist()) == list(range(20))
-    torch.testing.assert_close(inputs, torch.stack([(5000 + n) / 1e4, n % 2, (20 + n) / 10, n * (n < 5)], 1))
+    torch.testing.assert_close(inputs, torch.stack([(20 + n) / 10, (5000 + n) / 1e4, n * (n < 5), n % 2], 1))
     assert torch.equal(torch.cat([clients.labels, federation.test_labels]), n % 3)
     assert sorted((n[:16] // 10).view(2, 8).tolist()) == [[0] * 8, [1] * 8]
 
 
 def test_outcomes_stay_only_under_the_paper_protocol_and_are_noted(loan):
     federation = loan(protocol="paper")
-    assert federation.clients.columns[-2:] == ("recoveries", "hardship_flag")
+    assert {"recoveries", "hardship_flag"} < set(federation.clients.columns)
     assert "give the label away" in federation.notes[-1]
 
 
@@ -52,8 +54,9 @@ def test_outcomes_stay_only_under_the_paper_protocol_and_are_noted(loan):
         TEXT.replace(",NY,", ", ny ,", 1).replace("Current", "CURRENT", 1).replace(",,0,N", ",NA,0,N"),
         TEXT + "  \nTotal amount funded: 1,,,,,,,,,,,\n",
         "Loans of 2018\n\n" + TEXT.replace(",", ";"),
+        pd.read_csv(io.StringIO(TEXT)).iloc[:, ::-1].to_csv(),
     ],
-    ids=["windows", "header", "padding", "summary", "title"],
+    ids=["windows", "header", "padding", "summary", "title", "reversed"],
 )
 def test_untidy_files_read_the_same(loan, text):
     assert loan(text).fingerprint == loan().fingerprint

@@ -104,7 +104,7 @@ class Loan(SampleSource):
         table = tables.read_table(path, self._types, wanted)
         layout = _layout_of(list(table))
         assert layout is not None
-        columns = [name for name in table if name not in (layout.state, layout.label)]
+        columns = sorted(name for name in table if name not in (layout.state, layout.label))
         texts = [layout.state, layout.label, *(name for name in columns if _matches(name, layout.categories))]
 
         notes = []
