@@ -1,5 +1,6 @@
 """Finds, for each group of runs, the groups that differ from it only as a control should."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,11 +22,14 @@ class Control:
     def partners(self, grid: Grid) -> dict[Group, Group]:
         """Where several qualify, the partner is the one that differs in the fewest options."""
         controls = grouped(filter(self.is_one, grid.groups), self._unchanged)
-        return {
-            group: min(candidates, key=lambda control: _distance(group, control))
-            for group in grid.groups
-            if not self.is_one(group) and (candidates := controls.get(self._unchanged(group)))
-        }
+        partners = {}
+        for group in (group for group in grid.groups if not self.is_one(group)):
+            # An idle attack is still scored on its own trigger, so it is no control for another attack.
+            attacks = (group.options.get("attack"), "none")
+            found = (at for at in controls.get(self._unchanged(group), []) if at.options.get("attack") in attacks)
+            if partner := min(found, key=functools.partial(_distance, group), default=None):
+                partners[group] = partner
+        return partners
 
     def _unchanged(self, group: Group) -> str:
         kept = {name: value for name, value in group.options.items() if name.split(".")[0] not in self.changes}

@@ -1,5 +1,6 @@
 """The parts of a report. They hold plain text only: each format escapes it as it is written."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,6 +43,10 @@ class Table:
     spans: list[tuple[str, int]] = field(default_factory=list)
     labels: int = 1
     folded: bool = False
+
+    @property
+    def span_starts(self) -> list[int]:
+        return list(itertools.accumulate((width for _, width in self.spans), initial=0))[:-1]
 
 
 @dataclass(frozen=True)

@@ -31,9 +31,16 @@ class Examples:
     titles: list[str]
     said: str
 
+    def columns(self, most: int) -> int:
+        """A row per scenario, where that fills the page."""
+        methods = len({run.group.method for run in self.runs})
+        return most if methods > most or methods == 1 else methods * (most // methods)
+
 
 def examples(grid: Grid, groups: Iterable[Group], usable: Callable[[Record], object]) -> Examples:
-    """Whole scenarios, from the first, for as long as they fit in one figure."""
+    """Whole scenarios, from the first, for as long as they fit in one figure. Those under attack, if any are."""
+    groups = list(groups)
+    groups = [group for group in groups if group.attacked] or groups
     runs: list[Example] = []
     more = False
     for members in grid.scenarios(groups).values():

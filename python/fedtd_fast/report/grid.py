@@ -90,9 +90,17 @@ class Grid:
         return [metric for metric in metrics if any(group.values(metric) for group in self.groups)]
 
     def scenarios(self, groups: Iterable[Group]) -> dict[tuple[str, ...], list[Group]]:
-        """Those under attack come first, since figures that have room for a few show the first."""
-        found = grouped(groups, lambda group: group.scenario)
+        """Datasets vary fastest, as in the tables. Those under attack come first, as a figure may show only a few."""
+        rows = grouped(groups, lambda group: self.beside(group, "dataset"))
+        found = grouped(itertools.chain(*rows.values()), lambda group: group.scenario)
         return dict(sorted(found.items(), key=lambda item: not any(group.attacked for group in item[1])))
+
+    def rows_of(self, groups: Iterable[Group]) -> list[str]:
+        present = {group.method for group in groups}
+        return [method for method in self.methods if method in present]
+
+    def by_scenario(self) -> list[Group]:
+        return [*itertools.chain(*self.scenarios(self.groups).values())]
 
     def beside(self, group: Group, axis: str | None) -> tuple[str, ...]:
         """The group's scenario without one axis."""
@@ -119,7 +127,8 @@ class Grid:
         seen = Counter[tuple[str, tuple[str, ...]]]()
         for group in groups:
             named = labels.joined(map(group.level, self.method_axes))
-            group.method = named or (NO_SETTING if self.method_axes else labels.level("defense", group.defense))
+            defense = labels.level("defense", group.axes.get("defense", group.defense))
+            group.method = named or (NO_SETTING if self.method_axes else defense)
             group.scenario = self.beside(group, None)
             # A study may give two different levels one label.
             seen[place := (group.method, group.scenario)] += 1
@@ -149,10 +158,11 @@ def _groups(study: SavedStudy) -> list[Group]:
 
 def _method_axes(varying: list[str], groups: list[Group]) -> list[str]:
     """The axes of the defense and its settings. Without any, the rows are the last axis that is not the dataset."""
-    choosing = [axis for axis in varying if axis == "defense" or _decides(axis, "defense", groups)][-1:]
+    labelled = [axis for axis in varying if "." not in axis and _decides(axis, "defense", groups)]
+    choosing = ["defense"] if "defense" in varying else labelled[-1:]
     if axes := choosing + [axis for axis in varying if axis.startswith("defense.") and axis not in choosing]:
         return axes
-    return list(itertools.islice((axis for axis in reversed(varying) if axis != "dataset"), 1))
+    return [axis for axis in varying if axis != "dataset"][-1:]
 
 
 def _decides(axis: str, option: str, groups: list[Group]) -> bool:

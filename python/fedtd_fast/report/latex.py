@@ -63,10 +63,8 @@ def document_source(tables: Iterable[Table]) -> str:
 def _spans(table: Table) -> list[str]:
     if not table.spans:
         return []
-    rules, start = "", 1
-    for heading, width in table.spans:
-        rules += rf"\cmidrule(lr){{{start}-{start + width - 1}}}" if heading else ""
-        start += width
+    placed = zip(table.spans, table.span_starts, strict=True)
+    rules = "".join(rf"\cmidrule(lr){{{start + 1}-{start + width}}}" for (heading, width), start in placed if heading)
     return [_row(rf"\multicolumn{{{width}}}{{c}}{{{escaped(heading)}}}" for heading, width in table.spans), rules]
 
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+import statistics
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report.document import Figure
 from fedtd_fast.report.estimates import Estimate
-from fedtd_fast.report.grid import Group
+from fedtd_fast.report.grid import Grid, Group, grouped
 
 Item = TypeVar("Item")
 BLUE, VERMILION, INK, GREY, PALE = "#0072B2", "#D55E00", "#222222", "#777777", "#D4D4D4"
@@ -140,18 +141,29 @@ def dots(panel: Any, rows: Sequence[str], values: Mapping[str, Estimate | None],
 
 
 def control_rows(groups: Sequence[Group]) -> dict[str, str]:
-    return {group.method: group.defense for group in groups if group.defense in CONTROL_LINES}
-
-
-def line_styles(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
-    """For the controls, and as many other methods as there are colours: FedTD first, then in the study's order."""
+    """The rows that are controls, with their defense. Where all rows have one defense, they are something else."""
     defenses = {group.method: group.defense for group in groups}
-    # Where every row has one defense, the rows are something else and none of them is a control.
-    controls = control_rows(groups) if len(set(defenses.values())) > 1 else {}
-    others = sorted((method for method in defenses if method not in controls), key=lambda at: defenses[at] != "fedtd")
+    mixed = len(set(defenses.values())) > 1
+    return {method: defense for method, defense in defenses.items() if mixed and defense in CONTROL_LINES}
+
+
+def line_styles(grid: Grid) -> dict[str, dict[str, Any]]:
+    """For the controls, and as many other methods as there are colours: FedTD, then those that score best."""
+    controls, lead = control_rows(grid.groups), grid.scores[-1]
+    rows = grouped((group for group in grid.groups if group.method not in controls), lambda group: group.method)
+
+    def merit(method: str) -> tuple[bool, float]:
+        scores = [lead.sign * value for group in rows[method] for value in group.values(lead).values()]
+        return rows[method][0].defense == "fedtd", statistics.fmean(scores or [-math.inf])
+
+    best = sorted(rows, key=merit, reverse=True)[: len(COLOURS)]
+    others = sorted(
+        (method for method in rows if method in best), key=lambda method: rows[method][0].defense != "fedtd"
+    )
     coloured = zip(others, COLOURS, MARKERS, strict=False)
     styles: dict[str, dict[str, Any]] = {method: {"color": colour, "marker": mark} for method, colour, mark in coloured}
-    return styles | {method: dict(CONTROL_LINES[defense]) for method, defense in controls.items()}
+    dashed = {defense: method for method, defense in reversed(controls.items())}
+    return styles | {method: dict(CONTROL_LINES[defense]) for defense, method in dashed.items()}
 
 
 def first(items: Sequence[Item], limit: int, plural: str) -> tuple[list[Item], str]:

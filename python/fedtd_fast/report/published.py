@@ -71,7 +71,8 @@ PAPERS = (
         "fedtd",
         "“Topology- and Distribution-Aware Backdoor Defense Against Federated Graph Learning” (anonymous submission).",
         "It states neither the number of clients nor the number of rounds, and it chose every method's settings by "
-        "grid search.",
+        "grid search. It has no oracle. Learned triggers can fool a model that no attacker touched, so read each "
+        "failure rate beside our oracle's.",
         {"participation": (1,), "partition.overlap": (0,), "attack.report": ("honest",)}
         | {f"defense.{part}": (True,) for part in ("topology", "energies", "esc", "homophily")},
         _fedtd_doubt,

@@ -27,19 +27,19 @@ def pivot(
     filled = [group for group in grid.groups if any(boxes[group, metric].n for metric in metrics)]
     tables: list[Table] = []
     for place, columns in _pages(grid, filled, MAX_COLUMNS // max(1, len(metrics))):
-        shown = [group for column in columns.values() for group in column.values()]
-        used = [metric for metric in metrics if any(boxes[group, metric].n for group in shown)]
-        present = {group.method for group in shown}
+        kept = {
+            heading: [metric for metric in metrics if any(boxes[group, metric].n for group in column.values())]
+            for heading, column in columns.items()
+        }
+        slots = [(columns[heading], metric) for heading in kept for metric in kept[heading]]
+        used = [metric for metric in metrics if any(metric in found for found in kept.values())]
         rows = [
-            [
-                Entry(method),
-                *(boxes[at[method], m] if method in at else Entry() for at in columns.values() for m in used),
-            ]
+            [Entry(method), *(boxes[at[method], metric] if method in at else Entry() for at, metric in slots)]
             for method in grid.methods
-            if method in present
+            if any(method in column for column in columns.values())
         ]
-        header = [grid.method_title.capitalize(), *(metric.short for _ in columns for metric in used)]
-        spans = [("", 1), *((heading, len(used)) for heading in columns)] if any(columns) else []
+        header = [grid.method_title.capitalize(), *(metric.short for _, metric in slots)]
+        spans = [("", 1), *((heading, len(found)) for heading, found in kept.items())] if any(columns) else []
         table = Table(f"{name}-{len(tables) + 1}", titled(title, place), "", header, rows, spans, folded=folded)
         tables.append(with_counts(table, f"{legend(used)} {caption}"))
     return tables

@@ -23,20 +23,21 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, groups, lambda details: any(record["weights"] for record in details["history"]))
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 1.7, margin=1.6)
+    canvas = plotting.canvas(shown.titles, 1.7, columns=shown.columns(5), margin=1.6)
     colours = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         clients = _attackers_first(run)
         matrix = relative_weights(run, clients)
         extent = (0.5, matrix.shape[1] + 0.5, len(clients) - 0.5, -0.5)
         image = panel.imshow(matrix, cmap=colours, vmin=0, vmax=2, extent=extent)
-        _name_sides(panel, run.attacks(clients))
+        _mark_attackers(panel, int(run.attacks(clients).sum()))
         panel.locator_params(axis="x", nbins=4, integer=True)
     canvas.colour_bar(image, "Weight over an equal share", extend="max", ticks=[0, 1, 2])
     canvas.label("Round")
     caption = f"""
-        A row per client. Red is less than an equal share, white an equal share and blue more; grey is a round that the
-        client sat out or that gave no weights. {_sampled(shown.runs)} Single runs: {shown.said}"""
+        A row per client, attackers above the line. Red is less than an equal share, white an equal share and blue more;
+        grey is a round that the client sat out or that gave no weights.
+        {_sampled(shown.runs)} Single runs: {shown.said}"""
     section.blocks.append(painter.finish(canvas, "weights", "Weight by client and round", caption))
     return section
 
@@ -55,7 +56,7 @@ def relative_weights(run: Example, clients: np.ndarray) -> np.ndarray:
 
 def label_shares(grid: Grid, painter: plotting.Painter) -> Section:
     section = Section("labels", "Labels by client")
-    deals, cut = plotting.first([*grouped(grid.groups, _deal).values()], plotting.MAX_PANELS, "partitions")
+    deals, cut = plotting.first([*grouped(grid.by_scenario(), _deal).values()], plotting.MAX_PANELS, "partitions")
     found = [(groups, details) for groups in deals if (details := grid.details(groups[0].first))]
     if not found:
         return section
@@ -68,9 +69,11 @@ def label_shares(grid: Grid, painter: plotting.Painter) -> Section:
         extent = (-0.5, len(run.details["label_counts"]) - 0.5, counts.shape[1] - 0.5, -0.5)
         image = panel.imshow(shares.T, cmap="Blues", vmin=0, vmax=100, extent=extent)
         panel.locator_params(nbins=4, integer=True)
-    canvas.colour_bar(image, "Share of the client's labels (%)")
+    canvas.colour_bar(image, "Share of labels (%)")
     canvas.label("Client", "Class")
-    caption = f"Clean training labels, before any poisoning; {seeds_of(runs)}. {_sampled(runs)} {cut}"
+    caption = (
+        f"Each column is one client's training labels, before any poisoning; {seeds_of(runs)}. {_sampled(runs)} {cut}"
+    )
     section.blocks.append(painter.finish(canvas, "labels", "Label shares", caption))
     return section
 
@@ -92,15 +95,12 @@ def _attackers_first(run: Example) -> np.ndarray:
     return clients[np.argsort(~run.attacks(clients), kind="stable")][spread_over(len(clients), MAX_CLIENTS)]
 
 
-def _name_sides(panel: Any, attacks: np.ndarray) -> None:
-    count, total = int(attacks.sum()), len(attacks)
-    sides = {"attackers": (count, (count - 1) / 2), "honest": (total - count, (count + total - 1) / 2)}
-    named = {name: middle for name, (size, middle) in sides.items() if size}
-    panel.set_yticks([*named.values()], [*named] if panel.get_subplotspec().is_first_col() else [""] * len(named))
-    panel.tick_params(axis="y", length=0)
+def _mark_attackers(panel: Any, count: int) -> None:
+    panel.set_yticks([(count - 1) / 2] * bool(count), ["attackers"] * bool(count), rotation=90, va="center", size=7.5)
+    panel.tick_params(axis="y", length=0, pad=2)
     panel.spines[:].set_visible(True)
-    if len(named) == 2:
-        panel.axhline(count - 0.5, color=plotting.INK, linewidth=1)
+    if count:
+        panel.axhline(count - 0.5, color=plotting.INK, linewidth=1.2)
 
 
 def _sampled(runs: list[Example]) -> str:

@@ -42,7 +42,7 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
     scenarios, cut = plotting.first([*grid.scenarios(drawn).items()], plotting.MAX_PANELS, "scenarios")
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
     canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, panel_width=4.6, sharey=True)
-    styles, handles, unnamed = plotting.line_styles(grid.groups), {}, {}
+    styles, handles, unnamed = plotting.line_styles(grid), {}, {}
     banded = len(styles) <= MAX_BANDS and any(point.n > 1 for curve in drawn.values() for point in curve.values())
     for panel, (_, groups) in zip(canvas.panels, scenarios, strict=True):
         for group in groups:
@@ -62,6 +62,6 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
     canvas.legend(handles | unnamed)
     canvas.label("Round", f"{metric.title} (%)")
     spread = "Bands are 95% intervals." if banded else "curves.csv has each point's n and interval."
-    others = "To name those in grey, choose them with --where." if unnamed else ""
+    others = "Those that score worse overall are in grey: name them with --where." if unnamed else ""
     name = f"curves-{metric.name.replace('_', '-')}"
     return painter.finish(canvas, name, f"{metric.title} by round", f"{spread} {others} {cut}")

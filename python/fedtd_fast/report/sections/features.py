@@ -74,8 +74,9 @@ def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
     from matplotlib.collections import LineCollection
 
     text = (
-        "FedTD links two clients whose reports are alike, and weighs each by its number of links. When nearly every "
-        "pair is linked, the weights are nearly FedAvg's."
+        "FedTD links two clients whose reports are alike, and weighs each by its number of links. When all pairs "
+        "are linked, or none, the weights are FedAvg's. At γ = 1 no client weighs less than 1/e of another. "
+        "Clients write their own reports, and an attacker may lie in them."
     )
     section = Section("virtual-graph", "FedTD's virtual graph", text)
     shown = examples(grid, (group for group in _keeping(grid) if group.defense == "fedtd"), _last_with_features)
@@ -110,7 +111,9 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, _keeping(grid), _last_with_features)
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 2.2, columns=4, margin=0.4, panel_width=3.2)
+    canvas = plotting.canvas(
+        shown.titles, 2.2, columns=shown.columns(5 if len(shown.runs) % 5 == 0 else 4), margin=0.4, panel_width=3.2
+    )
     handles: dict[str, Any] = {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         judged = Judged.last_of(run, MAX_POINTS)

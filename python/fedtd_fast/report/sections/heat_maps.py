@@ -16,7 +16,7 @@ def heat_maps(grid: Grid, painter: plotting.Painter) -> Section:
     attack = axis if (axis := grid.axis_of("attack")) in grid.scenario_axes else None
     # The backdoor's measure first, then what the defense costs in accuracy.
     for metric in reversed(grid.scores[:2]):
-        groups = [group for group in grid.groups if group.values(metric)]
+        groups = [group for group in grid.by_scenario() if group.values(metric)]
         if len({group.method for group in groups}) > 1 and len({group.scenario for group in groups}) > 1:
             section.blocks.append(_figure(grid, painter, groups, metric, attack))
     return section
@@ -28,7 +28,7 @@ def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: 
 
     maps = grouped(groups, lambda group: grid.beside(group, attack) if attack else ())
     shown, cut = plotting.first([*maps.items()], plotting.MAX_PANELS // 2, "maps")
-    rows, cut_rows = plotting.first([*dict.fromkeys(group.method for group in groups)], plotting.MAX_ROWS, "rows")
+    rows, cut_rows = plotting.first(grid.rows_of(groups), plotting.MAX_ROWS, "rows")
     columns, cut_columns = plotting.first([*dict.fromkeys(map(column, groups))], MAX_COLUMNS, "columns")
     canvas = plotting.canvas(
         [labels.joined(place) for place, _ in shown],

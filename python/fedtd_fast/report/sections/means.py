@@ -95,7 +95,7 @@ def differences(grid: Grid, painter: plotting.Painter) -> Section:
             lambda group, metric: tables.difference(found.get((group, metric.name)), metric),  # noqa: B023
             name=f"difference-{control.name.replace('_', '-')}",
             title=f"Difference from {control.title}",
-            caption=f"Points, minus {control.meaning}, seed by seed. Bold: the interval leaves out zero.",
+            caption=f"In points, from {control.meaning}. Bold: the interval leaves out zero.",
             folded=len(section.blocks) > 1,
         )
     section.data["differences"] = rows
@@ -109,13 +109,13 @@ def _figure(
     metric = [metric for metric in grid.scores if metric.name in measured][-1]
     groups = [group for group, name in found if name == metric.name]
     scenarios, cut = plotting.first([*grid.scenarios(groups).items()], plotting.MAX_PANELS, "scenarios")
-    rows, cut_rows = plotting.first([*dict.fromkeys(group.method for group in groups)], plotting.MAX_ROWS, "rows")
+    rows, cut_rows = plotting.first(grid.rows_of(groups), plotting.MAX_ROWS, "rows")
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
     canvas = plotting.canvas(titles, 0.4 + 0.165 * len(rows), margin=1.3, sharex=True, sharey=True)
     for panel, (_, members) in zip(canvas.panels, scenarios, strict=True):
         panel.axvline(0, color=plotting.GREY, linewidth=0.8)
         values = {group.method: found[group, metric.name] for group in members}
-        plotting.dots(panel, rows, values, plotting.control_rows(members))
+        plotting.dots(panel, rows, values, plotting.control_rows(grid.groups))
     canvas.label(f"{metric.title} minus that of {control.title} (points)")
     caption = f"Mean paired differences, with 95% intervals where there are several seeds. {cut} {cut_rows}"
     return painter.finish(canvas, "differences", f"{metric.title} beside {control.title}", caption)

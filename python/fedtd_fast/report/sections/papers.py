@@ -69,7 +69,7 @@ def _caveats(pairs: Pairs) -> Iterator[str]:
 
 
 def _figure(painter: plotting.Painter, pairs: Pairs, metrics: list[Metric]) -> Figure:
-    canvas = plotting.canvas([f"{metric.title} (%)" for metric in metrics], 2.8, columns=4, margin=0.5)
+    canvas = plotting.canvas([f"{metric.title} (%)" for metric in metrics], 2.9, columns=4, margin=0.3, panel_width=3.2)
     defenses = [group.defense for group, _ in pairs]
     looks = {name: {"color": colour, "marker": mark} for name, colour, mark in _SINGLED_OUT if name in defenses}
     handles = {}
@@ -81,7 +81,7 @@ def _figure(painter: plotting.Painter, pairs: Pairs, metrics: list[Metric]) -> F
             x, y = [theirs.value for *_, theirs in points], [ours.mean for _, ours, _ in points]
             title = labels.level("defense", name) or ("other defenses" if looks else "defenses")
             (handles[title],) = panel.plot(x, y, linestyle="", **style)
-        panel.set(xlim=(-3, 103), ylim=(-3, 103), aspect="equal", xlabel="published", ylabel="ours")
+        panel.set(xlim=(-3, 103), ylim=(-3, 103), xlabel="published", ylabel="ours")
     canvas.legend(handles)
     caption = "A point for each pair in the tables below. On the line, our mean equals the published value."
     return painter.finish(canvas, "published", "Ours against published", caption)

@@ -13,9 +13,9 @@ MAX_FIGURES = 6
 
 def scaling(grid: Grid, painter: plotting.Painter) -> Section:
     section = Section("scaling", "Scaling")
-    if (axis := grid.axis_of("clients")) is None:
+    if (axis := grid.axis_of("clients")) is None or not grid.scores:
         return section
-    sweeps = grouped(grid.groups, lambda group: grid.beside(group, axis))
+    sweeps = grouped(grid.by_scenario(), lambda group: grid.beside(group, axis))
     varied = [(place, groups) for place, groups in sweeps.items() if len({at.config["clients"] for at in groups}) > 1]
     shown, section.text = plotting.first(varied, MAX_FIGURES, "scenarios")
     for number, (place, groups) in enumerate(shown, 1):
@@ -31,7 +31,7 @@ def _figure(
     # When the rows are the client counts themselves, all of them make one line.
     alone = axis in grid.method_axes
     lines = grouped(groups, lambda group: labels.level("defense", group.defense) if alone else group.method)
-    styles: dict[str, Any] = plotting.line_styles(grid.groups)
+    styles: dict[str, Any] = plotting.line_styles(grid)
     styles = {line: {"color": plotting.BLUE, "marker": "o"} for line in lines} if alone else styles
     handles, counts = {}, sorted({group.config["clients"] for group in groups})
     for panel, metric in zip(canvas.panels, metrics, strict=True):

@@ -16,7 +16,7 @@ MAX_NOTES = 12
 
 
 class Pool:
-    """The scenarios and seeds that every method has finished, so that all are averaged over the same runs."""
+    """The scenarios in which every method has a result, so that all are averaged over the same ones."""
 
     def __init__(self, grid: Grid) -> None:
         groups = [group for group in grid.groups if group.attacked] or grid.groups
@@ -24,13 +24,12 @@ class Pool:
         methods = {group.method for group in groups}
         self.scenarios = [found for found in grid.scenarios(groups).values() if len(found) == len(methods)]
         self.groups = [group for found in self.scenarios for group in found]
-        self.seeds = set.intersection(*(set(group.runs) for group in self.groups)) if self.groups else set()
         self.rows = grouped(self.groups, lambda group: group.method)
 
     def values(self, method: str, metric: Metric) -> dict[int, float]:
-        """By seed, the mean over the scenarios."""
+        """The mean over the scenarios, for each seed that has finished in all of them."""
         found = [group.values(metric) for group in self.rows[method]]
-        complete = (seed for seed in sorted(self.seeds) if all(seed in values for values in found))
+        complete = (seed for seed in found[0] if all(seed in values for values in found))
         return {seed: statistics.fmean(values[seed] for values in found) for seed in complete}
 
     def mean(self, method: str, metric: Metric) -> Estimate | None:
@@ -57,7 +56,7 @@ def facts(grid: Grid) -> dict[str, str]:
 def summary(grid: Grid, painter: plotting.Painter) -> Section:
     section, pool = Section("summary", "Summary"), Pool(grid)
     if notes := list(_notes(grid)):
-        section.blocks.append(Notes("Before you read the numbers", notes))
+        section.blocks.append(Notes("Notes and warnings", notes))
     scores = [metric for metric in grid.scores if any(pool.values(method, metric) for method in pool.rows)]
     if not scores:
         return section
@@ -69,24 +68,29 @@ def summary(grid: Grid, painter: plotting.Painter) -> Section:
     undefended = [method for method, defense in controls.items() if defense == NO_DEFENSE]
     baseline = pool.values(undefended[0], lead) if len(undefended) == 1 and len(ranked) > 1 else {}
     gains = {method: paired(pool.values(method, lead), baseline) for method in ranked if method not in undefended}
-    section.text = _verdict(lead, {method: means[method] for method in ranked}, gains, controls)
+    section.text = _verdict(pool, scores, {method: means[method] for method in ranked}, gains)
+    if left_out := [method for method in grid.methods if method not in ranked]:
+        section.text += f" Not ranked, for lack of results: {labels.joined(left_out)}."
     if len(ranked) > 1:
         section.blocks.insert(0, _figure(grid, painter, pool, ranked, metrics))
     section.blocks.append(_table(grid, pool, ranked, metrics, gains if baseline else {}))
     return section
 
 
-def _verdict(
-    lead: Metric, means: dict[str, Estimate], gains: dict[str, Estimate | None], controls: dict[str, str]
-) -> str:
+def _verdict(pool: Pool, scores: list[Metric], means: dict[str, Estimate], gains: dict[str, Estimate | None]) -> str:
+    lead, controls, scenarios = scores[-1], plotting.control_rows(pool.groups), len(pool.scenarios)
     rivals = [method for method in means if method not in controls]
     if not rivals or len(means) < 2:
         return ""
-    said = f"{lead.title} is {means[rivals[0]].mean:.1f} for {rivals[0]}"
-    said += f", the best mean of {len(rivals)}" if len(rivals) > 1 else ""
+    said = f"Averaged over {scenarios:,} scenarios, the" if scenarios > 1 else "The"
+    said += f" {lead.title.lower()} is {means[rivals[0]].mean:.1f} for {rivals[0]}"
+    said += f", the best of {len(rivals)}" if len(rivals) > 1 else ""
     names = {NO_DEFENSE: "with no defense", ORACLE: "for the oracle"}
     beside = " and ".join(f"{means[row].mean:.1f} {names[name]}" for row, name in controls.items() if row in means)
     said += f", against {beside}." if beside else "."
+    # A model that has learned nothing also resists every backdoor.
+    if len(scores) > 1 and (accuracy := pool.mean(rivals[0], scores[0])):
+        said += f" The accuracy of {rivals[0]} is {accuracy.mean:.1f}."
     if tested := [gain for method in rivals if (gain := gains.get(method)) and gain.margin is not None]:
         better, worse = (sum(gain.direction * lead.sign == side for gain in tested) for side in (1, -1))
         said += (
@@ -104,7 +108,7 @@ def _averaging(grid: Grid, pool: Pool) -> str:
     axes = [axis for axis in grid.scenario_axes if len({group.level(axis) for group in pool.groups}) > 1]
     return (
         f"Averaged with equal weights over the {len(pool.scenarios):,} scenarios{attacked} that every row has "
-        f"finished, which differ in {' and '.join(axes)}. Intervals are over seeds, each averaged in that way first."
+        f"finished, which differ in {' and '.join(axes)}. Each seed is averaged first."
     )
 
 
@@ -116,8 +120,10 @@ def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str]
         plotting.dots(panel, rows, {row: pool.mean(row, metric) for row in rows}, plotting.control_rows(pool.groups))
         low, high = panel.get_xlim()
         panel.set_xlim(max(low, -3), min(high, 103))
-    seeds = f"Bars are 95% intervals over {len(pool.seeds)} seeds." if len(pool.seeds) > 1 else "One seed."
-    caption = f"{_averaging(grid, pool)} {seeds} Hollow marks are controls. {cut}"
+    counts = sorted({len(pool.values(row, metric)) for row in rows for metric in metrics} - {0})
+    seeds = f"Bars are 95% intervals over {' or '.join(map(str, counts))} seeds." if counts[-1] > 1 else "One seed."
+    hollow = "Hollow marks are controls." if plotting.control_rows(pool.groups) else ""
+    caption = f"{_averaging(grid, pool)} {seeds} {hollow} {cut}"
     return painter.finish(canvas, "summary", "At a glance", caption)
 
 
