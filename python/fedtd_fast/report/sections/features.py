@@ -90,7 +90,7 @@ def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
         angles = 2 * np.pi * np.argsort(np.argsort(~judged.attacks, kind="stable")) / count
         points = np.column_stack([np.sin(angles), np.cos(angles)])
         ends = np.argwhere(np.triu(linked))
-        panel.add_collection(LineCollection(points[ends], colors=plotting.GREY, linewidths=0.5, alpha=0.5, zorder=1))
+        panel.add_collection(LineCollection([*points[ends]], colors=plotting.GREY, lw=0.5, alpha=0.5, zorder=1))
         for attacks, (name, colour, marker) in SIDES.items():
             if (side := judged.attacks == attacks).any():
                 sizes = min(60, 900 / count) * judged.shares[side]
