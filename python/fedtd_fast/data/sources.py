@@ -104,7 +104,8 @@ class Samples:
                 raise InputError(f"the {name} set has labels outside 0 to {self.classes - 1}.")
 
     def fingerprint(self) -> str:
-        return digest(self.train.inputs, self.train.labels, self.test.inputs, self.test.labels)
+        groups = () if self.train.groups is None else (self.train.groups,)
+        return digest(self.train.inputs, self.train.labels, self.test.inputs, self.test.labels, *groups)
 
 
 def channels_first(images: np.ndarray, *shape: int) -> np.ndarray:

@@ -32,7 +32,7 @@ def warmed_up(model: Tensor, trainer: Trainer, config: Config, data: SampleFeder
         "warm-up",
         inputs,
         lambda: {"model": _train(model, trainer, config.participation)},
-        code=("data", "models", "engine/samples"),
+        code=("data", "models", "engine/samples", "engine/selection.py", "seeds.py"),
     )
     return saved["model"].to(model.device)
 
