@@ -82,6 +82,7 @@ def test_flags_override_the_file(fedtd, content):
         ("run --defence fedtd", b"", "--defense"),
         ("run --clients 500 --set data.nodes=100", b"", "clients"),
         ("run absent.toml", b"", "cannot read absent.toml"),
+        ("run x.toml", b"", "no options"),
         ("run x.toml", b"dataset = cora", "line 1"),
         ("run x.toml", b'attack = "ws"\nattack.target = 1', "[set]"),
         ("run x.toml", "rounds = 1".encode("utf-16"), "UTF-8"),

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from fedtd_fast.cli.options import Assignments, DataRoot, Device, Json, MemoryBudget, option
+from fedtd_fast.errors import InputError
 
 
 def command(
@@ -47,7 +48,10 @@ def command(
 
     given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("file", "assignments")}
-    options = flat_options(read_toml(file) if file else {}) | flat_options(flags | {"set": assignments})
+    written = read_toml(file) if file else {}
+    if file and not written:
+        raise InputError(f"{file} holds no options.")
+    options = flat_options(written) | flat_options(flags | {"set": assignments})
     show = (lambda result: print(result.to_json())) if switch("json", options.pop("json", False)) else print_summary
     try:
         # Whatever a library or a user's own attack prints must not land in the JSON.
