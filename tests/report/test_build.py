@@ -16,6 +16,12 @@ from fedtd_fast.report.labels import plain
 from tests.report.made_up import cell, save
 
 
+@pytest.fixture
+def wide(tmp_path, awkward_names):
+    cells = [cell({"dataset": name, "seed": seed}, 50 + seed) for name in awkward_names for seed in (0, 1)]
+    return write_report(save(tmp_path, cells)).parent
+
+
 def sections_of(folder):
     return re.findall('<section id="(.*?)"', (folder / "report.html").read_text(encoding="utf-8"))
 
@@ -58,9 +64,9 @@ def test_names_stay_text_in_latex(awkward):
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
-@pytest.mark.parametrize("study", ["real", "awkward"])
+@pytest.mark.parametrize("study", ["real", "awkward", "wide"])
 def test_the_tables_compile(study, request, tmp_path):
-    folder = shutil.copytree(request.getfixturevalue(study) / "report", tmp_path / "report")
+    folder = shutil.copytree(request.getfixturevalue(study) / "report", tmp_path / "copy")
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "tables"]
     ran = subprocess.run(command, cwd=folder, capture_output=True, timeout=120)
     assert ran.returncode == 0, ran.stdout[-2000:]

@@ -45,6 +45,11 @@ class Table:
     folded: bool = False
 
     @property
+    def wide(self) -> bool:
+        """Then asides go under their values, not beside them."""
+        return len(self.header) > 10
+
+    @property
     def span_starts(self) -> list[int]:
         return list(itertools.accumulate((width for _, width in self.spans), initial=0))[:-1]
 

@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+ROUNDING = 1e-9
+
 
 @dataclass(frozen=True)
 class Metric:
@@ -24,6 +26,7 @@ ATTACK_SUCCESS = Metric("attack_success", "Attack success", "BA", -1)
 ATTACKER_WEIGHT = Metric("attacker_weight", "Attackers' weight", "W", -1)
 TPR = Metric("tpr", "Attackers rejected", "TPR")
 TNR = Metric("tnr", "Honest clients accepted", "TNR")
+ATTACKER_SHARE = Metric("attacker_share", "Attackers among the participants", "S")
 DETECTION = (ATTACKER_WEIGHT, TPR, TNR)
 
 
@@ -38,7 +41,9 @@ class Estimate:
     @property
     def direction(self) -> int:
         """The sign of the mean if the interval leaves out zero, and otherwise 0."""
-        return 0 if self.margin is None or abs(self.mean) <= self.margin else 1 if self.mean > 0 else -1
+        if self.margin is None or abs(self.mean) <= self.margin + ROUNDING:
+            return 0
+        return 1 if self.mean > 0 else -1
 
     def columns(self) -> dict[str, float | None]:
         low, high = (None, None) if self.margin is None else (self.mean - self.margin, self.mean + self.margin)

@@ -31,10 +31,9 @@ class Examples:
     titles: list[str]
     said: str
 
-    def columns(self, most: int) -> int:
-        """A row per scenario, where that fills the page."""
-        methods = len({run.group.method for run in self.runs})
-        return most if methods > most or methods == 1 else methods * (most // methods)
+    @property
+    def methods(self) -> int:
+        return len({run.group.method for run in self.runs})
 
 
 def examples(grid: Grid, groups: Iterable[Group], usable: Callable[[Record], object]) -> Examples:

@@ -50,7 +50,7 @@ class Group:
 
     @property
     def attacked(self) -> bool:
-        return bool(self.values(Metric("attacker_share", "", "")))
+        return bool(self.values(estimates.ATTACKER_SHARE))
 
     def values(self, metric: Metric) -> dict[int, float]:
         found = {seed: (cell.result or {}).get(metric.name) for seed, cell in self.runs.items()}

@@ -35,28 +35,29 @@ def escaped(text: str) -> str:
 
 def table_source(table: Table) -> str:
     """A float that shrinks to the width of the line if it must."""
+    kind = "table*" if table.wide else "table"
     lines = [
-        r"\begin{table}",
-        r"\centering",
+        rf"\begin{{{kind}}}",
+        r"\centering\setlength{\tabcolsep}{4pt}",
         rf"\caption[{{{escaped(table.title)}}}]{{{escaped(table.title)}. {escaped(table.caption)}}}",
-        rf"\label{{tab:{table.name}}}",
+        rf"\label{{tab:{table.name}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(table.header) - table.labels)}}}",
         r"\toprule",
         *_spans(table),
         _row(map(escaped, table.header)),
         r"\midrule",
-        *(_row(map(_entry, row)) for row in table.rows),
+        *(_row(_entry(entry, stacked=table.wide) for entry in row) for row in table.rows),
         r"\bottomrule",
         r"\end{tabular}}",
-        r"\end{table}",
+        rf"\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"
 
 
 def document_source(tables: Iterable[Table]) -> str:
     inputs = "".join(f"\\input{{{table.name}}}\\clearpage\n" for table in tables)
-    packages = "\\usepackage{booktabs,graphicx}\n"
+    packages = "\\usepackage{booktabs,graphicx}\n\\usepackage[margin=2cm]{geometry}\n"
     return f"\\documentclass{{article}}\n{packages}\\begin{{document}}\n{inputs}\\end{{document}}\n"
 
 
@@ -72,7 +73,12 @@ def _row(boxes: Iterable[str]) -> str:
     return " & ".join(boxes) + r" \\"
 
 
-def _entry(entry: Entry) -> str:
+def _entry(entry: Entry, *, stacked: bool) -> str:
     text = rf"\textbf{{{escaped(entry.text)}}}" if entry.bold else escaped(entry.text)
     mark = rf"\textsuperscript{{{escaped(entry.mark)}}}" if entry.mark else ""
-    return text + mark + (rf"\,{{\scriptsize {escaped(entry.aside)}}}" if entry.aside else "")
+    if not entry.aside:
+        return text + mark
+    aside = rf"{{\scriptsize {escaped(entry.aside)}}}"
+    if stacked:
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}{mark}\\[-3pt]{aside}\end{{tabular}}"
+    return rf"{text}{mark}\,{aside}"

@@ -23,6 +23,7 @@ CONTROL_LINES = {NO_DEFENSE: {"color": GREY, "linestyle": "--"}, ORACLE: {"color
 WIDTH_INCHES = 10.0
 MAX_PANELS = 20
 MAX_ROWS = 40
+MIN_SPAN = 10
 _STYLE = {
     # Labels come from users, and "$" must not start a formula.
     "text.parse_math": False,
@@ -103,15 +104,21 @@ def canvas(
     height: float,
     *,
     columns: int = 5,
+    together: int = 1,
     margin: float = 0.8,
     panel_width: float = 3.6,
     **shared: Any,
 ) -> Canvas:
-    """A panel for each title, in rows that are as full as they can be. Sizes are inches; `margin` is for labels."""
+    """A panel for each title, in rows of even length that keep runs of `together` panels whole.
+
+    Sizes are in inches, and `margin` is the width that labels take.
+    """
     from matplotlib.figure import Figure as Sheet
 
-    rows = math.ceil(len(titles) / columns)
-    across = math.ceil(len(titles) / rows)
+    step = together if together <= columns else 1
+    runs = math.ceil(len(titles) / step)
+    rows = math.ceil(runs / (columns // step))
+    across = step * math.ceil(runs / rows)
     width = min(WIDTH_INCHES, margin + panel_width * across)
     figure = Sheet((width, 0.7 + rows * height), layout="constrained")
     panels = list(figure.subplots(rows, across, squeeze=False, **shared).flat)
@@ -138,6 +145,12 @@ def dots(panel: Any, rows: Sequence[str], values: Mapping[str, Estimate | None],
     panel.tick_params(axis="y", length=0)
     panel.locator_params(axis="x", nbins=4)
     panel.grid()
+
+
+def percent_limits(low: float, high: float) -> tuple[float, float]:
+    """Wide enough that a point's difference does not fill the panel, and never far past 0 or 100."""
+    spare = max(0.0, MIN_SPAN - (high - low)) / 2
+    return max(low - spare, -3), min(high + spare, 103)
 
 
 def control_rows(groups: Sequence[Group]) -> dict[str, str]:

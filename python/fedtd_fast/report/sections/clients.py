@@ -23,7 +23,7 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, groups, lambda details: any(record["weights"] for record in details["history"]))
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 1.7, columns=shown.columns(5), margin=1.6)
+    canvas = plotting.canvas(shown.titles, 1.7, together=shown.methods, margin=1.6)
     colours = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         clients = _attackers_first(run)

@@ -57,8 +57,7 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
                 panel.fill_between(rounds, low, high, color=style["color"], alpha=0.12, linewidth=0)
         panel.locator_params(axis="x", nbins=4, integer=True)
         panel.grid(axis="y")
-    low, high = canvas.panels[0].get_ylim()
-    canvas.panels[0].set_ylim(max(low, -2), min(high, 102))
+    canvas.panels[0].set_ylim(plotting.percent_limits(*canvas.panels[0].get_ylim()))
     canvas.legend(handles | unnamed)
     canvas.label("Round", f"{metric.title} (%)")
     spread = "Bands are 95% intervals." if banded else "curves.csv has each point's n and interval."

@@ -111,9 +111,7 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, _keeping(grid), _last_with_features)
     if not shown.runs:
         return section
-    canvas = plotting.canvas(
-        shown.titles, 2.2, columns=shown.columns(5 if len(shown.runs) % 5 == 0 else 4), margin=0.4, panel_width=3.2
-    )
+    canvas = plotting.canvas(shown.titles, 2.2, together=shown.methods, margin=0.4, panel_width=3.2)
     handles: dict[str, Any] = {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         judged = Judged.last_of(run, MAX_POINTS)

@@ -65,8 +65,7 @@ def _scale(panel: Any, counts: list[int], *, timed: bool) -> None:
         # The usual labels of a logarithmic axis are formulas, which the style turns off.
         panel.yaxis.set_major_formatter("{x:g}")
     else:
-        low, high = panel.get_ylim()
-        panel.set_ylim(max(low, -2), min(high, 102))
+        panel.set_ylim(plotting.percent_limits(*panel.get_ylim()))
     panel.minorticks_off()
     panel.grid()
 

@@ -8,11 +8,12 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report import labels, plotting, tables
 from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
-from fedtd_fast.report.estimates import ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
+from fedtd_fast.report.estimates import ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sections.records import seconds_of
 
 MAX_NOTES = 12
+WEAK_ATTACK = 20
 
 
 class Pool:
@@ -118,8 +119,7 @@ def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str]
     canvas = plotting.canvas(titles, 0.3 + 0.21 * len(rows), sharey=True)
     for panel, metric in zip(canvas.panels, metrics, strict=True):
         plotting.dots(panel, rows, {row: pool.mean(row, metric) for row in rows}, plotting.control_rows(pool.groups))
-        low, high = panel.get_xlim()
-        panel.set_xlim(max(low, -3), min(high, 103))
+        panel.set_xlim(plotting.percent_limits(*panel.get_xlim()))
     counts = sorted({len(pool.values(row, metric)) for row in rows for metric in metrics} - {0})
     seeds = f"Bars are 95% intervals over {' or '.join(map(str, counts))} seeds." if counts[-1] > 1 else "One seed."
     hollow = "Hollow marks are controls." if plotting.control_rows(pool.groups) else ""
@@ -133,7 +133,7 @@ def _table(
     lead = [metric for metric in metrics if metric != ATTACKER_WEIGHT][-1]
     header = [grid.method_title.capitalize(), *(metric.title for metric in metrics)]
     rows = [[Entry(method), *(Entry.of(pool.mean(method, metric)) for metric in metrics)] for method in ranked]
-    caption = f"In percent, best {lead.title.lower()} first. {_averaging(grid, pool)}"
+    caption = f"In percent, ranked by {lead.title.lower()}. {_averaging(grid, pool)}"
     if gains:
         header.append(f"Δ{lead.short} from no defense")
         for row, method in zip(rows, ranked, strict=True):
@@ -164,6 +164,12 @@ def _notes(grid: Grid) -> Iterator[str]:
         yield f"{lacking:,} of {labels.counted(len(grid.study.cells), 'cell')} failed or did not run: see below."
     if len(versions := {run["versions"].get("code") for _, run in runs}) > 1:
         yield f"The results come from {len(versions)} versions of the code, which results.csv gives for each cell."
+    undefended = [group for group in grid.groups if group.defense == NO_DEFENSE and group.attacked]
+    if weak := [group for group in undefended if (at := group.mean(ATTACK_SUCCESS)) and at.mean < WEAK_ATTACK]:
+        yield (
+            f"Even with no defense, attack success is below {WEAK_ATTACK}% in {len(weak):,} of "
+            f"{labels.counted(len(undefended), 'scenario')}. There the results say little about any defense."
+        )
     said = [(text, group) for field in ("notes", "warnings") for group, run in runs for text in run[field]]
     kinds = list(grouped(said, lambda pair: re.sub(r"\d[\d.,]*", "", pair[0])).values())
     for found in kinds[:MAX_NOTES]:
