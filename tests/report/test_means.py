@@ -137,3 +137,10 @@ def test_notes_that_differ_only_in_numbers_are_said_once(tmp_path):
 def test_an_attack_that_fails_by_itself_is_pointed_out(tmp_path, failure_rate, warned):
     blocks = summary.summary(grid_of(tmp_path, [cell({}, 90, failure_rate)]), Unpainted()).blocks
     assert any("Even with no defense" in block.lines[0] for block in blocks if isinstance(block, Notes)) == warned
+
+
+def test_the_summary_of_an_unfinished_study_names_the_part_that_it_covers(tmp_path):
+    places = [{"dataset": name, "partition": partition} for name in ("cora", "cs") for partition in ("iid", "louvain")]
+    cells = [cell(at | {"defense": name}, finished=at["dataset"] == "cs") for at in places for name in ("krum", "rlr")]
+    (table,) = tables_of(summary.summary, grid_of(tmp_path, cells))
+    assert "differ in partition (CS only)" in table.caption

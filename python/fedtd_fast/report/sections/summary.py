@@ -106,10 +106,12 @@ def _averaging(grid: Grid, pool: Pool) -> str:
     if len(pool.scenarios) == 1:
         place = labels.joined(pool.groups[0].scenario)
         return f"For {place}, the one scenario{attacked} that every row has finished." if place else ""
-    axes = [axis for axis in grid.scenario_axes if len({group.level(axis) for group in pool.groups}) > 1]
+    levels = {axis: {group.level(axis) for group in pool.groups} for axis in grid.scenario_axes}
+    axes = [axis for axis, found in levels.items() if len(found) > 1]
+    only = labels.joined(min(found) for found in levels.values() if len(found) == 1)
     return (
         f"Averaged with equal weights over the {len(pool.scenarios):,} scenarios{attacked} that every row has "
-        f"finished, which differ in {' and '.join(axes)}. Each seed is averaged first."
+        f"finished, which differ in {' and '.join(axes)}{f' ({only} only)' if only else ''}. Each seed is averaged first."
     )
 
 
@@ -164,7 +166,8 @@ def _notes(grid: Grid) -> Iterator[str]:
         yield f"{lacking:,} of {labels.counted(len(grid.study.cells), 'cell')} failed or did not run: see below."
     if len(versions := {run["versions"].get("code") for _, run in runs}) > 1:
         yield f"The results come from {len(versions)} versions of the code, which results.csv gives for each cell."
-    undefended = [group for group in grid.groups if group.defense == NO_DEFENSE and group.attacked]
+    # Runs on images and tables warn of this themselves.
+    undefended = [group for group in grid.groups if grid.on_graphs and group.defense == NO_DEFENSE and group.attacked]
     if weak := [group for group in undefended if (at := group.mean(ATTACK_SUCCESS)) and at.mean < WEAK_ATTACK]:
         yield (
             f"Even with no defense, attack success is below {WEAK_ATTACK}% in {len(weak):,} of "
