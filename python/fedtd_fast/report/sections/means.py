@@ -30,12 +30,13 @@ def results(grid: Grid, painter: plotting.Painter) -> Section:
 
     @functools.cache
     def best(scenario: tuple[str, ...], metric: Metric) -> float | None:
-        means = [metric.sign * found.mean for group in scenarios.get(scenario, []) if (found := group.mean(metric))]
-        return metric.sign * max(means) if len(set(means)) > 1 else None
+        """To the digit shown, so that values that read the same are bold together."""
+        means = {round(found.mean, 1) for group in scenarios.get(scenario, []) if (found := group.mean(metric))}
+        return (max if metric.sign > 0 else min)(means) if len(means) > 1 else None
 
     def entry(group: Group, metric: Metric) -> Entry:
         found = group.mean(metric)
-        leads = found is not None and group.defense != ORACLE and found.mean == best(group.scenario, metric)
+        leads = found is not None and group.defense != ORACLE and round(found.mean, 1) == best(group.scenario, metric)
         return Entry.of(found, bold=leads)
 
     caption = "In percent, after the last round. Bold is the best mean but for the oracle's, significant or not."

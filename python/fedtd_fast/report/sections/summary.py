@@ -108,10 +108,11 @@ def _averaging(grid: Grid, pool: Pool) -> str:
         return f"For {place}, the one scenario{attacked} that every row has finished." if place else ""
     levels = {axis: {group.level(axis) for group in pool.groups} for axis in grid.scenario_axes}
     axes = [axis for axis, found in levels.items() if len(found) > 1]
-    only = labels.joined(min(found) for found in levels.values() if len(found) == 1)
+    fixed = labels.joined(min(found) for found in levels.values() if len(found) == 1)
+    only = f" ({fixed} only)" if fixed else ""
     return (
         f"Averaged with equal weights over the {len(pool.scenarios):,} scenarios{attacked} that every row has "
-        f"finished, which differ in {' and '.join(axes)}{f' ({only} only)' if only else ''}. Each seed is averaged first."
+        f"finished, which differ in {' and '.join(axes)}{only}. Each seed is averaged first."
     )
 
 
