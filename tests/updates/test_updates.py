@@ -21,6 +21,7 @@ def sparse_updates(clients, features, width, tail, density, device="cpu", seed=0
     held = rng.random((clients, features)) < density
     held[1:2] = False
     own = np.float32(rng.normal(size=(clients, features, width)) * held[..., None])
+    own[::3, ::4] = 0  # stored all the same
     shared, rest = np.float32(rng.normal(size=(features, width)) / 4), np.float32(rng.normal(size=(clients, tail)))
     scale = np.float32(np.where(np.arange(clients) % 7 == 3, np.arange(clients) % 3 - 1, 1))
     ptr = np.concatenate([[0], held.sum(1).cumsum()])
@@ -256,3 +257,9 @@ def test_a_disk_that_fills_is_a_clear_error():
 def test_order_statistics_of_more_clients_than_sixteen_bits_count(instruction_set):
     values = np.float32(1 + np.random.default_rng(0).normal(size=(140_001, 2)) * [1, 1e-4])
     assert DenseUpdates(torch.from_numpy(values)).trimmed_mean(70_000).tolist() == np.median(values, axis=0).tolist()
+
+
+@pytest.mark.native
+def test_inner_products_of_more_sparse_rows_than_are_packed_at_once():
+    sparse, matrix = sparse_updates(21, 900, 500, 3, 0.3)
+    close(sparse.gram(), matrix @ matrix.T)

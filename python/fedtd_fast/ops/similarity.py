@@ -82,8 +82,11 @@ def _stays_sparse(updates: UpdateMatrix) -> bool:
     assert updates.head
     if updates.on_cuda:
         return False
-    holders = torch.bincount(updates.head.row_ids)
-    return _SPARSE_COST * int((holders * holders).sum()) < len(updates.tail) ** 2 * len(updates.head.shared)
+    holders, sample = torch.bincount(updates.head.row_ids), updates.head.values[::101]
+    # The sparse product leaves out rows of zeros.
+    nonzero = int(sample.any(1).sum()) / max(1, len(sample))
+    pairs = int((holders * holders).sum()) * nonzero**2
+    return _SPARSE_COST * pairs < len(updates.tail) ** 2 * len(updates.head.shared)
 
 
 def _sparse_gram(updates: UpdateMatrix, rows: slice) -> Tensor:
