@@ -33,9 +33,9 @@ void count_links(const float* panels, const float* homophily, int64_t padded, in
         if (left == top) {
             // This block holds each pair twice, so its rows have counted enough: they have even counted themselves.
             for (int row = 0; row < kPanel; ++row) {
-                const bool in_left = row < kVectorFloats;
-                const Tile<1> cosine = multiply_panels<1>(panels + top * depth + row, panels + top * depth, depth);
-                degrees[top + row] -= (in_left ? cosine.left : cosine.right)[0][row % kVectorFloats] >= tau;
+                float cosine[kPanel];
+                multiply_panels<1>(panels + top * depth + row, panels + top * depth, depth).store(cosine, kPanel);
+                degrees[top + row] -= cosine[row] >= tau;
             }
             continue;
         }
