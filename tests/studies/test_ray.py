@@ -49,7 +49,7 @@ def isolated():
 def test_cells_and_shards_give_local_metrics_though_workers_die(isolated, play, saboteur, metrics, tmp_path):
     play(f"""
         [grid]
-        defense = ["fedtd", "{saboteur}"]
+        defense = ["fedtd", "fedgta", "{saboteur}"]
         participation = [1.0, 0.5]
         """)
     command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path]

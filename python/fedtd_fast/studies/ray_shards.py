@@ -82,7 +82,6 @@ class ShardedTrainer:
     def __init__(self, local: Trainer, shards: Shards, clients: int) -> None:
         self.name, self.update_bytes, self.run = local.name, local.update_bytes, local.run
         self._local, self._shards, count = local, shards, len(shards.actors)
-        # Stored before it has worked, so that nothing it caches travels with it.
         self._stored_trainer = ray.put(local)
         self._bounds = [clients * index // count for index in range(count + 1)]
         self._held: list[ClientGraphs | None] = [None] * count

@@ -21,6 +21,10 @@ class NativeTrainer:
         self._fused = FusedNetwork(network)
         self._batches: weakref.WeakKeyDictionary[ClientGraphs, dict[int, Batch]] = weakref.WeakKeyDictionary()
 
+    def __reduce__(self) -> tuple[type, tuple[Network]]:
+        """A copy for another process leaves the caches behind."""
+        return NativeTrainer, (self._fused.network,)
+
     def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
         assert not callable(lesson.objective)
         network = self._fused.network
