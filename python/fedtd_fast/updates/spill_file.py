@@ -72,7 +72,7 @@ def require_disk(size: int) -> None:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return memoryview(tensor.numpy().reshape(-1)).cast("B")
+    return tensor.numpy().reshape(-1).data.cast("B")
 
 
 @contextmanager
