@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from pydantic import Field, TypeAdapter, ValidationError
 
@@ -28,7 +28,7 @@ def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
         if name not in known:
             raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
     try:
-        return cls(**vars(_checker(cls, tuple(values)).validate_python(dict(values))))
+        return cls(**vars(_checker(cast(type, cls), tuple(values)).validate_python(dict(values))))
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "value_error":

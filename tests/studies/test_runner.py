@@ -93,9 +93,7 @@ def test_results_of_other_code_open_but_are_reused_only_on_request(play, steps, 
     assert len(list(study.folder.glob("cells/earlier/1/*.json"))) == 2
 
 
-def test_an_edit_during_the_study_is_not_saved_under_the_old_key(
-    play, saboteur, monkeypatch, tmp_path
-):
+def test_an_edit_during_the_study_is_not_saved_under_the_old_key(play, saboteur, monkeypatch, tmp_path):
     step = Federation.step
     monkeypatch.setattr(Federation, "step", lambda self: edit.write("# edited\n") and step(self))
     with (tmp_path / "saboteur.py").open("a", buffering=1) as edit:
