@@ -23,11 +23,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 EDITABLE := -C wheel.cmake=false -C editable.mode=inplace --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
-# $(call compile,python,build folder,package folder,CMake options)
+# $(call compile,python,build folder,package folder,CMake options). Ninja cannot join an older make's job server.
 define compile
 	cmake -S . -B $(2) -G Ninja --log-level=WARNING -DPython_EXECUTABLE="$$(command -v $(1))" \
 	    -Dpybind11_DIR="$$($(1) -m pybind11 --cmakedir)" -DCMAKE_LIBRARY_OUTPUT_DIRECTORY="$(CURDIR)/$(3)" $(4)
-	cmake --build $(2)
+	MAKEFLAGS= cmake --build $(2)
 endef
 
 .PHONY: run test sanitize lint bench bench-check bench-gpu wheel dev environment run-build test-build sanitize-build

@@ -45,3 +45,11 @@ def test_the_environment_picks_the_instruction_set(monkeypatch):
 def test_unfit_arrays_are_refused(x, error, message):
     with pytest.raises(error, match=message):
         _extension.call("probe", x, torch.zeros(4))
+
+
+@pytest.mark.skipif("cuda" not in _extension.TARGETS, reason="built without CUDA")
+def test_a_failure_of_cuda_becomes_an_exception():
+    """There is no such device, or no driver at all."""
+    context = _extension._native.Context(_extension._native.targets["cuda"], 1, 9999, 0)
+    with pytest.raises(RuntimeError, match=r"CUDA failed in cuda[GS]etDevice"):
+        _extension._native.probe(context, *map(_extension.export, torch.zeros(2, 1)))
