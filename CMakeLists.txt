@@ -24,7 +24,8 @@ include(cmake/flags.cmake)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources})
 target_link_libraries(_native PRIVATE fedtd_flags)
-fedtd_add_flags(_native -O1)
+# Bindings do no arithmetic, and optimising pybind11 under the sanitizers takes longer than all the kernels.
+fedtd_add_flags(_native $<IF:$<BOOL:${FEDTD_SANITIZE}>,-O0,-O1>)
 
 # Compiles the sources into namespace fedtd::<name> and adds them to the extension. The linker keeps the first copy
 # of an inline function that it meets, so targets must be added from the least demanding to the most.
