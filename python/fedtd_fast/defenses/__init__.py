@@ -9,6 +9,8 @@ DEFENSES = Registry(
         "fedavg": "fedavg:FedAvg",
         "oracle": "oracle:Oracle",
         "fedtd": "fedtd:FedTD",
+        "prune": "edge_filters:Prune",
+        "no-edges": "edge_filters:NoEdges",
         "fedtge": "fedtge:FedTGE",
         "fedgta": "fedgta:FedGTA",
         "fggp": "fggp:FGGP",

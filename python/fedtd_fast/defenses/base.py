@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.models.guards import Guard, Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration
 from fedtd_fast.updates import Updates
@@ -135,6 +136,10 @@ class Defense(ABC):
         """Raises `InputError` if a precondition fails, before any training."""
         self.setup = setup
 
+    def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
+        """What graph clients make of their data before they train. Return the same object while `clients` is."""
+        return clients
+
     def objective(self) -> Objective | None:
         """What graph clients add to their local training."""
         return None
@@ -150,6 +155,11 @@ class Defense(ABC):
         """For a method with no global model: each client's own (clients x P), to train from and be scored by."""
         return None
 
-    def predict(self, clients: ClientGraphs, run: Callable[[ClientGraphs], tuple[Tensor, Tensor]]) -> Tensor:
+    def guard(self) -> Guard | None:
+        """What stands around the present graph model when it predicts. It is saved with the model."""
+        return None
+
+    def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         """Class scores for every node of unlabelled graphs. `run` gives the model's logits and hidden units."""
-        return run(clients)[0]
+        guard = self.guard()
+        return run(clients)[0] if guard is None else guard.predict(clients, run)

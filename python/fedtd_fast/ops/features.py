@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedtd_fast import memory
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 
@@ -125,6 +126,23 @@ class Features:
             self.columns, weight, self.offsets, mode="sum", per_sample_weights=self.values, include_last_offset=True
         )
         return sparse.index_add(0, self.dense_nodes, self.dense @ weight) if len(self.dense) else sparse
+
+    def squared_norms(self) -> Tensor:
+        norms = self.values.new_zeros(self.num_nodes)
+        norms.index_put_((ragged.owners(self.offsets),), self.values.square(), accumulate=True)
+        return norms.index_add_(0, self.dense_nodes, self.dense.square().sum(1))
+
+    def cosines(self, first: Tensor, second: Tensor) -> Tensor:
+        """Between the rows `first[i]` and `second[i]`, and 0 with an empty row. Fastest when `first` is sorted."""
+        dots = self.values.new_zeros(len(first))
+        for block in memory.blocks(len(first), 16 * self.width):
+            nodes, slots = first[block].unique_consecutive(return_inverse=True)
+            left, right = self.take(nodes).to_dense(), self.take(second[block])
+            pairs = ragged.owners(right.offsets)
+            dots[block].index_put_((pairs,), left[slots[pairs], right.columns] * right.values, accumulate=True)
+            dots[block].index_add_(0, right.dense_nodes, (left[slots[right.dense_nodes]] * right.dense).sum(1))
+        norms = self.squared_norms().sqrt()
+        return (dots / norms[first] / norms[second]).nan_to_num(0, 0, 0).clamp(-1, 1)
 
     def to(self, device: torch.device | str) -> "Features":
         parts = (self.offsets, self.columns, self.values, self.dense_nodes, self.dense)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
 
 
@@ -24,7 +23,7 @@ class Bounds:
         start = torch.where(has_zero, 0, torch.inf)
         low = torch.cat([start.scatter_reduce(0, columns, features.values, "amin")[None], dense]).amin(0)
         high = torch.cat([(-start).scatter_reduce(0, columns, features.values, "amax")[None], dense]).amax(0)
-        return cls(low, high, squared_norms(features).max().sqrt())
+        return cls(low, high, features.squared_norms().max().sqrt())
 
     def __call__(self, rows: Tensor) -> Tensor:
         """Clips each feature, then shrinks long rows towards the point of the range that is nearest to zero."""
@@ -32,9 +31,3 @@ class Bounds:
         offset = rows.clamp(self.low, self.high) - centre
         room = (self.radius - centre.norm()).clamp(min=1e-12)
         return centre + offset * (room / offset.norm(dim=-1, keepdim=True).clamp(min=room))
-
-
-def squared_norms(features: Features) -> Tensor:
-    norms = features.values.new_zeros(features.num_nodes)
-    norms.index_put_((ragged.owners(features.offsets),), features.values.square(), accumulate=True)
-    return norms.index_add_(0, features.dense_nodes, features.dense.square().sum(1))

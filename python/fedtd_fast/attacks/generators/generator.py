@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedtd_fast.attacks.generators.bounds import squared_norms
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 
 EDGE_THRESHOLD = 0.5
@@ -87,5 +86,5 @@ class Generated:
             dots = (inputs.times(decoder[:, 0].T) * self.hidden).sum(1)
         scale = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-16).rsqrt()
         first, second = pairs(size, gram.device)
-        attaching = dots * scale[:, 0] * squared_norms(inputs.features).clamp(min=1e-16).rsqrt()
+        attaching = dots * scale[:, 0] * inputs.features.squared_norms().clamp(min=1e-16).rsqrt()
         return torch.cat([attaching[:, None], gram[:, first, second] * scale[:, first] * scale[:, second]], 1)

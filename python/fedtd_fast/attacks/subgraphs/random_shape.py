@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds, threads
-from fedtd_fast.attacks.generators.bounds import squared_norms
 from fedtd_fast.attacks.generators.generator import Generated, pairs
 from fedtd_fast.attacks.generators.training import train_jointly
 from fedtd_fast.attacks.subgraphs.attack import Triggers
@@ -64,7 +63,7 @@ def fixed_pattern(attackers: ClientGraphs, rng: torch.Generator) -> Features:
     typical = (len(real.values) + int(real.dense.count_nonzero())) / rows
     count = max(1, round(min(typical, MAX_PATTERN_SHARE * real.width)))
     with threads.limited_to(1):
-        value = (float(squared_norms(real).sum()) / rows / count) ** 0.5 or 1.0
+        value = (float(real.squared_norms().sum()) / rows / count) ** 0.5 or 1.0
     columns = torch.randperm(real.width, generator=rng)[:count].sort().values
     pattern = Features.from_csr(torch.tensor([0, count]), columns, torch.full((count,), value), real.width)
     return pattern.to(attackers.device)

@@ -50,7 +50,7 @@ class GraphTask(Task):
 
     def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
         attack = self._attack if self._attack and self._attack.is_active(round) else None
-        clients = attack.poison(round, model) if attack else self._clean
+        clients = self.defense.training_graphs(attack.poison(round, model) if attack else self._clean)
         models = self._models(model, ids)
         updates, outputs = self._train(clients, ids, models, round)
         reports = self._report(round, clients, ids, outputs)

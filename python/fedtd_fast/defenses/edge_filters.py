@@ -1,0 +1,44 @@
+"""FedAvg on graphs with edges cut, in training and in prediction: the plain answers to an attached trigger."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.defenses.fedavg import FedAvg
+from fedtd_fast.models.guards import EdgeFilter, SimilarEnds, WithoutEdges
+
+
+@dataclass
+class _Filtering(FedAvg):
+    kinds = ("graph",)
+
+    _last: tuple[ClientGraphs, ClientGraphs] | None = field(init=False, repr=False, default=None)
+
+    @abstractmethod
+    def guard(self) -> EdgeFilter: ...
+
+    def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
+        if self._last is None or self._last[0] is not clients:
+            self._last = clients, self.guard().filtered(clients)
+        return self._last[1]
+
+
+@dataclass
+class NoEdges(_Filtering):
+    """Ignores the graph, so the model is a perceptron on each node's own features."""
+
+    def guard(self) -> EdgeFilter:
+        return WithoutEdges()
+
+
+@dataclass
+class Prune(_Filtering):
+    """Cuts edges between dissimilar nodes, as in UGBA's paper (Dai, Lin, Zhang and Wang, WWW 2023)."""
+
+    threshold: Annotated[float, Field(ge=-1, le=1)] = 0.1
+
+    def guard(self) -> EdgeFilter:
+        return SimilarEnds(self.threshold)
