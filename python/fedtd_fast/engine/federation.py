@@ -103,7 +103,8 @@ class Federation:
             verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
             attacking = self._attacks[ids] & self.attack.is_active(number)
             scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
-            record = {"round": number, "clients": None if len(ids) == len(self._attacks) else ids.tolist()}
+            everyone = len(ids) == len(self._attacks)
+            record: history.Record = {"round": number, "clients": None if everyone else ids.tolist()}
             record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored)
             record["seconds"] = time.perf_counter() - started
             if scored:

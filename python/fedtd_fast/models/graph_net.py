@@ -87,7 +87,7 @@ class GraphNet(nn.Module):
         by_head = torch.arange(network.hidden).view(-1, network.heads).T.flatten()
         first = [part[:, by_head].T for part in own["weight1"].chunk(network.parts, 1)]
         second = [part[:, by_head] for part in own["weight2"].chunk(network.parts, 1)]
-        state = {}
+        state: dict[str, Tensor] = {}
         for layer, weights, units, heads in ((1, first, by_head, network.heads), (2, second, slice(None), 1)):
             bias = own[f"bias{layer}"][units]
             if network.kind == "sage":

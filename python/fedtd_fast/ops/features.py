@@ -55,7 +55,8 @@ class Features:
             csr.sum_duplicates()
             csr.eliminate_zeros()
             if csr.nnz <= DENSE_ABOVE * csr.shape[0] * csr.shape[1]:
-                return cls.from_csr(*map(torch.from_numpy, (csr.indptr, csr.indices, csr.data)), csr.shape[1])
+                offsets, columns, values = map(torch.from_numpy, (csr.indptr, csr.indices, csr.data))
+                return cls.from_csr(offsets, columns, values, csr.shape[1])
             matrix = csr.toarray()
         dense = torch.as_tensor(matrix).detach().to_dense().float()
         if dense.dim() != 2:

@@ -33,4 +33,4 @@ def below(key: int, counters: ArrayLike, limit: int) -> NDArray[np.int64]:
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
-    return x ^ x >> 16
+    return (x ^ x >> 16).astype(np.uint32, copy=False)
