@@ -116,7 +116,8 @@ class GraphFederation:
     """A dataset dealt to clients. `clients` still has its test labels and edges, so only the scorer may see it.
 
     `settings` holds every `data.*` and `partition.*` setting as resolved, `notes` what a reader of the result must know
-    (synthetic data, a subset), and `fingerprint` identifies the dataset as read.
+    (synthetic data, a subset), and `fingerprint` identifies the dataset as read. There is a name for every class;
+    features and clients have names only where the data give them.
     """
 
     kind: ClassVar[Kind] = "graph"
@@ -127,3 +128,6 @@ class GraphFederation:
     fingerprint: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    feature_names: tuple[str, ...] = ()
+    client_names: tuple[str, ...] = ()

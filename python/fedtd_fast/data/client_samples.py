@@ -50,7 +50,7 @@ class SampleFederation:
     """A dataset dealt to clients, with a test set that no client holds.
 
     `edge_cases()` reads the rare training and test images, normalised like `clients.inputs`. `augment` asks the trainer
-    for random crops (padding 4) and flips. `settings`, `notes` and `fingerprint` are as in `GraphFederation`.
+    for random crops (padding 4) and flips. The fields after it are as in `GraphFederation`.
     """
 
     kind: Literal["image", "table"]
@@ -63,3 +63,6 @@ class SampleFederation:
     fingerprint: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    feature_names: tuple[str, ...] = ()
+    client_names: tuple[str, ...] = ()

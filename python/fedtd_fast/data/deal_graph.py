@@ -16,17 +16,26 @@ from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES, Graphs
 
 
-def deal_graph(source: GraphSource, partition: Partition, config: Config) -> GraphFederation:
-    graph = source.read(config)
+def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: Config) -> GraphFederation:
+    if graph.classes < 2:
+        raise InputError(f"training needs labels of at least 2 classes, but the graph has {graph.classes}.")
     fingerprint = graph.fingerprint()
     if source.largest_component:
         graph = largest_component(graph)
     if source.row_normalize:
         graph = row_normalized(graph)
     node_bytes = 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
-    deal = partition.deal(graph.labels, config.clients, config.seed, item_bytes=node_bytes, adjacency=graph.adjacency)
+    deal = partition.deal(
+        graph.labels,
+        config.clients,
+        config.seed,
+        item_bytes=node_bytes,
+        groups=graph.groups,
+        adjacency=graph.adjacency,
+        group_names=graph.group_names,
+    )
 
-    notes = [*graph.notes, *deal.notes]
+    notes = [*graph.notes, *(graph.dropped if source.own else ()), *deal.notes]
     roles = draw_roles(deal, graph.labels, source, config.seed)
     if source.rounding == "random":
         notes.append("Clients round the sizes of their splits at random, as tiny ones must (data.rounding).")
@@ -41,7 +50,16 @@ def deal_graph(source: GraphSource, partition: Partition, config: Config) -> Gra
         torch.from_numpy(graph.labels[deal.items]),
         torch.from_numpy(roles),
     )
-    return GraphFederation(clients, graph.classes, source.test_split == "halves", fingerprint, notes=tuple(notes))
+    return GraphFederation(
+        clients,
+        graph.classes,
+        source.test_split == "halves",
+        fingerprint,
+        notes=tuple(notes),
+        class_names=graph.class_names,
+        feature_names=graph.feature_names,
+        client_names=deal.client_names,
+    )
 
 
 def largest_component(graph: Graph) -> Graph:
@@ -49,8 +67,18 @@ def largest_component(graph: Graph) -> Graph:
 
     component = connected_components(graph.adjacency, directed=False)[1]
     kept = np.flatnonzero(component == np.bincount(component).argmax())
-    adjacency = graph.adjacency[kept][:, kept].sorted_indices()
-    return replace(graph, adjacency=adjacency, features=graph.features[kept], labels=graph.labels[kept])
+    if len(kept) == len(component):
+        return graph
+    lost = f"{len(component) - len(kept):,} nodes outside the largest component were left out (data.largest_component)."
+    return replace(
+        graph,
+        adjacency=graph.adjacency[kept][:, kept].sorted_indices(),
+        features=graph.features[kept],
+        labels=graph.labels[kept],
+        ids=None if graph.ids is None else graph.ids.take(kept),
+        groups=None if graph.groups is None else graph.groups[kept],
+        dropped=(*graph.dropped, lost),
+    )
 
 
 def row_normalized(graph: Graph) -> Graph:

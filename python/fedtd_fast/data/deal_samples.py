@@ -11,18 +11,20 @@ from fedtd_fast import seeds
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_samples import ClientSamples, SampleFederation, no_edge_cases
 from fedtd_fast.data.partitions.base import Partition
-from fedtd_fast.data.sources import SampleSource
+from fedtd_fast.data.sources import Samples, SampleSource, numbered
 
 
-def deal_samples(source: SampleSource, partition: Partition, config: Config) -> SampleFederation:
-    samples = source.read(config)
-    notes = list(samples.notes)
+def deal_samples(samples: Samples, source: SampleSource, partition: Partition, config: Config) -> SampleFederation:
+    notes = [*samples.notes, *samples.dropped]
     rows = _subset(len(samples.train.labels), source.train_size, "training", notes)
     test = samples.test.take(_subset(len(samples.test.labels), source.test_size, "test", notes))
     train = samples.train
     groups = None if train.groups is None else train.groups[rows]
     sample_bytes = 32 + 5 * train.inputs[0].size
-    deal = partition.deal(train.labels[rows], config.clients, config.seed, item_bytes=sample_bytes, groups=groups)
+    labels, names = train.labels[rows], samples.group_names
+    deal = partition.deal(
+        labels, config.clients, config.seed, item_bytes=sample_bytes, groups=groups, group_names=names
+    )
     index = rows[deal.items]
 
     shape = (-1, 1, 1) if source.kind == "image" else (-1,)
@@ -49,6 +51,9 @@ def deal_samples(source: SampleSource, partition: Partition, config: Config) -> 
         edge_cases=_lazily(samples.edge_cases, normalized),
         fingerprint=samples.fingerprint(),
         notes=(*notes, *deal.notes),
+        class_names=samples.class_names or numbered(samples.classes),
+        feature_names=samples.columns,
+        client_names=deal.client_names,
     )
 
 

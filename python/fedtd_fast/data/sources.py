@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -22,13 +22,23 @@ MAX_CLASSES = 10_000
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A whole dataset. `adjacency` is symmetric, with sorted rows and no self-loops."""
+    """A whole dataset. `adjacency` is symmetric, with sorted rows and no self-loops.
+
+    `ids` is an Arrow array of texts, where the format has ids. `groups` numbers each node's client in `group_names`.
+    `dropped` says what the files hold and the graph does not.
+    """
 
     adjacency: scipy.sparse.csr_array
     features: scipy.sparse.csr_array
     labels: np.ndarray
     classes: int
     notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    feature_names: tuple[str, ...] = ()
+    ids: Any = None
+    groups: np.ndarray | None = None
+    group_names: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
 
     @classmethod
     def from_arrays(cls, edge_index: np.ndarray, features: Any, labels: np.ndarray, *notes: str) -> "Graph":
@@ -38,7 +48,7 @@ class Graph:
         if features.ndim != 2 or features.shape[0] != len(labels) or not 1 <= features.shape[1] <= MAX_WIDTH:
             needed = f"{len(labels):,} rows, one per label, and 1 to {MAX_WIDTH:,} columns"
             raise InputError(f"the features need {needed}, but have shape {features.shape}.")
-        if not len(labels) or labels.min() < UNLABELLED or not 1 <= labels.max() < MAX_CLASSES:
+        if not len(labels) or labels.min() < UNLABELLED or labels.max() >= MAX_CLASSES:
             raise InputError(f"labels must name 2 to {MAX_CLASSES:,} classes, from 0, with {UNLABELLED} for no label.")
         with np.errstate(over="ignore"):
             features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
@@ -48,11 +58,30 @@ class Graph:
         graph = Graphs.from_edge_index(edge_index, len(labels))
         parts = np.ones(len(graph.neighbors), bool), graph.neighbors.numpy(), graph.offsets.numpy()
         adjacency = scipy.sparse.csr_array(parts, shape=(len(labels), len(labels)))
-        return cls(adjacency, features, labels.astype(np.int32), int(labels.max()) + 1, notes)
+        classes = int(labels.max()) + 1
+        dropped = _lost_edges(edge_index, adjacency.nnz // 2)
+        return cls(adjacency, features, labels.astype(np.int32), classes, notes, numbered(classes), dropped=dropped)
+
+    def node_ids(self) -> list[str]:
+        return list(numbered(len(self.labels))) if self.ids is None else self.ids.to_pylist()
 
     def fingerprint(self) -> str:
         edges, features = self.adjacency, self.features
-        return digest(edges.indptr, edges.indices, features.indptr, features.indices, features.data, self.labels)
+        parts = edges.indptr, edges.indices, features.indptr, features.indices, features.data, self.labels
+        return digest(*parts) if self.groups is None else digest(*parts, self.groups)
+
+
+def _lost_edges(edge_index: np.ndarray, kept: int) -> tuple[str, ...]:
+    listed, loops = edge_index.shape[1], int(np.count_nonzero(edge_index[0] == edge_index[1]))
+    reasons = {
+        "join a node to itself, and were left out": loops,
+        "repeat another, in either direction, and were merged with it": listed - loops - kept,
+    }
+    return tuple(f"{count:,} of the {listed:,} listed edges {reason}." for reason, count in reasons.items() if count)
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +124,9 @@ class Samples:
     augment: bool = False
     edge_cases: Callable[[], tuple[np.ndarray, np.ndarray]] | None = None
     notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    group_names: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, split in (("training", self.train), ("test", self.test)):
@@ -105,7 +137,10 @@ class Samples:
 
     def fingerprint(self) -> str:
         groups = () if self.train.groups is None else (self.train.groups,)
-        return digest(self.train.inputs, self.train.labels, self.test.inputs, self.test.labels, *groups)
+        parts = self.train.inputs, self.train.labels, self.test.inputs, self.test.labels, *groups
+        # A trigger picks columns by name, and in the user's own table the names can change.
+        names = "\n".join(self.columns).casefold().encode() if self.class_names else b""
+        return digest(*parts, np.frombuffer(names, np.uint8)) if names else digest(*parts)
 
 
 def channels_first(images: np.ndarray, *shape: int) -> np.ndarray:
@@ -127,9 +162,13 @@ def digest(*arrays: np.ndarray) -> str:
 
 @dataclass
 class GraphSource(ABC):
-    """A reader of graphs. Its fields are the `data.*` settings, and `paper` their defaults under that protocol."""
+    """A reader of graphs. Its fields are the `data.*` settings, and `paper` their defaults under that protocol.
+
+    `own` marks a reader of the user's own data, whose results say what was dropped and which class is number 0.
+    """
 
     kind: ClassVar[Kind] = "graph"
+    own: ClassVar[bool] = False
     paper: ClassVar[dict[str, Any]] = {"test_split": "halves", "shared_roles": "independent"}
 
     largest_component: bool = False
@@ -140,6 +179,7 @@ class GraphSource(ABC):
     rounding: Literal["down", "random"] | None = None
     test_split: Literal["all", "halves"] = "all"
     shared_roles: Literal["same", "independent"] = "same"
+    needs_labels: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
         if (total := self.train_share + self.validation_share + self.test_share) > 1 + 1e-9:
@@ -158,6 +198,7 @@ class SampleSource(ABC):
     """A reader of images or tables; see `GraphSource`."""
 
     kind: ClassVar[Literal["image", "table"]] = "image"
+    own: ClassVar[bool] = False
     paper: ClassVar[dict[str, Any]] = {}
 
     train_size: Count | None = None

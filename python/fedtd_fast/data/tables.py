@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ HEAD_CHARACTERS = 50_000
 _DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|\d+,(\d{1,2}|\d{4,}))([eE][-+]?\d+)?")
 
 Types = Mapping[str, type]
+
+
+def folded(name: str) -> str:
+    """The form in which names of columns are compared."""
+    return "_".join(unicodedata.normalize("NFKC", name).lower().split())
 
 
 def read_table(path: Path, types_of: Callable[[list[str]], Types | None], wanted: str) -> Any:
@@ -34,7 +40,7 @@ def read_table(path: Path, types_of: Callable[[list[str]], Types | None], wanted
     for separator in SEPARATORS:
         rows = csv.reader(io.StringIO(head, newline=""), delimiter=separator)
         for row in rows:
-            header = ["_".join(name.lower().split()) for name in row]
+            header = list(map(folded, row))
             if (types := types_of(header)) is None:
                 continue
             if repeated := [name for name in types if header.count(name) > 1]:

@@ -18,7 +18,10 @@ EVERYBODY = -2
 
 @dataclass(frozen=True, eq=False)
 class Pool:
-    """The items to deal. `labels`, `groups` and `adjacency` cover the whole dataset, and `items` indexes them."""
+    """The items to deal. `labels`, `groups` and `adjacency` cover the whole dataset, and `items` indexes them.
+
+    `group_names` is empty unless the groups are the user's own clients.
+    """
 
     items: np.ndarray
     clients: int
@@ -26,7 +29,9 @@ class Pool:
     labels: np.ndarray
     groups: np.ndarray | None = None
     adjacency: scipy.sparse.csr_array | None = None
+    group_names: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    client_names: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.items)
@@ -40,6 +45,7 @@ class Deal:
     ptr: np.ndarray
     owner: np.ndarray
     notes: tuple[str, ...]
+    client_names: tuple[str, ...] = ()
 
     def holders(self) -> np.ndarray:
         """The client of each entry of `items`."""
@@ -70,6 +76,7 @@ class Partition(ABC):
         item_bytes: int,
         groups: np.ndarray | None = None,
         adjacency: scipy.sparse.csr_array | None = None,
+        group_names: tuple[str, ...] = (),
     ) -> Deal:
         """Gives a share `overlap` of the items to every client, and each of the others to one."""
         total, what = len(labels), "samples" if adjacency is None else "nodes"
@@ -82,7 +89,7 @@ class Partition(ABC):
 
         owner = np.full(total, NOBODY)
         owner[shared] = EVERYBODY
-        pool = Pool(np.flatnonzero(owner == NOBODY), clients, seed, labels, groups, adjacency)
+        pool = Pool(np.flatnonzero(owner == NOBODY), clients, seed, labels, groups, adjacency, group_names)
         owner[pool.items] = self.assign(pool, seeds.numpy_rng(seed, "partition"))
 
         private = np.flatnonzero(owner >= 0)
@@ -90,7 +97,8 @@ class Partition(ABC):
             [owner[private] * total + private, (np.arange(clients)[:, None] * total + shared).ravel()]
         )
         keys.sort()
-        return Deal(keys % total, np.searchsorted(keys, np.arange(clients + 1) * total), owner, tuple(pool.notes))
+        ptr = np.searchsorted(keys, np.arange(clients + 1) * total)
+        return Deal(keys % total, ptr, owner, tuple(pool.notes), tuple(pool.client_names))
 
 
 def even_sizes(total: int, parts: int) -> np.ndarray:

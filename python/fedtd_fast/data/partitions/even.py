@@ -1,4 +1,4 @@
-"""Partitions that deal items, or whole writers and states, evenly and at random."""
+"""Partitions that deal items, or whole groups of them, evenly and at random."""
 
 from dataclasses import dataclass
 
@@ -27,18 +27,22 @@ class Noise(Iid):
 
 
 class Natural(Partition):
-    kinds = ("image", "table")
-
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:
         if pool.groups is None:
             raise InputError(
-                "the partition 'natural' needs writers or states, which only mnist, femnist and loan record. "
-                "Use one of those, or the partition 'dirichlet'."
+                "the partition 'natural' needs writers or states, as mnist, femnist and loan record, or a client "
+                "column in your own data (data.client_column). Without them, use the partition 'dirichlet'."
             )
-        names, group = np.unique(pool.groups[pool.items], return_inverse=True)
-        if pool.clients > len(names):
+        present, group = np.unique(pool.groups[pool.items], return_inverse=True)
+        if pool.clients > len(present):
+            what = "of the data's own clients" if pool.group_names else "writer or state"
             raise InputError(
-                f"the partition 'natural' keeps each writer or state whole, and the data have only {len(names):,} for "
-                f"{pool.clients:,} clients. Use at most {len(names):,} clients."
+                f"the partition 'natural' keeps each {what} whole, and the data have only {len(present):,} for "
+                f"{pool.clients:,} clients. Use at most {len(present):,} clients."
             )
-        return at_random(even_sizes(len(names), pool.clients), rng)[group]
+        if pool.group_names and pool.clients == len(present):
+            pool.client_names.extend(pool.group_names[number] for number in present)
+            return group
+        if pool.group_names:
+            pool.notes.append(f"The data's own {len(present):,} clients were merged at random into {pool.clients:,}.")
+        return at_random(even_sizes(len(present), pool.clients), rng)[group]
