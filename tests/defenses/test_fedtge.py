@@ -96,3 +96,14 @@ def test_the_report_is_each_nodes_log_sum_exp_padded_with_zeros():
     expected = torch.nn.utils.rnn.pad_sequence(logits.exp().sum(1).log().split(sizes), batch_first=True)
     assert len(set(sizes)) > 1
     torch.testing.assert_close(federation.defense.report(Local(1, clients, ids, logits))["energies"], expected)
+
+
+def test_the_calibrated_layer_norm_reaches_the_global_model_only_when_shared():
+    def gain(norm):
+        options = {"defense": "fedtge", "attack": "none", "clients": 4, "data.nodes": 90, "defense.norm": norm}
+        federation = Federation(Config.from_options(options | {"device": "cpu"}))
+        federation.step()
+        return federation.task.layout.split(federation.model)["norm_weight"]
+
+    assert torch.equal(gain("local"), torch.ones(32))
+    assert gain("shared").mean() < 0.9

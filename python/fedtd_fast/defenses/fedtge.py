@@ -23,6 +23,9 @@ class FedTGE(Defense):
     `suspect` is the cluster to reject: the one with the `highest` energies (the code), or the `lowest` (the paper).
     When there is just one cluster, a random share `keep` of it stays. Attackers report their trigger nodes too, so
     padding alone can expose them; `lengths="cut"` cuts every report to the shortest instead.
+
+    Calibration lowers the LayerNorm's gain by about `steps` learning rates a round. With `norm="shared"` the server
+    averages it like any weight, and the model predicts one class within a few rounds; by default it stays local.
     """
 
     kinds = ("graph",)
@@ -36,6 +39,7 @@ class FedTGE(Defense):
     steps: Annotated[int, Field(ge=0, le=100_000)] = 30
     score: Literal["code", "paper"] = "code"
     softening: Positive = 0.01
+    norm: Literal["local", "shared"] = "local"
 
     def objective(self) -> NormCalibration:
         return NormCalibration(self.steps, self.score, self.softening)
@@ -59,7 +63,11 @@ class FedTGE(Defense):
             features = torch.stack([energies.mean(1), degrees, clusters], 1)
         if len(energies) == 1:
             degrees = weights = torch.ones_like(weights)
-        return combiners.weighted_sum(round, weights, degrees > 0, features)
+        verdict = combiners.weighted_sum(round, weights, degrees > 0, features)
+        for entry in self.setup.layout.entries:
+            if entry.in_layer_norm and self.norm == "local":
+                verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop]
+        return verdict
 
     def _of_equal_length(self, energies: Tensor) -> Tensor:
         if self.lengths == "pad":

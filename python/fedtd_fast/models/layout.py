@@ -15,6 +15,7 @@ class Entry:
     shape: tuple[int, ...]
     start: int
     is_statistic: bool = False
+    in_layer_norm: bool = False
 
     @property
     def stop(self) -> int:
@@ -36,7 +37,8 @@ class Layout:
             raise InputError("the model has no trainable parameters.")
         entries: list[Entry] = []
         for name, value, is_statistic in trainable + running:
-            entries.append(Entry(name, tuple(value.shape), entries[-1].stop if entries else 0, is_statistic))
+            start = entries[-1].stop if entries else 0
+            entries.append(Entry(name, tuple(value.shape), start, is_statistic, _in_layer_norm(module, name)))
         return cls(tuple(entries), classes)
 
     @property
@@ -76,6 +78,12 @@ class Layout:
 
 def _is_statistic(name: str) -> bool:
     return name.endswith(("running_mean", "running_var"))
+
+
+def _in_layer_norm(module: nn.Module, name: str) -> bool:
+    """torch's and PyG's classes share the name, and the built-in graph models hold the two vectors themselves."""
+    owner = module.get_submodule(name.rpartition(".")[0])
+    return type(owner).__name__ == "LayerNorm" or name in ("norm_weight", "norm_bias")
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:
