@@ -65,6 +65,7 @@ def test_the_latest_saved_run_of_each_benchmark_counts(tmp_path):
 
 def test_check_fails_on_a_slowdown_and_on_a_wrong_result(pytester, monkeypatch, no_thread_pools):
     machine, ours = Machine(0), {"seconds": 0.05, "answer": 1}
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # It would switch pytest-benchmark off.
     monkeypatch.setattr(ratios, "take_turns", functools.partial(ratios.take_turns, clock=lambda: machine.now))
     monkeypatch.setattr(ratios, "ours", lambda: machine.work(ours["seconds"]) or ours["answer"], raising=False)
     monkeypatch.setattr(ratios, "peer", lambda: machine.work(0.5) or 1, raising=False)

@@ -84,7 +84,11 @@ def test_a_dead_worker_is_replaced_and_two_studies_share_a_folder(play, saboteur
 @pytest.mark.parametrize(("sent", "status"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_workers_end_with_the_study(study_file, tmp_path, sent, status):
     command = [sys.executable, "-m", "fedtd_fast", "study", study_file(""), "--out", tmp_path / "out"]
-    study = psutil.Popen([*command, "--set", "rounds=1000000", "--checkpoint-every", "0"], stderr=subprocess.PIPE)
+    command += ["--set", "rounds=1000000", "--checkpoint-every", "0"]
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    study = psutil.Popen(command, stderr=subprocess.PIPE)
+    signal.signal(signal.SIGINT, usual)
     try:
         wait_until(lambda: list(tmp_path.glob("out/work/*.checkpoint")))
         workers = study.children()
