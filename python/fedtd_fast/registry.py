@@ -45,13 +45,20 @@ class Registry:
     def _load_users(self, name: str) -> Any:
         source, _, attribute = name.rpartition(":")
         try:
-            return getattr(_import_file(Path(source)) if source.endswith(".py") else import_module(source), attribute)
+            module = _import_file(Path(source), module_name(name)) if source.endswith(".py") else import_module(source)
+            return getattr(module, attribute)
         except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
             raise InputError(f"cannot load the {self._what} {name!r}: {error}") from error
 
 
-def _import_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"fedtd_user_{path.stem}", path)
+def module_name(name: str) -> str:
+    """The module that `file.py:Class` or `module:Class` is loaded as."""
+    source = name.rpartition(":")[0]
+    return f"fedtd_user_{Path(source).stem}" if source.endswith(".py") else source
+
+
+def _import_file(path: Path, module_name: str) -> Any:
+    spec = importlib.util.spec_from_file_location(module_name, path)
     assert spec is not None and spec.loader is not None
     # Dataclasses look their module up while they are being defined.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

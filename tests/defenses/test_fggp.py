@@ -12,7 +12,6 @@ from fedtd_fast.defenses.parts import finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
 from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs
@@ -154,8 +153,3 @@ def test_a_run_with_tiny_clients_resumes_bit_for_bit():
     for federation in (first, second, first, second):
         assert federation.step()["non_finite"] == 0
     torch.testing.assert_close(first.state(), second.state(), rtol=0, atol=0)
-
-
-def test_a_model_without_known_hidden_units_is_refused(serve):
-    with pytest.raises(InputError, match="gcn, sage or gat"):
-        serve("fggp", (4, 9))

@@ -14,6 +14,7 @@ from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import clusters, combiners, limits, validation
 from fedtd_fast.defenses.parts.numerics import median, ratio
 from fedtd_fast.defenses.parts.vectors import Vectors
+from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Count, Share
 
 # A node's noise is as wide as the graph's features, and dense.
@@ -39,6 +40,11 @@ class DeepSight(Defense):
         super().prepare(setup)
         limits.require_pairwise(setup, "deepsight", 6)
         self._weights, self._bias = setup.layout.head, setup.layout.head_bias
+        if self._weights.shape[0] != setup.layout.classes:
+            raise InputError(
+                f"deepsight reads each class's weights, so it needs an output layer with {setup.layout.classes} rows, "
+                f"but the model's has shape {self._weights.shape}."
+            )
         self._inputs = self.noise_inputs or NOISE_INPUTS[setup.kind]
         memory.require(32 * self._inputs * setup.layout.classes, "deepsight's answers to defense.noise_inputs")
 

@@ -18,8 +18,7 @@ from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports,
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
 from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, memberships
-from fedtd_fast.errors import InputError
-from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.own_graph_net import Net
 from fedtd_fast.settings import Count, Positive
 
 PerNode = Annotated[int, Field(ge=0, le=1000)]
@@ -47,17 +46,15 @@ class FGGP(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        if setup.layout.entries[0].name != "weight1":
-            raise InputError("fggp needs the hidden units of a built-in model: choose gcn, sage or gat.")
         self._latest: tuple[tuple[ClientGraphs, int], PrototypeLoss] | None = None
 
     def objective(self) -> CustomLoss:
         return self._loss
 
     def _loss(self, module: nn.Module, client: ClientGraphs, number: int, round: int) -> Tensor:
-        net = cast(GraphNet, module)
+        net = cast(Net, module)
         if not client.graph.num_nodes:
-            return 0 * net.weight1.sum()
+            return 0 * next(value for value in net.parameters() if value.requires_grad).sum()
         if self._latest is None or self._latest[0] != (client, round):
             generator = seeds.torch_rng(self.setup.seed, "fggp", round, number, device=client.device)
             graph = AugmentedGraph(client.graph, self._nearest(net, client, number, round), self.pairs, generator)
@@ -65,11 +62,11 @@ class FGGP(Defense):
         return self._latest[1](net)
 
     @torch.no_grad()
-    def _nearest(self, net: GraphNet, client: ClientGraphs, number: int, round: int) -> Tensor:
+    def _nearest(self, net: Net, client: ClientGraphs, number: int, round: int) -> Tensor:
         """Called at a client's first step of a round, when `net` is still the global model."""
         stamp = torch.tensor([(round - 1) // self.refresh, client.graph.num_nodes], device=client.device)
         if not torch.equal(stamp, self.state.get(f"stamp.{number}", stamp[:0])):
-            embedding = net.eval().embed(client.features.times(net.weight1), client.graph.edge_index())
+            embedding = net.eval().run(client.features, client.graph.edge_index())[1]
             net.train()
             self.state[f"stamp.{number}"] = stamp
             self.state[f"nearest.{number}"] = finch.nearest_by_cosine(embedding, self.neighbors)

@@ -157,7 +157,7 @@ class Federation:
             engine_reason=self.task.engine_reason,
             device=str(self.device),
             device_reason=self.device_reason,
-            notes=self._notes,
+            notes=[*self._notes, *self.task.notes],
             warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
             history=self.history,
             config=self.resolved_config(),

@@ -44,13 +44,15 @@ def with_methods_named(config: Config) -> Config:
 def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
     """The dataclasses whose fields are the settings, by group. Anything else is left for the run to judge."""
     from fedtd_fast.data.federate import reader_of
+    from fedtd_fast.models.own import OwnModel, is_own
 
     reader = reader_of(dataset)
     models = GRAPH_MODELS if reader.kind == "graph" else SAMPLE_MODELS
+    built_in = models.load(model) if isinstance(model, str) and model in models else None
     methods = {
         "data": reader,
         "partition": PARTITIONS.load(partition),
-        "model": models.load(model) if isinstance(model, str) and model in models else None,
+        "model": OwnModel(model).settings_class if isinstance(model, str) and is_own(model) else built_in,
         "train": pkgutil.resolve_name(GRAPH_TRAINING if reader.kind == "graph" else SAMPLE_TRAINING),
         "attack": ATTACKS.load(attack) if isinstance(attack, str) else attack,
         "defense": DEFENSES.load(defense) if isinstance(defense, str) else defense,

@@ -46,6 +46,7 @@ class Task(ABC):
 
     engine: str
     engine_reason: str = ""
+    notes: tuple[str, ...] = ()
     model_name: str
     layout: Layout
     judged: Layout

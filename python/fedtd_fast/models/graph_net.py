@@ -1,6 +1,7 @@
 """GCN, GraphSAGE and GAT in plain torch, with the parameters of the fused kernels."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.network import Network
 from fedtd_fast.settings import Count, ShareBelowOne
 
@@ -43,10 +46,7 @@ class Gat(Gcn):
 
 
 class GraphNet(nn.Module):
-    """Called like a PyG model. `edge_index` lists both directions and no loops; only GCN reads `edge_weight`.
-
-    For sparse features, skip `forward`: `classify(embed(features.times(net.weight1), edges), edges)`.
-    """
+    """Called like a PyG model. `edge_index` lists both directions and no loops; only GCN reads `edge_weight`."""
 
     weight1: Tensor
     weight2: Tensor
@@ -62,6 +62,11 @@ class GraphNet(nn.Module):
     def forward(self, x: Tensor, edge_index: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         hidden = self.embed(self.drop_inputs(x) @ self.weight1, edge_index, edge_weight)
         return self.classify(hidden, edge_index, edge_weight)
+
+    def run(self, features: Features, edge_index: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits and the hidden units, without making the features dense."""
+        hidden = self.embed(features.times(self.weight1), edge_index)
+        return self.classify(hidden, edge_index), hidden
 
     def drop_inputs(self, x: Tensor) -> Tensor:
         """As in the fused kernels, a slope along the features is taken at the first layer's input, after dropout."""
@@ -101,6 +106,17 @@ class GraphNet(nn.Module):
         if network.layer_norm:
             state |= {"norm.weight": own["norm_weight"][by_head], "norm.bias": own["norm_bias"][by_head]}
         return {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+
+    @torch.no_grad()
+    def load_pyg_state(self, state: Mapping[str, Tensor]) -> None:
+        """`pyg_state` only moves values, so what it makes of their own positions says where each one belongs."""
+        nn.utils.vector_to_parameters(torch.arange(self.network.size, dtype=torch.float64), self.parameters())
+        values = torch.empty(self.network.size)
+        for name, positions in self.pyg_state().items():
+            if name not in state or state[name].shape != positions.shape:
+                raise InputError(f"this {self.network.kind} needs a tensor {name} of shape {tuple(positions.shape)}.")
+            values[positions.long()] = state[name].float()
+        nn.utils.vector_to_parameters(values, self.parameters())
 
     def _drop(self, values: Tensor) -> Tensor:
         return functional.dropout(values, self.network.dropout, self.training)

@@ -47,11 +47,11 @@ class Layout:
 
     @property
     def head(self) -> Entry:
-        """The output layer's weights, with one row per class."""
-        matrices = [entry for entry in self.entries if len(entry.shape) == 2 and entry.shape[0] == self.classes]
-        if not matrices:
-            raise InputError(f"the model has no output layer: no weight matrix has {self.classes} rows, one per class.")
-        return matrices[-1]
+        """The output layer's weights: the last matrix with one row per class, or failing that the last weights."""
+        weights = [entry for entry in self.entries if len(entry.shape) >= 2]
+        if not weights:
+            raise InputError("the model has no output layer: none of its parameters is a matrix.")
+        return ([entry for entry in weights if entry.shape[:-1] == (self.classes,)] or weights)[-1]
 
     @property
     def head_bias(self) -> Entry | None:

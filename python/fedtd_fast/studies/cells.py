@@ -119,7 +119,7 @@ def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, L
 
 
 def _users_source(method: type) -> str | None:
-    """Editing one's own attack or defense changes the key, as changing a setting does."""
+    """Editing one's own attack, defense or model changes the key, as changing a setting does."""
     if method.__module__.startswith("fedtd_fast."):
         return None
     return hashlib.sha256(Path(inspect.getfile(method)).read_bytes()).hexdigest()

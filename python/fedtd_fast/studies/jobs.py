@@ -76,7 +76,7 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
     if job.code != code_version():
         raise InputError(f"this worker has the code {code_version()}, but the study was started with {job.code}.")
     if Planner().cell(job.cell.options, {}, trial=job.cell.trial).key != job.cell.key:
-        raise InputError("the file of its attack or defense has changed since the study was started.")
+        raise InputError("the file of its attack, defense or model has changed since the study was started.")
     federation = build(job.config)
     origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
     _resume(federation, path, origin)

@@ -62,6 +62,8 @@ class Shards:
         # A loss of the defense's own may keep state, which would stay behind on the actors.
         if callable(task.defense.objective()):
             task.engine_reason = "not sharded, since this defense has a loss of its own"
+        elif isinstance(config.model, str) and ".py:" in config.model:
+            task.engine_reason = "not sharded, since workers cannot import a model from a file"
         else:
             task.trainer = ShardedTrainer(task.trainer, self, config.clients)
             task.engine_reason = f"clients sharded over {len(self.actors)} Ray workers"

@@ -9,7 +9,7 @@ from torch.nn import functional
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph, View
 from fedtd_fast.defenses.parts.sparse_products import Csr, product
-from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 
 
 class PrototypeLoss:
@@ -25,7 +25,7 @@ class PrototypeLoss:
         self._train = client.has_role(Role.TRAIN).nonzero().flatten()
         self._truth = client.labels[self._train].long()[None]
 
-    def __call__(self, net: GraphNet) -> Tensor:
+    def __call__(self, net: Net) -> Tensor:
         graph, projected = self._graph, self._project(net)
         codes = self._run(net, projected, graph.augmented, dropout=False)[1].relu()
         scores = graph.scores(codes)
@@ -41,15 +41,25 @@ class PrototypeLoss:
         alignment = _contrast(membership @ other_hidden, membership @ hidden, self._temperature)
         return errors / max(1, len(self._train)) + graph.reconstruction_loss(scores) + alignment
 
-    def _project(self, net: GraphNet) -> Tensor:
+    def _project(self, net: Net) -> Tensor:
+        """X·W₁, which all views share. The user's module takes X itself."""
         own = self._client.features
+        if isinstance(net, OwnGraphNet):
+            return own.to_dense()
         if net.network.kind == "gat":
             return replace(own, values=net.drop_inputs(own.values), dense=net.drop_inputs(own.dense)).times(net.weight1)
         sparse = product(self._features, self._by_column, net.weight1)
         return sparse.index_add(0, own.dense_nodes, own.dense @ net.weight1) if len(own.dense) else sparse
 
-    def _run(self, net: GraphNet, projected: Tensor, view: View, *, dropout: bool = True) -> tuple[Tensor, Tensor]:
+    def _run(self, net: Net, projected: Tensor, view: View, *, dropout: bool = True) -> tuple[Tensor, Tensor]:
         """The hidden units and the logits."""
+        if isinstance(net, OwnGraphNet):
+            if dropout:
+                return net.train().logits_and_hidden(projected, view.edge_index)[::-1]
+            # The other views move BatchNorm's statistics before this one's backward pass reads them.
+            buffers = {name: value.clone() for name, value in net.named_buffers()}
+            logits = torch.func.functional_call(net.eval(), buffers, (projected, view.edge_index))
+            return logits, logits
         if net.network.kind != "gcn":
             hidden = net.train(dropout).embed(projected, view.edge_index)
             return hidden, net.classify(hidden, view.edge_index)

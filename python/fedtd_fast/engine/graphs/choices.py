@@ -1,23 +1,26 @@
 """Turns a run's options into a graph model, a schedule and a trainer."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import nn
+import torch
 
 from fedtd_fast import seeds, settings
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer, norm_parameters
+from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer, calibrated_parameters, norm_parameters
 from fedtd_fast.engine.graphs.trainer import Trainer
-from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.models import GRAPH_MODELS
+from fedtd_fast.errors import InputError
+from fedtd_fast.models import GRAPH_MODELS, own
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops.objectives import Schedule
+from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
+from fedtd_fast.ops.energy_reference import energy, score_loss
+from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
 from fedtd_fast.settings import NonNegative, Positive
 
 DEFAULT_MODEL = "gcn"
@@ -40,26 +43,39 @@ def choose_schedule(config: Config) -> tuple[Schedule, dict[str, Any]]:
     return Schedule(config.local_epochs, **settings.values_of(chosen)), settings.values_of(chosen, "train")
 
 
-def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tuple[nn.Module, str, dict[str, Any]]:
+def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tuple[Net, str, dict[str, Any]]:
     """The initial model, its name and its settings."""
-    needs_norm, given = Needs.LAYER_NORM in defense.needs, config.section("model")
-    if isinstance(config.model, nn.Module):
-        if given:
-            raise unknown_name("setting for your own module", f"model.{next(iter(given))}", [])
-        module, name, values = copy.deepcopy(config.model), f"<{type(config.model).__name__}>", {}
-    else:
-        name = config.model or DEFAULT_MODEL
-        if not isinstance(name, str):
-            raise InputError(f"model must be a name or a torch.nn.Module, but got {name!r}.")
-        chosen = settings.build(GRAPH_MODELS.load(name), {"layer_norm": needs_norm} | given, "model")
-        network = chosen.network(data.clients.features.width, data.classes)
-        module, values = GraphNet(network, seeds.torch_rng(config.seed, "model")), settings.values_of(chosen, "model")
-    if needs_norm and not norm_parameters(module):
+    features, given = data.clients.features.width, config.section("model")
+    if own.is_own(config.model):
+        model = own.OwnModel(config.model)
+        with own.seeded(seeds.key(config.seed, "model")):
+            module, values = model.build(features, data.classes, given)
+            return OwnGraphNet(module.cpu(), features, data.classes), model.name, values
+    name, needs_norm = config.model or DEFAULT_MODEL, Needs.LAYER_NORM in defense.needs
+    chosen = settings.build(GRAPH_MODELS.load(name), {"layer_norm": needs_norm} | given, "model")
+    if needs_norm and not chosen.layer_norm:
         raise InputError("this defense tunes a LayerNorm, but the model has none. See model.layer_norm.")
-    return module, name, values
+    net = GraphNet(chosen.network(features, data.classes), seeds.torch_rng(config.seed, "model"))
+    return net, name, settings.values_of(chosen, "model")
 
 
-def choose_trainer(config: Config, module: nn.Module, layout: Layout, defense: Defense) -> tuple[Trainer, str]:
+def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
+    """Refuses a module that the defense cannot train, and gives the notes that the result should carry."""
+    net, (x, edges) = copy.deepcopy(net), net.trial_graph()
+    if Needs.LAYER_NORM in defense.needs and not norm_parameters(net):
+        if not calibrated_parameters(net):
+            raise InputError("this defense tunes normalisation layers or biases, but the model has neither.")
+        yield "The model has no normalisation layer for the defense to tune, so it tunes the biases instead."
+    with own.seeded(0):
+        if not torch.allclose(net(x, edges), net(x, edges), equal_nan=True):
+            yield "The model's predictions are random, so the seed does not fix them. Does its dropout ignore eval()?"
+        if isinstance(defense.objective(), EnergyShift | NormCalibration):
+            with own.blamed("this defense's loss needs the model's second derivatives in x, which fail"):
+                x.requires_grad_()
+                score_loss(energy(net.train()(x, edges)), x).backward()
+
+
+def choose_trainer(config: Config, module: Net, layout: Layout, defense: Defense) -> tuple[Trainer, str]:
     """The trainer, and the reason for it."""
     if config.engine == "torch":
         reason = "as asked"

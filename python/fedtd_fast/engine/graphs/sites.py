@@ -1,5 +1,6 @@
 """Clean graphs on which a defense may have models run: the server's root data, validators and random inputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,12 +16,13 @@ from fedtd_fast.ops.graphs import Graphs
 
 @dataclass(frozen=True, eq=False)
 class GraphSite:
-    """One graph, of which `nodes` are scored."""
+    """One graph, of which `nodes` are scored. `complete` adds running statistics to the defense's models."""
 
     graph: ClientGraphs
     nodes: Tensor
     trainer: Trainer
     lesson: Lesson
+    complete: Callable[[Tensor], Tensor]
 
     @property
     def labels(self) -> Tensor:
@@ -33,13 +35,14 @@ class GraphSite:
         return self._layers(models, self.nodes[samples], hidden=True)
 
     def _layers(self, models: Tensor, nodes: Tensor, *, hidden: bool) -> list[Tensor]:
-        outputs = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), models, hidden=hidden)
+        outputs = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), self.complete(models), hidden=hidden)
         layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), self.graph.graph.num_nodes)
         return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
         only = self.nodes.new_zeros(1)
-        return self.trainer.train(self.graph, only, model[None], replace(self.lesson, round=round))[0].rows(only)[0]
+        updates, _ = self.trainer.train(self.graph, only, self.complete(model[None]), replace(self.lesson, round=round))
+        return updates.rows(only)[0, : len(model)]
 
 
 def root_graph(clients: ClientGraphs, size: int, seed: int) -> tuple[ClientGraphs, Tensor]:

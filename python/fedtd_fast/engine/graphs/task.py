@@ -14,11 +14,13 @@ from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
 from fedtd_fast.engine.graphs import choices, sites
 from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
+from fedtd_fast.engine.graphs.statistics import RunningStatistics
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
 from fedtd_fast.engine.task import Scores, Task, Upload
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
 from fedtd_fast.updates import Updates, collect
 
@@ -27,8 +29,11 @@ class GraphTask(Task):
     def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
         schedule, train_settings = choices.choose_schedule(config)
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
+        self.layout = Layout.of(module, data.classes)
+        self.judged = self.layout.without_statistics()
+        self.notes = tuple(choices.vet(module, defense)) if isinstance(module, OwnGraphNet) else ()
         self._module = module.to(device)
-        self.layout = self.judged = Layout.of(module, data.classes)
+        self._statistics = RunningStatistics(self.layout, self.layout.flatten(self._module))
         self.trainer, self.engine_reason = choices.choose_trainer(config, self._module, self.layout, defense)
         self.engine = self.trainer.name
         self.settings, self.state, self.defense = model_settings | train_settings, {}, defense
@@ -51,19 +56,21 @@ class GraphTask(Task):
     def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
         attack = self._attack if self._attack and self._attack.is_active(round) else None
         clients = self.defense.training_graphs(attack.poison(round, model) if attack else self._clean)
-        models = self._models(model, ids)
+        weights = self._statistics.weights_of(model)
+        models = self._models(weights, ids)
         updates, outputs = self._train(clients, ids, models, round)
         reports = self._report(round, clients, ids, outputs)
         if attack and (mine := torch.isin(ids, self._attackers)).any():
 
             def on_clean_data() -> Reports:
                 liars = mine.nonzero().flatten()
-                trained = models.expand(len(ids), -1)[liars] + updates.rows(liars)
+                starts = models.expand(len(ids), -1)[liars, : len(weights)]
+                trained = self._statistics.complete(starts + updates.rows(liars))
                 outputs = self.trainer.run(self._clean, ids[liars], trained, hidden=self._wants_hidden)
                 return self._report(round, self._clean, ids[liars], outputs)
 
             reports = attack.forge(round, reports, mine, on_clean_data)
-            updates = attack.tamper(round, model, updates, mine)
+            updates = attack.tamper(round, weights, updates, mine)
         # The clean counts: an attacker would not give itself away by counting its victims.
         return Upload(updates, self._sizes[ids], reports)
 
@@ -82,7 +89,7 @@ class GraphTask(Task):
                 clients, ids[some], models[some] if len(models) > 1 else models, lesson
             )
             parts.extend([outputs] if outputs else [])
-            return updates
+            return self._statistics.withhold(ids[some], updates)
 
         updates = collect(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
         return updates, Outputs.joined(parts) if parts else None
@@ -90,9 +97,12 @@ class GraphTask(Task):
     def _report(self, round: int, clients: ClientGraphs, ids: Tensor, outputs: Outputs | None) -> Reports:
         return self.defense.report(Local(round, clients, ids, outputs.logits, outputs.hidden)) if outputs else {}
 
-    def _models(self, model: Tensor, ids: Tensor) -> Tensor:
+    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
+        return self._statistics.adopt(aggregate, ids, weights)
+
+    def _models(self, weights: Tensor, ids: Tensor) -> Tensor:
         own = self.defense.client_models()
-        return model[None] if own is None else own[ids]
+        return self._statistics.complete(weights[None] if own is None else own[ids])
 
     @property
     def _wants_hidden(self) -> bool:
@@ -112,7 +122,8 @@ class GraphTask(Task):
     def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor) -> Tensor:
         def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
             ids = torch.arange(len(graphs), device=graphs.device)
-            outputs = self.trainer.run(graphs, ids, self._models(model, owners), hidden=self._wants_hidden)
+            models = self._models(self._statistics.weights_of(model), owners)
+            outputs = self.trainer.run(graphs, ids, models, hidden=self._wants_hidden)
             return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
 
         return self.defense.predict(clients, run).argmax(1)
@@ -133,11 +144,12 @@ class GraphTask(Task):
 
     def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
         lesson = replace(self._plain_lesson, seed=seeds.key(self._plain_lesson.seed, "server"))
-        return sites.GraphSite(graph, nodes, self.trainer, lesson)
+        return sites.GraphSite(graph, nodes, self.trainer, lesson, self._statistics.complete)
 
     def export(self, model: Tensor) -> dict[str, Tensor]:
         module = copy.deepcopy(self._module).cpu()
         self.layout.load(module, model)
         if isinstance(module, GraphNet):
             return module.pyg_state()
-        return {name: value.clone(memory_format=torch.contiguous_format) for name, value in module.state_dict().items()}
+        state = module.module.state_dict()
+        return {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}

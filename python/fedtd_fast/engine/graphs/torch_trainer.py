@@ -1,6 +1,7 @@
 """Trains any module that is called as `module(x, edge_index)`, one client after another, by autograd."""
 
 import functools
+import re
 from collections.abc import Callable, Iterable
 
 import torch
@@ -11,6 +12,7 @@ from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.own_graph_net import Net
 from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops import objectives, random
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
@@ -20,9 +22,11 @@ from fedtd_fast.updates import DenseUpdates, Updates
 class TorchTrainer:
     name = "torch"
 
-    def __init__(self, module: nn.Module, layout: Layout) -> None:
+    def __init__(self, module: Net, layout: Layout) -> None:
         self._module = module
         self._layout = layout
+        federated = {entry.name for entry in layout.entries}
+        self._other_buffers = {name: value.clone() for name, value in module.named_buffers() if name not in federated}
 
     def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
         return torch.full_like(ids, 4 * self._layout.size)
@@ -33,7 +37,7 @@ class TorchTrainer:
         starts = models.expand(len(ids), -1)
         updates, outputs = torch.empty_like(starts), []
         for row, number in enumerate((ids if numbers is None else numbers).tolist()):
-            self._layout.load(self._module, starts[row])
+            self._load(starts[row])
             client = _Client(self._module, clients.select(ids[row : row + 1]))
             # A user's module draws its dropout from the global generator.
             with torch.random.fork_rng([clients.device] if clients.device.type == "cuda" else []):
@@ -47,9 +51,15 @@ class TorchTrainer:
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         outputs = []
         for row, model in enumerate(models.expand(len(ids), -1)):
-            self._layout.load(self._module, model)
+            self._load(model)
             outputs.append(_Client(self._module, clients.select(ids[row : row + 1])).outputs())
         return Outputs.joined(outputs)
+
+    def _load(self, model: Tensor) -> None:
+        """Also resets the buffers that are not federated, so that nothing passes from one client to the next."""
+        self._layout.load(self._module, model)
+        for name, initial in self._other_buffers.items():
+            self._module.get_buffer(name).copy_(initial)
 
     def _teach(self, client: "_Client", number: int, lesson: Lesson) -> None:
         schedule, objective = lesson.schedule, lesson.objective
@@ -77,7 +87,7 @@ class TorchTrainer:
         edges = energies.calibration_edges(client.data.graph, random.derive(objectives.run_key(lesson.seed), number))
         for shuffle in how.shuffles(lesson.seed, lesson.round, client.data.features.width):
             loss = functools.partial(client.calibration_loss, how, shuffle.argsort().to(edges.device), edges)
-            self._step(_optimizer(norm_parameters(self._module), lesson.schedule), loss)
+            self._step(_optimizer(calibrated_parameters(self._module), lesson.schedule), loss)
         self._step(_optimizer(self._module.parameters(), lesson.schedule), client.cross_entropy)
 
     def _step(self, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> None:
@@ -90,7 +100,7 @@ class TorchTrainer:
 class _Client:
     """One client's data as the module takes them, and its losses."""
 
-    def __init__(self, module: nn.Module, data: ClientGraphs) -> None:
+    def __init__(self, module: Net, data: ClientGraphs) -> None:
         self.module, self.data = module, data
         self.edges = data.graph.edge_index()
 
@@ -134,19 +144,23 @@ class _Client:
 
     @torch.no_grad()
     def outputs(self) -> Outputs:
-        """A user's module has no hidden units that we know of, so its logits stand in for them."""
-        module = self.module.eval()
-        if isinstance(module, GraphNet):
-            hidden = module.embed(self.data.features.times(module.weight1), self.edges)
-            return Outputs(module.classify(hidden, self.edges), hidden)
-        logits = module(self.x, self.edges)
-        return Outputs(logits, logits)
+        return Outputs(*self.module.eval().run(self.data.features, self.edges))
 
 
 def norm_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """The trainable ones of the LayerNorms, or without any, of the other normalisation layers."""
     if isinstance(module, GraphNet):
         return [value for name, value in module.named_parameters() if name.startswith("norm_")]
-    return [value for layer in module.modules() if type(layer).__name__ == "LayerNorm" for value in layer.parameters()]
+    # By name, since PyG's layers share no base class with torch's.
+    owned = [(type(layer).__name__, value) for layer in module.modules() for value in layer.parameters(recurse=False)]
+    norms = [(kind, value) for kind, value in owned if re.search(r"Norm(\dd)?$", kind) and value.requires_grad]
+    return [value for kind, value in norms if kind == "LayerNorm"] or [value for _, value in norms]
+
+
+def calibrated_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """A normalisation layer scales and shifts the units. In a model with none, the biases at least shift them."""
+    biases = (value for name, value in module.named_parameters() if "bias" in name and value.requires_grad)
+    return norm_parameters(module) or list(biases)
 
 
 def _optimizer(parameters: Iterable[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:

@@ -22,6 +22,7 @@ from fedtd_fast.engine.samples.training import Trainer, TrainSettings
 from fedtd_fast.engine.samples.warmup import warmed_up
 from fedtd_fast.engine.task import Scores, Task, Upload
 from fedtd_fast.errors import InputError
+from fedtd_fast.models import SAMPLE_MODELS
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.ops import ragged
@@ -75,7 +76,7 @@ class SampleTask(Task):
             attack.prepare(SampleSetup(clients, attackers, data.classes, module, self.layout, seed, data.edge_cases))
         if isinstance(attack, SampleAttack) and (withheld := attack.withheld()) is not None:
             self._trainer = replace(self._trainer, samples=_without(clients, withheld))
-        described = [self.model_name, self._model_settings] if self.model_name[0] != "<" else None
+        described = [self.model_name, self._model_settings] if self.model_name in SAMPLE_MODELS else None
         self._model = warmed_up(self._model, self._trainer, self._config, data, described)
         return self._model
 
