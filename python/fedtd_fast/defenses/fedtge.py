@@ -65,7 +65,7 @@ class FedTGE(Defense):
             degrees = weights = torch.ones_like(weights)
         verdict = combiners.weighted_sum(round, weights, degrees > 0, features)
         for entry in self.setup.layout.entries:
-            if entry.in_layer_norm and self.norm == "local":
+            if entry.is_calibrated and self.norm == "local":
                 verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop]
         return verdict
 

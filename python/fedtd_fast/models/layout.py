@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtd_fast.errors import InputError
+from fedtd_fast.models.norms import calibrated_parameters
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Entry:
     shape: tuple[int, ...]
     start: int
     is_statistic: bool = False
-    in_layer_norm: bool = False
+    is_calibrated: bool = False
 
     @property
     def stop(self) -> int:
@@ -35,10 +36,11 @@ class Layout:
         running = [(name, value, True) for name, value in module.named_buffers() if _is_statistic(name)]
         if not trainable:
             raise InputError("the model has no trainable parameters.")
+        calibrated = set(map(id, calibrated_parameters(module)))
         entries: list[Entry] = []
         for name, value, is_statistic in trainable + running:
             start = entries[-1].stop if entries else 0
-            entries.append(Entry(name, tuple(value.shape), start, is_statistic, _in_layer_norm(module, name)))
+            entries.append(Entry(name, tuple(value.shape), start, is_statistic, id(value) in calibrated))
         return cls(tuple(entries), classes)
 
     @property
@@ -78,12 +80,6 @@ class Layout:
 
 def _is_statistic(name: str) -> bool:
     return name.endswith(("running_mean", "running_var"))
-
-
-def _in_layer_norm(module: nn.Module, name: str) -> bool:
-    """torch's and PyG's classes share the name, and the built-in graph models hold the two vectors themselves."""
-    owner = module.get_submodule(name.rpartition(".")[0])
-    return type(owner).__name__ == "LayerNorm" or name in ("norm_weight", "norm_bias")
 
 
 def _state(module: nn.Module) -> dict[str, Tensor]:

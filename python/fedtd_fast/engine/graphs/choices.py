@@ -12,12 +12,13 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer, calibrated_parameters, norm_parameters
+from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import GRAPH_MODELS, own
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.norms import calibrated_parameters, norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.energy_reference import energy, score_loss
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule

@@ -1,7 +1,6 @@
 """Trains any module that is called as `module(x, edge_index)`, one client after another, by autograd."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
-from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.norms import calibrated_parameters
 from fedtd_fast.models.own_graph_net import Net
 from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops import objectives, random
@@ -22,7 +21,7 @@ from fedtd_fast.updates import DenseUpdates, Updates
 class TorchTrainer:
     name = "torch"
 
-    def __init__(self, module: Net, layout: Layout) -> None:
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
         self._module = module
         self._layout = layout
         federated = {entry.name for entry in layout.entries}
@@ -63,14 +62,7 @@ class TorchTrainer:
 
     def _teach(self, client: "_Client", number: int, lesson: Lesson) -> None:
         schedule, objective = lesson.schedule, lesson.objective
-        loss: Callable[[], Tensor] = client.cross_entropy
-        if isinstance(objective, EnergyShift):
-            key = random.derive(objectives.round_key(lesson.seed, lesson.round), number)
-            copies = energies.perturbed_copies(client.data.graph, client.data.features, objective.perturbation, key)
-            loss = functools.partial(client.with_energy_shift, objective, copies)
-        elif callable(objective):
-            loss = functools.partial(objective, self._module, client.data, number, lesson.round)
-
+        loss = local_loss(self._module, client.data, number, lesson)
         optimizer = _optimizer(self._module.parameters(), schedule)
         choosing = schedule.upload == "best" and bool(client.data.has_role(Role.VALIDATION).any())
         best_hits, best = -1, None
@@ -100,7 +92,7 @@ class TorchTrainer:
 class _Client:
     """One client's data as the module takes them, and its losses."""
 
-    def __init__(self, module: Net, data: ClientGraphs) -> None:
+    def __init__(self, module: nn.Module, data: ClientGraphs) -> None:
         self.module, self.data = module, data
         self.edges = data.graph.edge_index()
 
@@ -144,23 +136,24 @@ class _Client:
 
     @torch.no_grad()
     def outputs(self) -> Outputs:
-        return Outputs(*self.module.eval().run(self.data.features, self.edges))
+        """A bare module has no hidden units that we know of, so its logits stand in for them."""
+        module = self.module.eval()
+        if isinstance(module, Net):
+            return Outputs(*module.run(self.data.features, self.edges))
+        logits = module(self.x, self.edges)
+        return Outputs(logits, logits)
 
 
-def norm_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """The trainable ones of the LayerNorms, or without any, of the other normalisation layers."""
-    if isinstance(module, GraphNet):
-        return [value for name, value in module.named_parameters() if name.startswith("norm_")]
-    # By name, since PyG's layers share no base class with torch's.
-    owned = [(type(layer).__name__, value) for layer in module.modules() for value in layer.parameters(recurse=False)]
-    norms = [(kind, value) for kind, value in owned if re.search(r"Norm(\dd)?$", kind) and value.requires_grad]
-    return [value for kind, value in norms if kind == "LayerNorm"] or [value for _, value in norms]
-
-
-def calibrated_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """A normalisation layer scales and shifts the units. In a model with none, the biases at least shift them."""
-    biases = (value for name, value in module.named_parameters() if "bias" in name and value.requires_grad)
-    return norm_parameters(module) or list(biases)
+def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> Callable[[], Tensor]:
+    """The loss of client `number` in this lesson, to evaluate at each step. The module must return logits."""
+    client, objective = _Client(module, data), lesson.objective
+    if isinstance(objective, EnergyShift):
+        key = random.derive(objectives.round_key(lesson.seed, lesson.round), number)
+        copies = energies.perturbed_copies(data.graph, data.features, objective.perturbation, key)
+        return functools.partial(client.with_energy_shift, objective, copies)
+    if callable(objective):
+        return functools.partial(objective, module, data, number, lesson.round)
+    return client.cross_entropy
 
 
 def _optimizer(parameters: Iterable[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:
