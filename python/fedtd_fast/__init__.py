@@ -11,15 +11,17 @@ if TYPE_CHECKING:
     from fedtd_fast.engine.result import Result
     from fedtd_fast.engine.run import run
     from fedtd_fast.errors import InputError
+    from fedtd_fast.models.saved import load_model
     from fedtd_fast.studies.results import load_study
     from fedtd_fast.studies.runner import run_study
 
-__all__ = ["InputError", "Result", "__version__", "load_study", "ops", "run", "run_study"]
+__all__ = ["InputError", "Result", "__version__", "load_model", "load_study", "ops", "run", "run_study"]
 __version__ = "0.1.0"
 
 _SOURCES = {
     "InputError": "errors:InputError",
     "Result": "engine.result:Result",
+    "load_model": "models.saved:load_model",
     "load_study": "studies.results:load_study",
     "ops": "ops",
     "run": "engine.run:run",

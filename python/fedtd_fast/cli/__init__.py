@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedtd_fast import __version__
-from fedtd_fast.cli import doctor, names, report, run, study
+from fedtd_fast.cli import compare, doctor, names, predict, report, run, study
 from fedtd_fast.errors import InputError
 
 app = typer.Typer(
@@ -20,6 +20,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.command("run")(run.command)
+app.command("compare")(compare.command)
+app.command("predict")(predict.command)
 app.command("study")(study.command)
 app.command("report")(report.command)
 app.command("list")(names.command)

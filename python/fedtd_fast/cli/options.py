@@ -17,3 +17,16 @@ Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any other setting, as in defense.tau=0.6. May be repeated."),
 ]
+Dataset = Annotated[str | None, option("NAME|PATH", "See `fedtd list` for all names. [default: synthetic]")]
+Partition = Annotated[str | None, option("NAME", "How the data are dealt to clients. [default: iid]")]
+Clients = Annotated[int | None, option("N", "Number of clients. [default: 10]")]
+Malicious = Annotated[float | None, option("SHARE", "Share of clients that attack. [default: 0.3]")]
+Participation = Annotated[float | None, option("SHARE", "Share of clients in each round. [default: 1.0]")]
+Model = Annotated[str | None, option("NAME", "Or file.py:name. [default: by kind of data]")]
+Rounds = Annotated[int | None, option("N", "[default: 100]")]
+LocalEpochs = Annotated[int | None, option("N", "Local epochs in a round. [default: 5]")]
+Protocol = Annotated[str | None, option("NAME", "default, or paper for the papers' own recipe.")]
+Workers = Annotated[int | None, option("N", "Cells at once; 0 runs them in this process. [default: cores]")]
+WorkerThreads = Annotated[int | None, option("N", "For each worker. [default: 1]")]
+OtherCode = Annotated[str | None, option("keep|rerun", "What to do with results of another version.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the cells, missing data and a time estimate.")]

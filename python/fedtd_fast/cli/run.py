@@ -7,37 +7,38 @@ from typing import Annotated
 
 import typer
 
-from fedtd_fast.cli.options import Assignments, DataRoot, Device, Json, MemoryBudget, option
+from fedtd_fast.cli import options as shared
+from fedtd_fast.cli.options import option
 from fedtd_fast.errors import InputError
 
 
 def command(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(metavar="FILE.toml", help="Options, which flags override.")] = None,
-    dataset: Annotated[str | None, option("NAME|PATH", "See `fedtd list` for all names. [default: synthetic]")] = None,
-    data_root: DataRoot = None,
-    partition: Annotated[str | None, option("NAME", "How the data are dealt to clients. [default: iid]")] = None,
-    clients: Annotated[int | None, option("N", "Number of clients. [default: 10]")] = None,
-    malicious: Annotated[float | None, option("SHARE", "Share of clients that attack. [default: 0.3]")] = None,
-    participation: Annotated[float | None, option("SHARE", "Share of clients in each round. [default: 1.0]")] = None,
-    model: Annotated[str | None, option("NAME", "[default: by kind of data]")] = None,
+    dataset: shared.Dataset = None,
+    data_root: shared.DataRoot = None,
+    partition: shared.Partition = None,
+    clients: shared.Clients = None,
+    malicious: shared.Malicious = None,
+    participation: shared.Participation = None,
+    model: shared.Model = None,
     attack: Annotated[str | None, option("NAME", "Or file.py:Class. [default: renyi for graphs, else dba]")] = None,
     defense: Annotated[str | None, option("NAME", "Or file.py:Class. [default: fedtd for graphs, else flame]")] = None,
-    rounds: Annotated[int | None, option("N", "[default: 100]")] = None,
-    local_epochs: Annotated[int | None, option("N", "Local epochs in a round. [default: 5]")] = None,
+    rounds: shared.Rounds = None,
+    local_epochs: shared.LocalEpochs = None,
     seed: Annotated[int | None, option("N", "[default: 0]")] = None,
-    protocol: Annotated[str | None, option("NAME", "default, or paper for the papers' own recipe.")] = None,
+    protocol: shared.Protocol = None,
     eval_every: Annotated[int | None, option("N", "Rounds between scores; 0: only at the end. [default: 10]")] = None,
-    device: Device = None,
+    device: shared.Device = None,
     threads: Annotated[str | None, option("N", "[default: auto]")] = None,
     engine: Annotated[str | None, option("NAME", "auto, native or torch. [default: auto]")] = None,
-    memory_budget: MemoryBudget = None,
+    memory_budget: shared.MemoryBudget = None,
     keep_features: Annotated[bool, typer.Option("--keep-features", help="Record what clients were judged by.")] = False,
-    assignments: Assignments = None,
+    assignments: shared.Assignments = None,
     controls: Annotated[
         bool, typer.Option("--controls", help="Also run no attack, no defense and the oracle.")
     ] = False,
-    json: Json = False,
+    json: shared.Json = False,
     out: Annotated[str | None, option("DIR", "Save the result, the config and the model here.")] = None,
 ) -> None:
     """Train one federation under an attack and a defense."""

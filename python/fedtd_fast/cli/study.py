@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fedtd_fast.cli.options import Assignments, DataRoot, Device, Json, MemoryBudget, option
+from fedtd_fast.cli import options as shared
+from fedtd_fast.cli.options import option
 from fedtd_fast.errors import InputError
 
 EXECUTION = ("executor", "workers", "threads", "memory_budget", "data_root", "checkpoint_every", "other_code")
@@ -21,22 +22,20 @@ def command(
     source: Annotated[str, typer.Argument(metavar="NAME|FILE.toml", help="A preset from `fedtd list`, or a file.")],
     out: Annotated[str | None, option("DIR", "The study's folder. The same command resumes it.")] = None,
     quick: Annotated[bool, typer.Option("--quick", help="The small size, for two cores.")] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List the cells, missing data and a time estimate.")
-    ] = False,
-    assignments: Assignments = None,
+    dry_run: shared.DryRun = False,
+    assignments: shared.Assignments = None,
     grid: Annotated[list[str] | None, option("AXIS=A,B", "Replace or add an axis, as in seed=0,1,2.")] = None,
-    data_root: DataRoot = None,
-    device: Device = None,
-    workers: Annotated[int | None, option("N", "Cells at once; 0 runs them in this process. [default: cores]")] = None,
-    threads: Annotated[int | None, option("N", "For each worker. [default: 1]")] = None,
-    memory_budget: MemoryBudget = None,
+    data_root: shared.DataRoot = None,
+    device: shared.Device = None,
+    workers: shared.Workers = None,
+    threads: shared.WorkerThreads = None,
+    memory_budget: shared.MemoryBudget = None,
     checkpoint_every: Annotated[float | None, option("SECONDS", "Within a cell; 0: every round. [default: 30]")] = None,
-    other_code: Annotated[str | None, option("keep|rerun", "What to do with results of another version.")] = None,
+    other_code: shared.OtherCode = None,
     executor: Annotated[str | None, option("local|ray", "[default: local]")] = None,
     address: Annotated[str | None, option("HOST:PORT", "A Ray cluster to join. [default: start a local one]")] = None,
     shards: Annotated[int | None, option("N", "Ray: split each graph federation's clients over N workers.")] = None,
-    as_json: Json = False,
+    as_json: shared.Json = False,
 ) -> None:
     """Run a grid of federations, and keep DIR/results.csv current."""
     from fedtd_fast.cli import study_summary
@@ -45,8 +44,8 @@ def command(
 
     if out is None and not dry_run:
         raise InputError("a study needs a folder for its results: add `--out DIR`.")
-    overrides = {name: _typed(text) for name, text in flat_options({"set": assignments}).items()}
-    axes = {name: [*map(_typed, text.split(","))] for name, text in flat_options({"set": grid}).items()}
+    overrides = {name: typed(text) for name, text in flat_options({"set": assignments}).items()}
+    axes = {name: [*map(typed, text.split(","))] for name, text in flat_options({"set": grid}).items()}
     definition = read_definition(
         source, quick=quick, overrides=overrides | ({"device": device} if device else {}), axes=axes
     )
@@ -69,7 +68,7 @@ def command(
     raise typer.Exit(1 if summary.get("failures") else 0)
 
 
-def _typed(text: str) -> Any:
+def typed(text: str) -> Any:
     """A number or a switch as the study's file would give it, so that both name the same cell."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]

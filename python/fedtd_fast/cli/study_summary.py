@@ -48,6 +48,11 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
         )
         print_table(rows, [*means[0]["axes"], "runs", *MEASURES], numbers_from=len(means[0]["axes"]))
         say(f"... and {len(means) - ROWS_SHOWN:,} more rows.\n" if len(means) > ROWS_SHOWN else "")
+    print_progress(summary)
+    say(f"Results: {summary['folder']}/results.csv. For tables and figures: fedtd report {summary['folder']}")
+
+
+def print_progress(summary: Mapping[str, Any]) -> None:
     for note in summary["notes"]:
         say(f"Note: {note}")
     for failure in summary["failures"][:FAILURES_SHOWN]:
@@ -55,7 +60,6 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
     say(f"{summary['finished']:,} of {summary['cells']:,} cells are finished, after {duration(summary['seconds'])}.")
     if summary["failures"]:
         say(f"{len(summary['failures']):,} failed: see {summary['folder']}/failed. The same command tries them again.")
-    say(f"Results: {summary['folder']}/results.csv. For tables and figures: fedtd report {summary['folder']}")
 
 
 def print_forecast(forecast: Mapping[str, Any]) -> None:

@@ -19,6 +19,7 @@ from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
 from fedtd_fast.engine import history, selection
+from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.result import Result
 from fedtd_fast.engine.task import Task, Upload
 from fedtd_fast.errors import InputError
@@ -51,6 +52,7 @@ class Federation:
         data = federate(config)
         self._kind: Kind = data.kind
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
+        self._describer = Describer(data)
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
         self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
         self.attack: Attack = self._build(ATTACKS, Attack, self._attack_choice, "attack")
@@ -143,7 +145,8 @@ class Federation:
         with self._limits():
             last = self.history[-1] if self.history else {}
             scores = last if "accuracy" in last else history.score_record(self.task.evaluate(self.model))
-            model = self.task.export(self.model)
+            model, config = self.task.export(self.model), self.resolved_config()
+            description = self._describer.describe(config, self.defense)
         non_finite = sum(record["non_finite"] for record in self.history)
         return Result(
             **{name: scores[name] for name in history.SCORES},
@@ -160,7 +163,7 @@ class Federation:
             notes=[*self._notes, *self.task.notes],
             warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
             history=self.history,
-            config=self.resolved_config(),
+            config=config,
             versions={
                 "fedtd_fast": __version__,
                 "source": cache.source_digest(),
@@ -168,6 +171,7 @@ class Federation:
                 "data": self.fingerprint,
             },
             model=model,
+            model_description=description,
         )
 
     def resolved_config(self) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import tomli_w
 from torch import Tensor
 
 from fedtd_fast.engine.files import move_aside, write_atomically
+from fedtd_fast.models import model_file
 
 FORMAT_VERSION = 1
 
@@ -54,6 +54,7 @@ class Result(Mapping[str, Any]):
     success: bool | None = None
     format_version: int = FORMAT_VERSION
     model: dict[str, Tensor] = field(default_factory=dict, repr=False)
+    model_description: model_file.Description | None = field(default=None, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         if name not in _SAVED:
@@ -76,7 +77,7 @@ class Result(Mapping[str, Any]):
         contents = {
             "result.json": self.to_json().encode(),
             "config.toml": tomli_w.dumps(options).encode(errors="replace"),
-            "model.safetensors": safetensors.torch.save(self.model),
+            model_file.FILE_NAME: model_file.encode(self.model, self.model_description),
         }
         if keep_earlier:
             move_aside(Path(folder), contents)
@@ -84,7 +85,7 @@ class Result(Mapping[str, Any]):
             write_atomically(Path(folder, name), content)
 
 
-_SAVED = tuple(entry.name for entry in dataclasses.fields(Result) if entry.name != "model")
+_SAVED = tuple(entry.name for entry in dataclasses.fields(Result) if entry.name not in ("model", "model_description"))
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -39,9 +39,12 @@ def run(
 
     # Only now, since a misspelt name should not wait for torch.
     from fedtd_fast.engine.controls import cautions, run_controls, succeeds
+    from fedtd_fast.engine.describe import saving_notes
 
     preflight.check_settings(config)
     result = _play(config, "training", progress=progress)
+    if folder is not None and result.model_description is not None:
+        result.notes += saving_notes(result.model_description)
     counted = result.warnings
     result.warnings = counted + cautions(result)
     # Before the controls too, which take three times as long and may be interrupted.

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,10 +47,11 @@ class OwnModel:
                 "size of an input and the number of classes, or with nothing. Name a function that builds it."
             )
 
-    def build(self, inputs: Any, classes: int, given: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    def build(self, shape: Sequence[int], classes: int, given: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
         """A float32 module of our own to change, and its `model.*` settings. It draws on the global generator."""
         if isinstance(self._source, nn.Module) and given:
             raise InputError(f"model.{next(iter(given))} does not apply to a module that is already built.")
+        inputs = shape[0] if len(shape) == 1 else tuple(shape)
         chosen = settings.build(self.settings_class, given, "model")
         with blamed(f"the model {self.name} cannot be built"):
             if isinstance(self._source, nn.Module):

@@ -12,13 +12,25 @@ from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.report import labels, latex, plotting
 from fedtd_fast.report.document import Figure, Section, Table
 from fedtd_fast.report.grid import Grid
-from fedtd_fast.report.sections import clients, curves, features, heat_maps, means, papers, records, scaling, summary
+from fedtd_fast.report.sections import (
+    clients,
+    curves,
+    features,
+    heat_maps,
+    means,
+    papers,
+    records,
+    scaling,
+    summary,
+    worst_case,
+)
 from fedtd_fast.studies.results import SavedStudy, open_study, write_csv
 
 FILES = "report"
 # Lists what the last report wrote, so that the next can clear away its leftovers and nothing of the user's.
 INDEX = ".written"
 SECTIONS = (
+    worst_case.worst_case,
     summary.summary,
     records.unfinished,
     means.results,

@@ -78,12 +78,16 @@ def table_rows(finished: list[tuple[str, dict[str, Any], Record]]) -> list[Recor
 
 
 def write_csv(path: Path, rows: list[Record]) -> None:
+    write_atomically(path, csv_text(rows).encode(errors="replace"))
+
+
+def csv_text(rows: list[Record]) -> str:
     text = io.StringIO()
     writer = csv.writer(text)
     names = list(rows[0]) if rows else ["cell"]
     writer.writerow(map(spreadsheet_text, names))
     writer.writerows(map(spreadsheet_text, row.values()) for row in rows)
-    write_atomically(path, text.getvalue().encode(errors="replace"))
+    return text.getvalue()
 
 
 def spreadsheet_text(value: Any) -> Any:

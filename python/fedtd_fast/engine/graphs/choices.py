@@ -50,7 +50,7 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
     if own.is_own(config.model):
         model = own.OwnModel(config.model)
         with own.seeded(seeds.key(config.seed, "model")):
-            module, values = model.build(features, data.classes, given)
+            module, values = model.build([features], data.classes, given)
             return OwnGraphNet(module.cpu(), features, data.classes), model.name, values
     name, needs_norm = config.model or DEFAULT_MODEL, Needs.LAYER_NORM in defense.needs
     chosen = settings.build(GRAPH_MODELS.load(name), {"layer_norm": needs_norm} | given, "model")

@@ -19,7 +19,7 @@ def build_module(config: Config, example: Tensor, classes: int) -> tuple[nn.Modu
             chosen = settings.build(SAMPLE_MODELS.load(choice), given, "model")
             return chosen.build(shape, classes).to(example.device), choice, settings.values_of(chosen, "model")
         model = own.OwnModel(choice)
-        module, values = model.build(shape if len(shape) > 1 else shape[0], classes, given)
+        module, values = model.build(shape, classes, given)
         _check_output(module.to(example.device), example, classes)
         return module, model.name, values
 

@@ -1,0 +1,102 @@
+"""`fedtd compare`."""
+
+import contextlib
+import json
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedtd_fast.cli import options as shared
+from fedtd_fast.cli.options import option
+
+if TYPE_CHECKING:
+    from fedtd_fast.report.ranking import Ranking
+
+RUN = ("dataset", "partition", "clients", "malicious", "participation", "model", "rounds", "local_epochs", "protocol")
+EXECUTION = ("workers", "threads", "memory_budget", "data_root", "other_code")
+
+
+def command(
+    context: typer.Context,
+    dataset: shared.Dataset = None,
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder. The same command resumes it.")] = "comparison",
+    attacks: Annotated[str | None, option("A,B", "[default: by kind of data]")] = None,
+    defenses: Annotated[str | None, option("A,B", "The controls are added. [default: by kind of data]")] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many seeds, from 0.")] = 3,
+    partition: shared.Partition = None,
+    clients: shared.Clients = None,
+    malicious: shared.Malicious = None,
+    participation: shared.Participation = None,
+    model: shared.Model = None,
+    rounds: shared.Rounds = None,
+    local_epochs: shared.LocalEpochs = None,
+    protocol: shared.Protocol = None,
+    assignments: shared.Assignments = None,
+    data_root: shared.DataRoot = None,
+    device: shared.Device = None,
+    workers: shared.Workers = None,
+    threads: shared.WorkerThreads = None,
+    memory_budget: shared.MemoryBudget = None,
+    other_code: shared.OtherCode = None,
+    dry_run: shared.DryRun = False,
+    as_json: shared.Json = False,
+) -> None:
+    """Rank defenses by their worst case on one dataset, and write a report."""
+    from fedtd_fast.cli import study_summary
+    from fedtd_fast.cli.printing import say
+    from fedtd_fast.cli.study import typed
+    from fedtd_fast.config import flat_options
+    from fedtd_fast.report.build import write_report
+    from fedtd_fast.report.grid import Grid
+    from fedtd_fast.report.ranking import rank
+    from fedtd_fast.studies import comparison, forecast, runner
+
+    given = {name: value for name, value in context.params.items() if value is not None}
+    execution = {name: given[name] for name in EXECUTION if name in given}
+    base = {name: given[name] for name in (*RUN, "device") if name in given}
+    base |= {name: typed(text) for name, text in flat_options({"set": assignments}).items()}
+    definition = comparison.comparison(base, _names(attacks), _names(defenses), seeds)
+    if dry_run:
+        with contextlib.redirect_stdout(sys.stderr):
+            expected = forecast.forecast(definition, out, **execution)
+        return print(json.dumps(expected)) if as_json else study_summary.print_forecast(expected)
+
+    started = time.monotonic()
+    with contextlib.redirect_stdout(sys.stderr):
+        runner.Plan(definition)
+        comparison.try_data({"data_root": data_root} | base)
+        study = runner.complete(definition, out, progress=True, **execution)
+    ranking, page = rank(Grid(study)), write_report(study.folder)
+    summary = study_summary.summarise(study, time.monotonic() - started)
+    if as_json:
+        rows = {"ranking": [at.row() for at in ranking.ranked], "controls": [at.row() for at in ranking.controls]}
+        print(json.dumps(summary | rows | {"notes": summary["notes"] + ranking.notes, "report": str(page)}))
+    else:
+        _print_ranking(ranking)
+        study_summary.print_progress(summary)
+        say(f"Report: {page}")
+    raise typer.Exit(1 if summary["failures"] else 0)
+
+
+def _names(text: str | None) -> list[str]:
+    names = (name.strip() for name in (text or "").split(","))
+    return [name if ":" in name else name.lower() for name in names if name]
+
+
+def _print_ranking(ranking: "Ranking") -> None:
+    from fedtd_fast.cli.printing import print_table, say
+    from fedtd_fast.report.sections.worst_case import HEADER, entries, explanation
+
+    if not ranking.attacks:
+        return say("Nothing is ranked: no finished run had an attacker with test data to trigger.", "yellow")
+    rows = [[f"{entry.text} {entry.aside}".strip() for entry in entries(at)] for at in ranking.ranked]
+    controls = [
+        ["control", *(f"{entry.text} {entry.aside}".strip() for entry in entries(at)[1:])] for at in ranking.controls
+    ]
+    say()
+    print_table([*rows, [], *controls], HEADER, numbers_from=3)
+    say(f"\n{explanation(ranking)} In percent; ± is the 95% interval over the seeds.")
+    for note in ranking.notes:
+        say(f"Warning: {note}", "yellow")

@@ -1,0 +1,65 @@
+"""`fedtd predict`."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedtd_fast.cli.options import DataRoot, option
+from fedtd_fast.errors import InputError
+
+COLUMNS = ("id", "label", "confidence")
+
+
+def command(
+    path: Annotated[str, typer.Argument(metavar="MODEL", help="A run's folder, or its model.safetensors.")],
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A graph's name or path. It needs no labels.")],
+    out: Annotated[str | None, option("FILE", "The CSV file to write. [default: standard output]")] = None,
+    model: Annotated[str | None, option("FILE.py:NAME", "The code of a model of your own.")] = None,
+    data_root: DataRoot = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read it, as in data.id_column=name.")
+    ] = None,
+) -> None:
+    """Label every node of a graph with a saved model."""
+    from fedtd_fast.cli.printing import printable
+    from fedtd_fast.config import Config
+
+    config = Config.from_options({"dataset": dataset, "model": model, "data_root": data_root, "set": assignments})
+    target = None if out is None else _target(out)
+
+    from fedtd_fast.engine.predict import label_graph
+    from fedtd_fast.studies.results import csv_text, write_csv
+
+    with contextlib.redirect_stdout(sys.stderr):
+        found = label_graph(path, config)
+    values = zip(found.ids, found.labels, (round(percent, 2) for percent in found.confidence), strict=True)
+    rows = [dict(zip(COLUMNS, row, strict=True)) for row in values]
+    if target is not None:
+        write_csv(target, rows)
+    else:
+        text = csv_text(rows)
+        if sys.stdout.isatty():
+            print(printable(text.replace("\r\n", "\n")), end="")
+        else:
+            sys.stdout.buffer.write(text.encode(errors="replace"))
+    for line in [*(f"Note: {note}" for note in found.notes), *[f"Saved {len(rows):,} labels to {out}"] * bool(target)]:
+        print(printable(line), file=sys.stderr)
+
+
+def _target(name: str) -> Path:
+    """Only earlier predictions are overwritten, so that a slip cannot destroy the graph's own table."""
+    from fedtd_fast.engine.files import writing
+
+    path, header = Path(os.path.realpath(os.path.expanduser(name))), ",".join(COLUMNS).encode()
+    with writing(path):
+        if path.exists():
+            if not path.is_file():
+                raise InputError(f"--out must name a file, but got {name!r}.")
+            with path.open("rb") as file:
+                if file.readline(len(header) + 2).rstrip() not in (b"", header):
+                    raise InputError(f"{name} exists and does not hold predictions. Choose another name, or remove it.")
+    return path

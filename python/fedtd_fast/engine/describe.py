@@ -1,0 +1,64 @@
+"""What a saved model must say about itself."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedtd_fast.data.client_graphs import GraphFederation
+from fedtd_fast.data.client_samples import SampleFederation
+from fedtd_fast.defenses.base import Defense
+from fedtd_fast.models import guards
+from fedtd_fast.models.model_file import Architecture, Description, Preparation
+
+
+class Describer:
+    """Keeps the few facts about the data that a description needs."""
+
+    def __init__(self, data: GraphFederation | SampleFederation) -> None:
+        self._kind, self._classes, self._features = data.kind, list(data.class_names), list(data.feature_names)
+        if isinstance(data, GraphFederation):
+            self._shape = [data.clients.features.width]
+            self._preparation = Preparation(row_normalize=bool(data.settings.get("data.row_normalize")))
+        else:
+            self._shape = list(data.clients.inputs.shape[1:])
+            mean, std = (part.flatten().tolist() for part in (data.clients.mean, data.clients.std))
+            self._preparation = Preparation(mean=mean, std=std)
+
+    def describe(self, config: Mapping[str, Any], defense: Defense) -> Description:
+        """`config` is the resolved one."""
+        guard = defense.guard() if self._kind == "graph" else None
+        return Description(
+            self._kind,
+            Architecture(config["model"], _section(config, "model"), self._shape),
+            self._classes,
+            self._features,
+            self._preparation,
+            None if guard is None else guards.describe(guard),
+            [*self._caveats(config, defense)],
+            config["dataset"],
+            _section(config, "data"),
+        )
+
+    def _caveats(self, config: Mapping[str, Any], defense: Defense) -> Iterator[str]:
+        differs = "The saved model does not give the run's predictions:"
+        if self._kind != "graph":
+            if method := config["set"].get("train.personalize"):
+                yield f"{differs} under {method} clients use models of their own, and it is the global one."
+        elif defense.client_models() is not None:
+            yield f"{differs} under {config['defense']} each client has a model of its own, and it is their mean."
+        elif type(defense).predict is not Defense.predict:
+            yield f"{differs} {config['defense']} predicts by a rule of its own, which the file does not hold."
+
+
+def saving_notes(description: Description) -> list[str]:
+    """For whoever is about to use the saved file."""
+    steps = ["its guard"] * (description.guard is not None)
+    steps += ["the normalisation of rows"] * description.preparation.row_normalize
+    bare = (
+        f"The saved weights give the run's predictions only with {' and '.join(steps)}. `fedtd predict` and "
+        "`load_model` see to that; a plain `load_state_dict` does not."
+    )
+    return description.caveats + [bare] * bool(steps)
+
+
+def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in config["set"].items() if key.startswith(f"{name}.")}

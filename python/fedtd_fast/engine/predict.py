@@ -1,0 +1,92 @@
+"""Labels a whole graph with a saved model."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.federate import read_graph, reader_of
+from fedtd_fast.data.sources import Graph
+from fedtd_fast.data.tables import folded
+from fedtd_fast.errors import InputError
+from fedtd_fast.models import model_file, own, saved
+from fedtd_fast.models.model_file import Description
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A value per node, in the dataset's order. `confidence` is the softmax at the label, in percent."""
+
+    ids: list[str]
+    labels: list[str]
+    confidence: list[float]
+    notes: list[str]
+
+
+def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
+    """`config` gives the dataset, its settings and, for a model of the user's own, `model`."""
+    state, description = model_file.read(path)
+    if description.kind != "graph":
+        raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
+    if stray := [name for name in config.set if not name.startswith("data.") or name == "data.row_normalize"]:
+        raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
+    if config.model is not None and not own.is_own(config.model):
+        raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
+    model = saved.restore(state, description, config.model)
+    graph = read_graph(dataclasses.replace(config, set=_inherited(description, config.dataset) | config.set))
+    features, unused = _aligned(graph, description.feature_names)
+    with torch.no_grad(), own.blamed("the model cannot run on this graph"):
+        logits = model(features, np.stack(graph.adjacency.nonzero()))
+    if not logits.isfinite().all():
+        raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
+    confidence, classes = logits.softmax(1).max(1)
+    labels = [description.class_names[number] for number in classes.tolist()]
+    notes = [*graph.notes, *graph.dropped, *unused, *description.caveats, *_agreement(graph, labels)]
+    return Labelling(graph.node_ids(), labels, (100 * confidence).tolist(), notes)
+
+
+def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
+    """The training run's settings. Another dataset takes only the names of columns: the rest may name other files."""
+    taken = {field.name for field in dataclasses.fields(reader_of(dataset)) if field.init}
+    if dataset != description.dataset:
+        taken = {name for name in taken if name.endswith(("_column", "_columns"))}
+    return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
+
+
+def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, list[str]]:
+    """The graph's features in the model's order, where both name them, and a note of those that it does not know."""
+    names = list(graph.feature_names)
+    if not names or not wanted or names == wanted:
+        return graph.features, []
+    places = {folded(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
+    found = [places.get(name, places.get(folded(name))) for name in wanted]
+    # A category that does not occur in this graph is a column of zeros.
+    categorical = {folded(name).partition("=")[0] for name in names if "=" in name}
+    missing = [name for name, at in zip(wanted, found, strict=True) if at is None]
+    if missing := [name for name in missing if folded(name).partition("=")[0] not in categorical]:
+        raise InputError(f"the graph lacks features that the model needs: {_some(missing)}. It has {_some(names)}.")
+    padded = scipy.sparse.hstack([graph.features, scipy.sparse.csr_array((len(graph.labels), 1))], format="csr")
+    unused = [names[at] for at in sorted(set(range(len(names))) - set(found))]
+    note = [f"Features that the model does not know were left out: {_some(unused)}."] if unused else []
+    return padded[:, [len(names) if at is None else at for at in found]], note
+
+
+def _agreement(graph: Graph, predicted: list[str]) -> list[str]:
+    """Class numbers belong to one file, so names are compared."""
+    if not len(known := np.flatnonzero(graph.labels != UNLABELLED).tolist()):
+        return []
+    alike = sum(graph.class_names[graph.labels[node]].casefold() == predicted[node].casefold() for node in known)
+    return [
+        f"The model agrees with {100 * alike / len(known):.1f}% of the graph's own {len(known):,} labels. "
+        "That counts any nodes that it was trained on."
+    ]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")

@@ -1,0 +1,46 @@
+"""The study behind `fedtd compare`: every defense against every attack on one dataset, with the controls."""
+
+from collections.abc import Sequence
+
+from fedtd_fast.config import Config
+from fedtd_fast.data.federate import reader_of
+from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+from fedtd_fast.engine import preflight
+from fedtd_fast.engine.federation import Federation
+from fedtd_fast.errors import InputError
+from fedtd_fast.studies.definition import Definition, Level, Options, Search
+
+NO_ATTACK = "none"
+# Methods of different families, none of which needs a least number of clients or a particular dataset.
+_PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin")
+_DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
+ATTACKS = {"graph": ("renyi", "gta", "ugba", "opt-gdba"), "image": _PATTERNS, "table": _PATTERNS}
+DEFENSES = {
+    "graph": ("fedtd-guard", "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
+    "image": _DETECTORS,
+    "table": _DETECTORS,
+}
+
+
+def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str], seeds: int) -> Definition:
+    """`options` are flat and hold in every run. No attacks, or no defenses, stands for the usual ones."""
+    for name in ("attack", "defense", "seed"):
+        if name in options:
+            raise InputError(f"a comparison varies {name} itself: use --{name}s.")
+    config = Config.from_options(options)
+    preflight.check_names(config)
+    kind = reader_of(config.dataset).kind
+    axes = {
+        "attack": [*(attacks or ATTACKS[kind]), NO_ATTACK],
+        "defense": [NO_DEFENSE, *(defenses or DEFENSES[kind]), ORACLE],
+        "seed": range(seeds),
+    }
+    grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}
+    description = f"Defenses on {config.dataset}, ranked by their worst case."
+    return Definition("Comparison", description, False, options, [grid], Search())
+
+
+def try_data(options: Options) -> None:
+    """Sets up one clean run, so that a mistake in the data or the model is one error and not one for every cell."""
+    plain = {name: value for name, value in options.items() if not name.startswith(("attack.", "defense."))}
+    Federation(Config.from_options(plain | {"attack": NO_ATTACK, "defense": NO_DEFENSE}))
