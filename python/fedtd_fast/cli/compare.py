@@ -91,12 +91,11 @@ def _print_ranking(ranking: "Ranking") -> None:
 
     if not ranking.attacks:
         return say("Nothing is ranked: no finished run had an attacker with test data to trigger.", "yellow")
-    rows = [[f"{entry.text} {entry.aside}".strip() for entry in entries(at)] for at in ranking.ranked]
-    controls = [
-        ["control", *(f"{entry.text} {entry.aside}".strip() for entry in entries(at)[1:])] for at in ranking.controls
-    ]
+    standings = ranking.ranked + ranking.controls
+    rows = [[f"{entry.text} {entry.aside}".strip() for entry in entries(at)] for at in standings]
+    ranked, controls = rows[: len(ranking.ranked)], rows[len(ranking.ranked) :]
     say()
-    print_table([*rows, [], *controls], HEADER, numbers_from=3)
+    print_table([*ranked, [], *(["control", *row[1:]] for row in controls)], HEADER, numbers_from=3)
     say(f"\n{explanation(ranking)} In percent; ± is the 95% interval over the seeds.")
     for note in ranking.notes:
         say(f"Warning: {note}", "yellow")

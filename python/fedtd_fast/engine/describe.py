@@ -17,7 +17,9 @@ class Describer:
         self._kind, self._classes, self._features = data.kind, list(data.class_names), list(data.feature_names)
         if isinstance(data, GraphFederation):
             self._shape = [data.clients.features.width]
-            self._preparation = Preparation(row_normalize=bool(data.settings.get("data.row_normalize")))
+            self._preparation = Preparation(
+                *(bool(data.settings.get(f"data.{name}")) for name in ("binarize", "row_normalize"))
+            )
         else:
             self._shape = list(data.clients.inputs.shape[1:])
             mean, std = (part.flatten().tolist() for part in (data.clients.mean, data.clients.std))
@@ -32,7 +34,7 @@ class Describer:
             self._classes,
             self._features,
             self._preparation,
-            None if guard is None else guards.describe(guard),
+            guards.describe(guard) if guard is not None and _is_restorable(guard) else None,
             [*self._caveats(config, defense)],
             config["dataset"],
             _section(config, "data"),
@@ -45,19 +47,25 @@ class Describer:
                 yield f"{differs} under {method} clients use models of their own, and it is the global one."
         elif defense.client_models() is not None:
             yield f"{differs} under {config['defense']} each client has a model of its own, and it is their mean."
-        elif type(defense).predict is not Defense.predict:
+        elif type(defense).predict is not Defense.predict or not _is_restorable(defense.guard()):
             yield f"{differs} {config['defense']} predicts by a rule of its own, which the file does not hold."
 
 
 def saving_notes(description: Description) -> list[str]:
     """For whoever is about to use the saved file."""
     steps = ["its guard"] * (description.guard is not None)
+    steps += ["binary features"] * description.preparation.binarize
     steps += ["the normalisation of rows"] * description.preparation.row_normalize
     bare = (
         f"The saved weights give the run's predictions only with {' and '.join(steps)}. `fedtd predict` and "
         "`load_model` see to that; a plain `load_state_dict` does not."
     )
     return description.caveats + [bare] * bool(steps)
+
+
+def _is_restorable(guard: guards.Guard | None) -> bool:
+    """A guard of the user's own is code, which a file never holds."""
+    return guard is None or type(guard) in guards.GUARDS.values()
 
 
 def _section(config: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.models import model_file, own, saved
 from fedtd_fast.models.model_file import Description
 
+PREPARATION = ("data.binarize", "data.row_normalize")
+
 
 @dataclass(frozen=True)
 class Labelling:
@@ -34,7 +36,7 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
     state, description = model_file.read(path)
     if description.kind != "graph":
         raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
-    if stray := [name for name in config.set if not name.startswith("data.") or name == "data.row_normalize"]:
+    if stray := [name for name in config.set if not name.startswith("data.") or name in PREPARATION]:
         raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
     if config.model is not None and not own.is_own(config.model):
         raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
@@ -52,10 +54,10 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
 
 
 def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
-    """The training run's settings. Another dataset takes only the names of columns: the rest may name other files."""
+    """The training run's settings. Another dataset takes only those that say what its features are."""
     taken = {field.name for field in dataclasses.fields(reader_of(dataset)) if field.init}
     if dataset != description.dataset:
-        taken = {name for name in taken if name.endswith(("_column", "_columns"))}
+        taken = {name for name in taken if name.endswith(("_column", "_columns")) or name == "featureless"}
     return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
 
 

@@ -34,6 +34,7 @@ class Architecture:
 class Preparation:
     """What is done to inputs before the weights see them. `mean` and `std` are by channel or column."""
 
+    binarize: bool = False
     row_normalize: bool = False
     mean: list[Finite] = field(default_factory=list)
     std: list[Positive] = field(default_factory=list)

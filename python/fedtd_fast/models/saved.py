@@ -44,11 +44,14 @@ class SavedGraphModel(SavedModel):
         features, width = Features.from_matrix(x), self.description.architecture.input_shape[0]
         if features.width != width:
             raise InputError(f"the model takes {width:,} features, but the graph has {features.width:,}.")
+        if self.description.preparation.binarize:
+            values, dense = (part.masked_fill(part > 0, 1) for part in (features.values, features.dense))
+            features = replace(features, values=values, dense=dense)
         if self.description.preparation.row_normalize:
             features = _row_normalized(features)
         device, count = next(self.parameters()).device, features.num_nodes
         labels = torch.full((count,), UNLABELLED, dtype=torch.int32, device=device)
-        graph = Graphs.from_edge_index(edge_index, count).to(device)
+        graph = Graphs.from_edge_index(torch.as_tensor(edge_index), count).to(device)
         whole = ClientGraphs(graph, features.to(device), labels, torch.zeros_like(labels, dtype=torch.uint8))
         return self._run(whole)[0] if self.guard is None else self.guard.predict(whole, self._run)
 

@@ -14,7 +14,7 @@ CONTROLS = (NO_DEFENSE, ORACLE)
 
 @dataclass(frozen=True)
 class Standing:
-    """`worst` holds the method's runs under its worst attack, and `clean` those with no attack. A control has no rank."""
+    """`worst` holds a method's runs under its worst attack, and `clean` those with none. A control has no rank."""
 
     worst: Group
     clean: Group | None

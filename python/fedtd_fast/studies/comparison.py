@@ -1,10 +1,12 @@
 """The study behind `fedtd compare`: every defense against every attack on one dataset, with the controls."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import reader_of
-from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
@@ -14,8 +16,8 @@ NO_ATTACK = "none"
 # Methods of different families, none of which needs a least number of clients or a particular dataset.
 _PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin")
 _DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
-ATTACKS = {"graph": ("renyi", "gta", "ugba", "opt-gdba"), "image": _PATTERNS, "table": _PATTERNS}
-DEFENSES = {
+USUAL_ATTACKS = {"graph": ("renyi", "gta", "ugba", "opt-gdba"), "image": _PATTERNS, "table": _PATTERNS}
+USUAL_DEFENSES = {
     "graph": ("fedtd-guard", "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
     "image": _DETECTORS,
     "table": _DETECTORS,
@@ -30,13 +32,17 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
     config = Config.from_options(options)
     preflight.check_names(config)
     kind = reader_of(config.dataset).kind
-    axes = {
-        "attack": [*(attacks or ATTACKS[kind]), NO_ATTACK],
-        "defense": [NO_DEFENSE, *(defenses or DEFENSES[kind]), ORACLE],
+    axes: dict[str, Sequence[Any]] = {
+        "attack": [*(attacks or USUAL_ATTACKS[kind]), NO_ATTACK],
+        "defense": [NO_DEFENSE, *(defenses or USUAL_DEFENSES[kind]), ORACLE],
         "seed": range(seeds),
     }
     grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}
     description = f"Defenses on {config.dataset}, ranked by their worst case."
+    for option, registry in (("attack", ATTACKS), ("defense", DEFENSES)):
+        for name in axes[option]:
+            if kind not in getattr(registry.load(name), "kinds", ()):
+                raise InputError(f"the {option} {name!r} does not work on {kind} data.")
     return Definition("Comparison", description, False, options, [grid], Search())
 
 

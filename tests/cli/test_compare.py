@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import fedtd_fast
+from fedtd_fast.report import build
+
+SMALL = "--clients 4 --rounds 2 --seeds 2 --workers 0 --device cpu --set data.nodes=200 --set attack.features=fixed"
+MODEL = "from tests.own_modules import Plain\n"
+
+
+@pytest.fixture(autouse=True)
+def _only_the_ranking(monkeypatch):
+    """Figures are most of a report's time."""
+    monkeypatch.setattr(build, "SECTIONS", build.SECTIONS[:1])
+
+
+def test_the_ranking_follows_from_the_runs_and_the_study_resumes(fedtd):
+    line = f"compare {SMALL} --attacks renyi,BA --defenses no-edges,fedavg,median"
+    found, runs = json.loads(fedtd(f"{line} --json").out), fedtd_fast.load_study("comparison")
+    means = runs[runs.attack != "none"].groupby(["defense", "attack"]).balanced.mean()
+    worst = means.groupby("defense").min().sort_values(ascending=False)
+    assert len(runs) == 3 * 4 * 2
+    assert [row["defense"] for row in found["ranking"]] == list(worst.drop(["fedavg", "oracle"]).index)
+    assert {row["defense"]: row["rank"] for row in found["controls"]} == {"fedavg": None, "oracle": None}
+    for row in found["ranking"] + found["controls"]:
+        assert row["balanced"] == pytest.approx(worst[row["defense"]])
+        assert row["balanced"] == pytest.approx(means[row["defense"], row["worst_attack"]])
+        clean = runs[(runs.attack == "none") & (runs.defense == row["defense"])]
+        assert row["clean_accuracy"] == pytest.approx(clean.accuracy.mean())
+
+    again = fedtd(line)
+    assert again.status == 0 and fedtd_fast.load_study("comparison").equals(runs)
+    assert all(
+        f"{worst[name]:.1f}" in text for name in worst.index for text in (again.out, Path(found["report"]).read_text())
+    )
+
+
+def test_a_defense_that_fails_is_reported_and_not_ranked(fedtd):
+    ran = fedtd(f"compare {SMALL} --seeds 1 --attacks renyi --defenses bulyan,median")
+    assert ran.status == 1 and "Bulyan needs at least" in ran.out
+    assert "Not ranked, for lack of some runs: Bulyan" in ran.out
+
+
+def test_editing_ones_own_model_makes_new_cells(fedtd):
+    line, keys = f"compare {SMALL} --seeds 1 --rounds 1 --attacks renyi --defenses fedavg --model net.py:Plain", []
+    for source in (MODEL, MODEL + "# changed\n"):
+        Path("net.py").write_text(source)
+        assert fedtd(line).status == 0
+        keys.append(set(fedtd_fast.load_study("comparison").cell))
+    assert len(keys[0]) == 4 and not keys[0] & keys[1]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--defenses flam", "Did you mean 'flame'"),
+        ("--dataset missing.npz", "missing.npz"),
+        ("--set seed=4", "use --seeds"),
+        ("--set defense.tua=1", "defense.tua"),
+        ("--attacks dba", "does not work on graph data"),
+    ],
+)
+def test_a_mistake_is_one_error_before_any_run(fedtd, line, message):
+    ran = fedtd(f"compare --workers 0 {line}")
+    assert ran.status == 2 and message in ran.err and not Path("comparison").exists()

@@ -1,0 +1,144 @@
+"""The docs' commands run or parse, and their links lead somewhere."""
+
+import inspect
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pandas
+import pytest
+
+import fedtd_fast
+from fedtd_fast import cli
+from fedtd_fast.config import Config, flat_options
+from fedtd_fast.engine import preflight
+from fedtd_fast.studies import comparison, preset_names
+from fedtd_fast.studies.runner import Plan
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# Later flags win, so these shorten a command without changing what it exercises.
+SHORTER = {"run": "--rounds 3 --set attack.generator_steps=2"}
+SHORTER["compare"] = f"{SHORTER['run']} --seeds 1 --workers 0"
+
+
+def follow(page, stop=None):
+    """Runs a page's code in order, up to the heading `stop`, and returns its Python names."""
+    names, text = {"__name__": __name__}, (ROOT / "docs" / page).read_text()
+    for language, code in BLOCK.findall(text.partition(stop)[0] if stop else text):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        else:
+            for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
+                with pytest.raises(SystemExit) as exited:
+                    cli.main([*words, *SHORTER.get(words[0], "").split()])
+                assert (program, exited.value.code) == ("fedtd", 0), words
+    return names
+
+
+def test_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("FEDTD_DATA", raising=False)
+    names, labels = follow("tutorial.md"), pandas.read_csv("labels.csv")
+    assert list(labels.id) == list(names["nodes"].id)
+    assert list(labels.label) == [names["model"].class_names[number] for number in names["guarded"]]
+    assert (labels.label == ["home", "office", "school"] * 300)[800:].mean() > 0.8
+    assert (names["plain"] == names["guarded"]).float().mean() > 0.8
+    assert "Defenses by their worst case" in Path("comparison/report.html").read_text()
+
+
+def test_the_example_of_an_own_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follow("your-model.md", stop="## Labelling a graph")
+    assert len(pandas.read_csv("labels.csv")) == 3000
+
+
+def commands():
+    """Those on lines of their own, and those in running text that have options."""
+    for page in PAGES:
+        text = page.read_text().replace("\\\n", " ")
+        lines = re.findall(r"^ *(?:\$ )?(fedtd .*)", text, re.MULTILINE) + re.findall(r"`(fedtd [^`]*)`", text)
+        for line in dict.fromkeys(part for line in lines for part in re.split(r"&&| \| | > ", line)):
+            if line.split()[0] == "fedtd":
+                yield pytest.param(shlex.split(line, comments=True)[1:], id=f"{page.name}: {line[:80]}")
+
+
+def is_example(value):
+    """A placeholder, or a file that the reader is to supply."""
+    text = str(value)
+    named_file = re.search(r"[/:]|\.[a-z]{2,}$", text) and not Path(text.rpartition(":")[0] or text).exists()
+    return bool(named_file) or text in ("mine", "shop") or bool(re.fullmatch(r"[A-Z][A-Z_=,.]*", text))
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_every_command_parses_and_names_what_exists(words, monkeypatch):
+    import typer.main
+
+    monkeypatch.chdir(ROOT)
+    if words[0].startswith("-"):
+        assert words[0] in ("--help", "--version")
+        return
+    command = typer.main.get_command(cli.app).commands[words[0]]
+    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    assert set(flags) <= {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
+    if len(words) <= 2 and words[-1] not in preset_names():
+        return
+    # Placeholders such as SEED are left unparsed.
+    sketch = words[-1].startswith("--") or any(re.fullmatch("[A-Z]+", word) for word in words)
+    given = command.make_context(words[0], words[1:], resilient_parsing=sketch).params
+    options = {name: value for name, value in given.items() if hasattr(Config, name) and value is not None}
+    known = {name: value for name, value in options.items() if not is_example(value)}
+    # The settings of the reader's own file are unknown.
+    unknown = tuple("data." if name == "dataset" else f"{name}." for name in options.keys() - known.keys())
+    assigned = flat_options({"set": [text for text in given.get("assignments") or () if not is_example(text)]})
+    known |= {name: value for name, value in assigned.items() if not name.startswith(unknown)}
+    if words[0] == "study" and not is_example(given["source"]):
+        assert given["source"] in preset_names()
+    elif words[0] == "compare":
+        attacks, defenses = ([*filter(None, (given[name] or "").split(","))] for name in ("attacks", "defenses"))
+        assert Plan(comparison.comparison(known, attacks, defenses, 1)).cells
+    elif words[0] in ("run", "inspect"):
+        preflight.check_names(config := Config.from_options(known))
+        if "data." not in unknown:
+            preflight.check_settings(config)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", BLOCK.sub("", page.read_text())):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+def test_the_api_page_has_every_public_name_and_argument():
+    text = (ROOT / "docs/api.md").read_text()
+    for name in fedtd_fast.__all__:
+        assert f"`{name}`" in text
+        if inspect.isfunction(function := getattr(fedtd_fast, name)):
+            written = re.search(rf"^`{name}\((.*)\)", text, re.MULTILINE)[1]
+            assert re.findall(r"(\w+)(?:=\w+)?", written) == list(inspect.signature(function).parameters)
+
+
+def test_the_page_on_comparing_lists_the_usual_methods():
+    text = (ROOT / "docs/compare.md").read_text()
+    for names in (*comparison.USUAL_ATTACKS.values(), *comparison.USUAL_DEFENSES.values()):
+        assert f"| {', '.join(f'`{name}`' for name in names)} |" in text
+
+
+def test_the_citation_names_this_release():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = (ROOT / "CITATION.cff").read_text().splitlines()
+    assert {f"title: {project['name']}", f"version: {project['version']}", f"license: {project['license']}"} <= {*lines}
