@@ -62,7 +62,7 @@ def commands():
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         lines = re.findall(r"^ *(?:\$ )?(fedtd .*)", text, re.MULTILINE) + re.findall(r"`(fedtd [^`]*)`", text)
-        for line in dict.fromkeys(part for line in lines for part in re.split(r"&&| \| | > ", line)):
+        for line in dict.fromkeys(part for whole in lines for part in re.split(r"&&| \| | > ", whole)):
             if line.split()[0] == "fedtd":
                 yield pytest.param(shlex.split(line, comments=True)[1:], id=f"{page.name}: {line[:80]}")
 

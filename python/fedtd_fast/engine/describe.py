@@ -9,6 +9,8 @@ from fedtd_fast.defenses.base import Defense
 from fedtd_fast.models import guards
 from fedtd_fast.models.model_file import Architecture, Description, Preparation
 
+GRAPH_PREPARATION = ("data.binarize", "data.row_normalize")
+
 
 class Describer:
     """Keeps the few facts about the data that a description needs."""
@@ -17,9 +19,8 @@ class Describer:
         self._kind, self._classes, self._features = data.kind, list(data.class_names), list(data.feature_names)
         if isinstance(data, GraphFederation):
             self._shape = [data.clients.features.width]
-            self._preparation = Preparation(
-                *(bool(data.settings.get(f"data.{name}")) for name in ("binarize", "row_normalize"))
-            )
+            binarize, normalize = (bool(data.settings.get(name)) for name in GRAPH_PREPARATION)
+            self._preparation = Preparation(binarize, normalize)
         else:
             self._shape = list(data.clients.inputs.shape[1:])
             mean, std = (part.flatten().tolist() for part in (data.clients.mean, data.clients.std))

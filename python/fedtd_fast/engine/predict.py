@@ -14,11 +14,10 @@ from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.federate import read_graph, reader_of
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.data.tables import folded
+from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import model_file, own, saved
 from fedtd_fast.models.model_file import Description
-
-PREPARATION = ("data.binarize", "data.row_normalize")
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
     state, description = model_file.read(path)
     if description.kind != "graph":
         raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
-    if stray := [name for name in config.set if not name.startswith("data.") or name in PREPARATION]:
+    if stray := [name for name in config.set if not name.startswith("data.") or name in GRAPH_PREPARATION]:
         raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
     if config.model is not None and not own.is_own(config.model):
         raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
