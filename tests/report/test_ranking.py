@@ -58,6 +58,11 @@ def test_an_attack_with_no_result_is_named(tmp_path):
     assert "Not counted, for lack of any result: UGBA." in ranking.notes
 
 
+def test_harmless_attacks_are_pointed_out(tmp_path):
+    runs = [cell({"attack": name, "defense": defense}, 80, 85) for name in ("ws", "ba") for defense in SCORES]
+    assert any("only 15.0% success" in note for note in rank(grid_of(tmp_path, runs)).notes)
+
+
 def test_other_datasets_are_not_attacks(tmp_path):
     mixed = [cell({"dataset": name, "defense": defense}) for name in ("cora", "cs") for defense in SCORES]
     assert not rank(grid_of(tmp_path, mixed)).ranked

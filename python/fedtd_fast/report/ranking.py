@@ -6,6 +6,7 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report import labels
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.sections.summary import WEAK_ATTACK
 from fedtd_fast.studies.store import Record
 
 MAJORITY = Metric("majority_accuracy", "Accuracy of guessing", "")
@@ -76,6 +77,9 @@ def _cautions(ranked: list[Standing], controls: list[Standing]) -> list[str]:
                 f"By the 95% interval of the paired difference, {first.method} is not shown to be better than "
                 f"{labels.joined(close)}."
             )
+    undefended = [at.worst for at in controls if at.worst.defense == NO_DEFENSE]
+    if undefended and (success := _mean(undefended[0], ATTACK_SUCCESS)) < WEAK_ATTACK:
+        notes.append(f"With no defense the worst attack has only {success:.1f}% success, so the order says little.")
     # Such a model also resists every backdoor, which is half of its score.
     if idle := [at.method for at in ranked + controls if _mean(at.worst, ACCURACY) <= _mean(at.worst, MAJORITY)]:
         notes.append(
