@@ -1,0 +1,240 @@
+"""A defense as a strategy for Flower's `ServerApp`."""
+
+import copy
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedtd_fast import memory
+from fedtd_fast.config import MAX_CLIENTS
+from fedtd_fast.defenses.base import Defense, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.engine.selection import share_of
+from fedtd_fast.errors import InputError
+from fedtd_fast.flower import arrays, choices, graphs, protocol
+from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stacked
+from fedtd_fast.flower.roster import Roster
+from fedtd_fast.flower.weights import Weights
+from fedtd_fast.models import guards
+from fedtd_fast.settings import Count, Index, build, values_of
+from fedtd_fast.updates import DenseUpdates
+
+Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
+
+
+@dataclass
+class Options:
+    clients: Clients
+    classes: Count
+    features: Count | None = None
+    attackers: Index | None = None
+    participation: Annotated[float, Field(gt=0, le=1)] = 1.0
+    max_clients: Clients | None = None
+    max_examples: Count = 100_000_000
+    evaluate_every: Index = 0
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One round, by node ID: who was judged, the verdict where the defense has one, and why others were left out."""
+
+    round: int
+    judged: list[int] = field(default_factory=list)
+    weights: dict[int, float] | None = None
+    accepted: dict[int, bool] | None = None
+    left_out: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Upload:
+    update: Tensor
+    statistics: Tensor
+    report: Reports
+    metrics: Metrics
+
+
+class DefenseStrategy(Strategy):
+    """Aggregates with `defense`, a name or a class, whose `defense.*` settings go in `settings` without that prefix.
+
+    `module` is the initial model, and is copied. docs/flower.md lists the other options, the fields of `Options`.
+    Afterwards `module` is the latest model, `defense` has its history and guard, and `outcomes` has each round.
+    """
+
+    def __init__(
+        self,
+        defense: str | type[Defense],
+        module: nn.Module,
+        *,
+        clients: int,
+        classes: int,
+        settings: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = build(Options, {"clients": clients, "classes": classes} | options)
+        self._weights = Weights(copy.deepcopy(module), self._options.classes)
+        self.module = self._weights.module.cpu()
+        self.defense, self._name = choices.choose_defense(defense, settings or {}, self.module)
+        self._setup = self._first_setup()
+        self._prepare(self._setup.rounds)
+        self._roster = Roster(self._options.clients, self._setup.clients)
+        self._asked: list[int] = []
+        self._report: dict[str, arrays.Expected] = {}
+        if Needs.REPORTS in self.defense.needs:
+            features, most = self._options.features or 0, self._options.max_examples
+            self._report = choices.expected_report(self.defense, self._weights, features, most)
+        # The seed also draws a defense's noise and samples, so clients learn it only if they must, or if it is given.
+        shared = self._options.seed is not None or choices.involves_clients(self.defense)
+        self._clients_seed = self._setup.seed if shared else secrets.randbits(63)
+
+    def _first_setup(self) -> Setup:
+        given, name, needs = self._options, self._name, self.defense.needs
+        capacity = given.max_clients or given.clients
+        if capacity < given.clients:
+            raise InputError(f"max_clients is {capacity}, which is less than clients, {given.clients}.")
+        attackers = getattr(self.defense, "attackers", None) if given.attackers is None else given.attackers
+        if Needs.ATTACKER_COUNT in needs and attackers is None:
+            raise InputError(f"{name} needs the number of attackers to assume in a round: give attackers=.")
+        kinds = [kind for kind in self.defense.kinds if (kind == "graph") == (given.features is not None)]
+        if given.features is None and (not kinds or Needs.REPORTS in needs):
+            raise InputError(f"{name} works on graphs: give features=, the number of features of a node.")
+        if not kinds:
+            raise InputError(f"{name} does not work on graphs.")
+        participants, layout = share_of(given.clients, given.participation), self._weights.layout.without_statistics()
+        memory.require(8 * participants * layout.size, f"Holding {participants:,} clients' updates")
+        seed = secrets.randbits(63) if given.seed is None else given.seed
+        assumed = attackers if Needs.ATTACKER_COUNT in needs else None
+        return Setup(kinds[0], capacity, participants, 1, layout, seed, torch.device("cpu"), assumed)
+
+    def _prepare(self, rounds: int) -> None:
+        self._setup, self.defense.state = replace(self._setup, rounds=rounds), {}
+        self.outcomes: list[Outcome] = []
+        self.defense.prepare(self._setup)
+
+    @property
+    def client_numbers(self) -> dict[int, int]:
+        """Each node ID's client number, by which the defense knows it."""
+        return dict(self._roster.numbers)
+
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord | None = None, num_rounds: int = 3, *args: Any, **kwargs: Any
+    ) -> Result:
+        """Flower's `Strategy.start`, from `module` unless arrays are given. The defense starts with no history."""
+        self._prepare(num_rounds)
+        initial = self._weights.record() if initial_arrays is None else initial_arrays
+        return super().start(grid, initial, num_rounds, *args, **kwargs)
+
+    def predict(self, graph: Any) -> Tensor:
+        """The latest model's logits for every node of a graph, behind the defense's guard if it has one."""
+        return self.defense.predict(graphs.unlabelled(graph), graphs.runner(self._weights))
+
+    def summary(self) -> None:
+        log.info("\t├──> Defense: %s %s", self._name, values_of(self.defense))
+        log.info("\t└──> Clients: %d, up to %d per round", self._options.clients, self._setup.participants)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        self._asked = self._roster.draw(grid, self._setup.participants, self._setup.seed, server_round)
+        return self._messages(MessageType.TRAIN, server_round, arrays, config)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+        uploads, left_out = sort_out(replies, self._asked, self._upload, server_round)
+        outcome = Outcome(server_round, left_out=left_out)
+        if uploads:
+            verdict = self._judge(server_round, uploads)
+            model = torch.cat([verdict.model.float(), self._statistics(list(uploads.values()), verdict.weights)])
+            if model.isfinite().all():
+                self._model = model
+                weights, accepted = (
+                    None if values is None else dict(zip(uploads, values.tolist(), strict=True))
+                    for values in (verdict.weights, verdict.accepted)
+                )
+                outcome = Outcome(server_round, list(uploads), weights, accepted, left_out)
+            else:
+                left_out |= dict.fromkeys(uploads, "the round's updates overflowed in the aggregate.")
+        if not outcome.judged:
+            log.warning(
+                "Round %d: no usable %s, so the model stays.", server_round, "aggregate" if uploads else "reply"
+            )
+        self.outcomes.append(outcome)
+        counts = {"judged": len(outcome.judged), "left-out": len(left_out)}
+        metrics = mean_metrics(upload.metrics for upload in uploads.values())
+        return self._weights.record(self._model), MetricRecord(metrics | counts)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        every = self._options.evaluate_every
+        due = every and server_round % every == 0
+        self._asked = self._roster.draw(grid, self._setup.clients, self._setup.seed, server_round) if due else []
+        return self._messages(MessageType.EVALUATE, server_round, arrays, config)
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        most = self._options.max_examples
+        usable, _ = sort_out(replies, self._asked, lambda _, content: Metrics.of(content, most), server_round)
+        return MetricRecord(mean_metrics(usable.values())) if usable else None
+
+    def _messages(self, kind: str, round: int, common: ArrayRecord, config: ConfigRecord) -> list[Message]:
+        self._weights.load(common)
+        self._model = self._weights.vector()
+        briefing, personal, messages = self._briefing(round), self.defense.client_models() is not None, []
+        for node in self._asked:
+            text = replace(briefing, number=self._roster.numbers[node]).text()
+            content = RecordDict()
+            content[protocol.CONFIG] = ConfigRecord({**config, protocol.ROUND: round, protocol.BRIEFING: text})
+            content[protocol.ARRAYS] = self._weights.record(self._sent_to(node)) if personal else common
+            messages.append(Message(content, dst_node_id=node, message_type=kind, group_id=str(round)))
+        self._weights.layout.load(self.module, self._model)
+        return messages
+
+    def _briefing(self, round: int) -> protocol.Briefing:
+        setup, guard = self._setup, self.defense.guard()
+        sizes = setup.layout.classes, setup.clients, setup.participants, setup.rounds
+        briefing = protocol.Briefing(0, round, self._clients_seed, *sizes, guard=guard and guards.describe(guard))
+        if not choices.involves_clients(self.defense):
+            return briefing
+        return replace(briefing, attackers=setup.attacker_count, defense=self._name, settings=values_of(self.defense))
+
+    def _sent_to(self, node: int) -> Tensor:
+        own = self.defense.client_models()
+        return self._model if own is None else torch.cat([own[self._roster.numbers[node]], self._model[own.shape[1] :]])
+
+    def _upload(self, node: int, content: RecordDict) -> _Upload:
+        metrics, judged = Metrics.of(content, self._options.max_examples), self._setup.layout.size
+        trained = self._weights.vector_of(content.array_records.get(protocol.ARRAYS))
+        update = trained[:judged] - self._sent_to(node)[:judged]
+        if not update.isfinite().all():
+            raise InputError("its update overflows.")
+        report = arrays.read(content.array_records.get(protocol.REPORT), self._report, "report") if self._report else {}
+        arrays.require_finite(report, "report")
+        return _Upload(update, trained[judged:].clone(), report, metrics)
+
+    def _judge(self, round: int, uploads: dict[int, _Upload]) -> Verdict:
+        model, rows = self._model[: self._setup.layout.size], uploads.values()
+        updates = DenseUpdates(torch.stack([upload.update for upload in rows]))
+        numbers = torch.tensor([self._roster.numbers[node] for node in uploads])
+        sizes = torch.tensor([upload.metrics.size for upload in rows])
+        verdict = self.defense.aggregate(
+            Round(round, model, updates, numbers, sizes, stacked([u.report for u in rows]))
+        )
+        if verdict.model.shape != model.shape:
+            raise InputError(
+                f"the defense returned a model of shape {tuple(verdict.model.shape)}, not ({len(model)},)."
+            )
+        return verdict
+
+    def _statistics(self, uploads: list[_Upload], weights: Tensor | None) -> Tensor:
+        """A convex combination by the verdict, so that neither clipping nor noise can make a variance negative."""
+        shares = torch.tensor([upload.metrics.size > 0 for upload in uploads], dtype=torch.float64)
+        shares = shares if weights is None else shares * weights
+        if not shares.any():
+            return self._model[self._setup.layout.size :]
+        return ((shares / shares.sum()) @ torch.stack([upload.statistics for upload in uploads]).double()).float()
