@@ -1,0 +1,219 @@
+"""Clients and strategy together give the simulator's model."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+from flwr.app import Message, MetricRecord, RecordDict
+from torch import nn
+from torch_geometric.data import Data
+from torch_geometric.nn import GCNConv
+
+from fedtd_fast import InputError
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.defenses.base import Needs
+from fedtd_fast.defenses.fedtd import FedTD
+from fedtd_fast.engine.federation import Federation
+from fedtd_fast.flower import DefenseStrategy, GraphClient
+
+FEATURES, CLASSES, CLIENTS, SEED = 24, 3, 4, 5
+DATA = {"data.nodes": 122, "data.features": FEATURES, "data.classes": CLASSES}
+NODE_IDS = [7, 1000, 2**63 + 5, 2**64 - 1]
+DEPLOYABLE = Needs.REPORTS | Needs.HISTORY | Needs.ATTACKER_COUNT | Needs.LAYER_NORM
+SETTINGS = {
+    "fedtd": {"tau": 0.9, "perturbations": 2},
+    "fedtge": {"steps": 1},
+    "g2uard": {"pretrain_epochs": 2, "cluster_epochs": 2},
+    "bulyan": {"attackers": 0},
+    "krum": {"attackers": 0},
+    "multi-krum": {"attackers": 0},
+}
+
+
+class Net(nn.Module):
+    def __init__(self, norm=nn.LayerNorm, dropout=0.3, last=nn.Identity):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv1, self.norm, self.conv2 = GCNConv(FEATURES, 8), norm(8), GCNConv(8, CLASSES)
+        self.dropout, self.last = nn.Dropout(dropout), last()
+
+    def forward(self, x, edge_index):
+        return self.last(self.conv2(self.dropout(self.norm(self.conv1(x, edge_index).relu())), edge_index))
+
+
+def simulator(defense, module, settings=None, **options):
+    chosen = {f"defense.{name}": value for name, value in (settings or {}).items()}
+    common = {"clients": CLIENTS, "attack": "none", "malicious": 0.25, "seed": SEED, "device": "cpu", "local_epochs": 1}
+    return Federation(Config.from_options(common | DATA | chosen | options | {"defense": defense, "model": module}))
+
+
+def graphs_of(federation):
+    clients = [federation.task._clean.select(torch.tensor([number])) for number in range(CLIENTS)]
+    return [
+        Data(
+            client.features.to_dense(),
+            client.graph.edge_index(),
+            y=client.labels,
+            train_mask=client.has_role(Role.TRAIN),
+            val_mask=client.has_role(Role.VALIDATION),
+        )
+        for client in clients
+    ]
+
+
+def deployed(grid, defense, module, graphs, act, rounds=2, **options):
+    own = {} if isinstance(defense, str) else {"defense": defense}
+
+    def app(graph):
+        def answer(message):
+            local = copy.deepcopy(module)
+            return act(GraphClient(message, local, graph, **own), local, message)
+
+        return answer
+
+    options = {"clients": CLIENTS, "classes": CLASSES, "features": FEATURES, "attackers": 1, "seed": SEED} | options
+    strategy = DefenseStrategy(defense, module, **options)
+    return strategy, strategy.start(grid(dict(zip(NODE_IDS, map(app, graphs), strict=True))), num_rounds=rounds)
+
+
+def one_step(client, module, message):
+    client.train(1)
+    return client.reply()
+
+
+def assert_same_model(result, federation, **tolerance):
+    ours, theirs = result.arrays.to_torch_state_dict(), federation.task.export(federation.model)
+    torch.testing.assert_close(dict(ours), theirs, **{"rtol": 0, "atol": 1e-6} | tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name in DEFENSES.names() if DEFENSES.load(name).needs in DEPLOYABLE])
+def test_every_deployable_defense_gives_the_simulators_model(grid, name):
+    settings = SETTINGS.get(name)
+    federation = simulator(name, Net(), settings)
+    strategy, result = deployed(grid, name, Net(), graphs_of(federation), one_step, settings=settings)
+    federation.step(), federation.step()
+    assert [outcome.judged for outcome in strategy.outcomes] == [NODE_IDS] * 2
+    assert_same_model(result, federation)
+    assert strategy.defense.guard() == federation.defense.guard()
+
+
+@pytest.mark.parametrize(
+    "module", [Net(nn.BatchNorm1d), Net(last=lambda: nn.LogSoftmax(1))], ids=["batch-norm", "log-softmax"]
+)
+def test_other_modules_and_partial_participation(grid, module):
+    def train(client, module, message):
+        client.train(2, learning_rate=0.05, upload="best")
+        return client.reply()
+
+    train_settings = {"local_epochs": 2, "train.learning_rate": 0.05, "train.upload": "best"}
+    federation = simulator("fedtd", module, participation=0.75, **train_settings)
+    strategy, result = deployed(grid, "fedtd", module, graphs_of(federation), train, participation=0.75)
+    for outcome in strategy.outcomes:
+        assert outcome.judged == [NODE_IDS[number] for number in federation.step()["clients"]]
+    assert_same_model(result, federation)
+
+
+def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
+    """The fused kernels share no code with the client, beyond the report's summary."""
+    federation = simulator("fedtd", "gcn", **{"model.dropout": 0, "model.hidden": 8, "local_epochs": 3})
+    assert federation.task.engine == "native"
+    module, reports = Net(nn.Identity, dropout=0), []
+    module.load_state_dict(federation.task.export(federation.model))
+
+    def own_loop(client, module, message):
+        optimizer = torch.optim.AdamW(module.parameters(), 0.01, weight_decay=5e-4)
+        for _ in range(3):
+            optimizer.zero_grad()
+            client.loss().backward()
+            optimizer.step()
+        reports.append(client.report())
+        return client.reply()
+
+    _, result = deployed(grid, "fedtd", module, graphs_of(federation), own_loop, rounds=1)
+    for name, rows in federation.task.train(1, federation.model, torch.arange(CLIENTS)).reports.items():
+        torch.testing.assert_close(torch.stack([report[name] for report in reports]), rows, rtol=0, atol=1e-3)
+    federation.step()
+    assert_same_model(result, federation, atol=1e-4)
+
+
+def test_server_and_clients_predict_behind_the_guard(grid):
+    graphs, seen = graphs_of(simulator("fedavg", Net())), []
+
+    def act(client, module, message):
+        if message.metadata.message_type == "train":
+            return one_step(client, module, message)
+        seen.append(client.predict())
+        return Message(RecordDict({"metrics": MetricRecord({"num-examples": 1})}), reply_to=message)
+
+    strategy, _ = deployed(grid, "no-edges", Net(), graphs, act, rounds=1, evaluate_every=1)
+    assert len(seen) == CLIENTS
+    for graph, logits in zip(graphs, seen, strict=True):
+        alone = strategy.module.eval()(graph.x, graph.edge_index[:, :0])
+        torch.testing.assert_close(logits, alone)
+        torch.testing.assert_close(strategy.predict(graph), alone)
+
+
+def test_labels_outside_the_masks_change_nothing(grid):
+    graphs = graphs_of(simulator("fedavg", Net()))
+    leaky = [graph.clone().update({"y": graph.y.masked_fill(graph.y < 0, 1)}) for graph in graphs]
+    sent = []
+
+    def act(client, module, message):
+        reply = one_step(client, module, message)
+        sent.append(reply.content.object_id)
+        return reply
+
+    for graph in (*graphs, *leaky):
+        graph.train_mask[:8] = graph.val_mask[:8] = False
+    for graph in leaky:
+        graph.y[:8] = 2
+    for some in (graphs, leaky):
+        deployed(grid, "fedtd", Net(), some, act, rounds=1)
+    assert sent[:CLIENTS] == sent[CLIENTS:]
+
+
+@dataclass
+class Mine(FedTD):
+    def node_features(self, clients):
+        return clients.graph.degrees()[:, None].float()
+
+
+def test_a_client_must_be_handed_a_defense_of_the_users_own(grid):
+    federation = simulator(Mine, Net())
+    graphs = graphs_of(federation)
+
+    def act(client, module, message):
+        with pytest.raises(InputError, match="its own defense, 'Mine'"):
+            GraphClient(message, module, graphs[0])
+        return one_step(client, module, message)
+
+    _, result = deployed(grid, Mine, Net(), graphs, act, rounds=1)
+    federation.step()
+    assert_same_model(result, federation)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda graph: {"y": graph.y + CLASSES}, "has 3 classes"),
+        (lambda graph: {"y": graph.y.float()}, "class numbers"),
+        (lambda graph: {"y": None}, "no y"),
+        (lambda graph: {"train_mask": graph.train_mask[1:]}, "one value for each"),
+        (lambda graph: {"train_mask": None, "test_mask": graph.val_mask}, "needs a train_mask"),
+        (lambda graph: {"x": graph.x[:, 1:]}, "23 features"),
+        (lambda graph: {"x": graph.x / 0}, "NaN or infinity"),
+        (lambda graph: {"edge_index": graph.edge_index + 1000}, "out of range"),
+    ],
+)
+def test_a_bad_graph_is_named(grid, change, cause):
+    graphs = [graph.update(change(graph)) for graph in graphs_of(simulator("fedavg", Net()))]
+    with pytest.raises(InputError, match=cause):
+        deployed(grid, "fedtd", Net(), graphs, one_step)
+
+
+def test_a_phase_of_training_is_not_offered_as_a_loss(grid):
+    with pytest.raises(InputError, match=r"call train\(\)"):
+        deployed(grid, "fedtge", Net(), graphs_of(simulator("fedavg", Net())), lambda client, *_: client.loss())
