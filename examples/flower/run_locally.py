@@ -30,6 +30,7 @@ ENVIRONMENT = {
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--defense", default="fedtd")
+    parser.add_argument("--settings", default="", help='those of the defense, as in "tau=0.6 gamma=2"')
     parser.add_argument("--clients", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dies-in", type=int, default=3, metavar="ROUND", help="0: nobody dies")
@@ -93,7 +94,7 @@ def main() -> None:
         os.environ.update(ENVIRONMENT, FLWR_HOME=str(home))
         connections = {"default": "here", "here": {"address": address, "insecure": True}}
         (home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}))
-        config = {name: getattr(options, name) for name in ("defense", "clients", "rounds")}
+        config = {name: getattr(options, name) for name in ("defense", "settings", "clients", "rounds")}
         (home / "run.toml").write_text(tomli_w.dumps(config | {"out": str(out), "save-uploads": options.save_uploads}))
 
         log, local = out / "superlink.log", ["--insecure", "--host", HOST, "--port"]

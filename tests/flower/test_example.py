@@ -38,7 +38,7 @@ TAU = 0.8
 def test_it_finishes_with_the_simulators_aggregate_though_one_client_poisons_and_one_dies(tmp_path, monkeypatch):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a network namespace")
-    options = f"--clients 3 --rounds 2 --dies-in 2 --set tau={TAU} --save-uploads --out".split()
+    options = f"--clients 3 --rounds 2 --dies-in 2 --settings tau={TAU} --save-uploads --out".split()
     command = [*ISOLATED, sys.executable, "-c", WATCHER, EXAMPLE / "run_locally.py", *options, tmp_path]
     finished = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=600)
     assert finished.returncode == 0, finished.stdout
@@ -61,7 +61,9 @@ def test_it_finishes_with_the_simulators_aggregate_though_one_client_poisons_and
     for round in (1, 2):
         files = {outcomes["numbers"][path.stem]: path for path in (tmp_path / f"round-{round}").iterdir()}
         sent = [load_file(files[number]) for number in sorted(files)]
-        models = torch.stack([torch.cat([own[name].flatten() for name, _ in module.named_parameters()]) for own in sent])
+        models = torch.stack(
+            [torch.cat([own[name].flatten() for name, _ in module.named_parameters()]) for own in sent]
+        )
         reports = {name: torch.stack([own[name] for own in sent]) for name in ("estimate", "homophily")}
         upload = Upload(DenseUpdates(models - federation.model), torch.ones(len(sent)), reports)
         federation._aggregate(round, torch.tensor(sorted(files)), upload)

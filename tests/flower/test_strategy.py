@@ -220,7 +220,9 @@ def test_what_cannot_work_is_refused_at_once(defense, options, cause):
         strategy_for(defense, **options)
 
 
-@pytest.mark.parametrize(("module", "cause"), [(Net().double(), "float32"), (nn.LazyLinear(3), "lazy"), (Net, "Module")])
+@pytest.mark.parametrize(
+    ("module", "cause"), [(Net().double(), "float32"), (nn.LazyLinear(3), "lazy"), (Net, "Module")]
+)
 def test_an_unfit_model_is_refused(module, cause):
     with pytest.raises(InputError, match=cause):
         DefenseStrategy("median", module, clients=3, classes=3)

@@ -25,6 +25,7 @@ def main(grid: Grid, context: Context) -> None:
         clients=config["clients"],
         classes=CLASSES,
         features=FEATURES,
+        settings=dict(pair.split("=") for pair in config["settings"].split()),
         attackers=config["attackers"],
         seed=config["seed"],
     )

@@ -7,22 +7,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
 
 from fedtd_fast import memory, seeds, settings
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Reports
-from fedtd_fast.engine.graphs.torch_trainer import norm_parameters
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import graphs
 from fedtd_fast.flower.arrays import Expected
-from fedtd_fast.flower.weights import Weights
+from fedtd_fast.flower.graph_model import GraphModel
 
 UNAVAILABLE = {
     Needs.ROOT_DATA: "root data on the server",
     Needs.VALIDATORS: "validators that run other clients' models",
     Needs.NOISE_INPUTS: "random inputs to run clients' models on",
-    Needs.HIDDEN_UNITS: "the hidden units of a built-in model",
+    Needs.HIDDEN_UNITS: "its clients' hidden units",
     Needs.TRUE_ATTACKERS: "to know who attacks",
 }
 # A defense may hold several float64 copies of the reports, padded to the longest.
@@ -31,17 +29,17 @@ BYTES_PER_REPORTED_VALUE = 32
 PROBE_NODES = (23, 37)
 
 
-def choose_defense(choice: str | type[Defense], values: Mapping[str, Any], module: nn.Module) -> tuple[Defense, str]:
+def choose_defense(choice: str | type[Defense], values: Mapping[str, Any]) -> tuple[Defense, str]:
     """The defense, and the name that clients know it by."""
-    name = choice.strip().lower() if isinstance(choice, str) and ":" not in choice else None
-    cls = DEFENSES.load(name or choice) if isinstance(choice, str) else choice  # type: ignore[arg-type]
+    if isinstance(choice, str) and ":" not in choice:
+        choice = choice.strip().lower()
+    cls = DEFENSES.load(choice) if isinstance(choice, str) else choice
     if not (isinstance(cls, type) and issubclass(cls, Defense)):
         raise InputError(f"defense must be a name or a subclass of Defense, but got {choice!r}.")
-    defense, name = settings.build(cls, values, "defense"), name or cls.__name__
+    defense = settings.build(cls, values, "defense")
+    name = choice if isinstance(choice, str) and choice in DEFENSES else cls.__name__
     if lacking := [what for need, what in UNAVAILABLE.items() if need in defense.needs]:
         raise InputError(f"{name} needs {' and '.join(lacking)}, but a Flower strategy has only updates and reports.")
-    if Needs.LAYER_NORM in defense.needs and not norm_parameters(module):
-        raise InputError(f"{name} tunes a LayerNorm, but the model has none.")
     return defense, name
 
 
@@ -50,9 +48,9 @@ def involves_clients(defense: Defense) -> bool:
     return any(getattr(type(defense), hook) is not getattr(Defense, hook) for hook in hooks)
 
 
-def expected_report(defense: Defense, weights: Weights, features: int, max_nodes: int) -> dict[str, Expected]:
+def expected_report(defense: Defense, model: GraphModel, features: int, max_nodes: int) -> dict[str, Expected]:
     """Learnt by reporting on made-up graphs, so that no client has a say in what counts as well formed."""
-    small, large = (_probe(copy.deepcopy(defense), weights, features, nodes) for nodes in PROBE_NODES)
+    small, large = (_probe(copy.deepcopy(defense), model, features, nodes) for nodes in PROBE_NODES)
     expected = {}
     for name, values in large.items():
         ragged = tuple(axis for axis, size in enumerate(values.shape) if size != small[name].shape[axis])
@@ -62,14 +60,12 @@ def expected_report(defense: Defense, weights: Weights, features: int, max_nodes
     return expected
 
 
-def _probe(defense: Defense, weights: Weights, features: int, nodes: int) -> Reports:
-    rng, classes = seeds.torch_rng(0, "probe", nodes), weights.layout.classes
+def _probe(defense: Defense, model: GraphModel, features: int, nodes: int) -> Reports:
+    rng, classes = seeds.torch_rng(0, "probe", nodes), defense.setup.layout.classes
     graph = SimpleNamespace(
         x=torch.rand(nodes, features, generator=rng),
         edge_index=torch.randint(nodes, (2, 2 * nodes), generator=rng),
         y=torch.arange(nodes) % classes,
     )
-    try:
-        return graphs.report(defense, weights, defense.training_graphs(graphs.labelled(graph, classes)), 1)
-    except RuntimeError as error:
-        raise InputError(f"the model does not run on a graph with features={features}: {error}") from error
+    client = graphs.with_labels(graphs.unlabelled(graph), graph, classes)
+    return model.report(defense, defense.training_graphs(client), 1)

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
@@ -13,11 +12,12 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Setup
-from fedtd_fast.engine.graphs import torch_trainer
 from fedtd_fast.engine.graphs.choices import choose_schedule
+from fedtd_fast.engine.graphs.torch_trainer import local_loss
 from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import graphs, protocol
+from fedtd_fast.flower.graph_model import GraphModel
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models import guards
 from fedtd_fast.ops.objectives import NormCalibration, Schedule
@@ -34,6 +34,8 @@ class GraphClient:
         self, message: Message, module: nn.Module, graph: Any, *, defense: type[Defense] | None = None
     ) -> None:
         self._message, self._graph, self._briefing = message, graph, protocol.Briefing.of(message)
+        self._blank = graphs.unlabelled(graph)
+        self._model = GraphModel(module, self._blank.features.width, self._briefing.classes)
         self._weights = Weights(module, self._briefing.classes)
         self._weights.load(message.content.array_records.get(protocol.ARRAYS))
         self._device = self._weights.vector().device
@@ -42,20 +44,21 @@ class GraphClient:
     def train(self, local_epochs: int = 5, **train_settings: Any) -> None:
         """Trains as the simulator does. The keywords are its `train.*` settings, such as `learning_rate`."""
         options = Config.from_options({"local_epochs": local_epochs, "train": train_settings})
-        lesson, weights = self._lesson(choose_schedule(options)[0]), self._weights
-        only, number = torch.tensor([[0], [self._briefing.number]], device=self._device)
-        trainer = torch_trainer.TorchTrainer(weights.module, weights.layout)
-        trainer.train(self._data, only, weights.vector()[None], lesson, number)
+        self._model.train(self._data, self._briefing.number, self._lesson(choose_schedule(options)[0]))
 
     def loss(self) -> Tensor:
-        """For a training loop of your own: cross-entropy on the training nodes, plus the defense's loss."""
+        """For a training loop of your own: cross-entropy on the training nodes, plus the defense's loss.
+
+        It puts the module in training mode.
+        """
+        self._model.net.train()
         return self._loss()
 
     def report(self) -> Reports:
         """What the defense asks of this client, from the module as it now stands."""
         if Needs.REPORTS not in self._defense.needs:
             return {}
-        return graphs.report(self._defense, self._weights, self._data, self._briefing.round)
+        return self._model.report(self._defense, self._data, self._briefing.round)
 
     def reply(self, metrics: Mapping[str, float] | None = None) -> Message:
         """The answer to a training message: the module, the report, the number of training nodes, and `metrics`."""
@@ -69,19 +72,20 @@ class GraphClient:
 
     def predict(self) -> Tensor:
         """Logits for every node, behind the guard that the defense had when the message was sent."""
-        data, run = graphs.unlabelled(self._graph).to(self._device), graphs.runner(self._weights)
+        data, run = self._blank.to(self._device), self._model.run
         return run(data)[0] if self._briefing.guard is None else guards.restore(self._briefing.guard).predict(data, run)
 
     @functools.cached_property
     def _data(self) -> ClientGraphs:
-        return self._defense.training_graphs(graphs.labelled(self._graph, self._briefing.classes).to(self._device))
+        labelled = graphs.with_labels(self._blank, self._graph, self._briefing.classes)
+        return self._defense.training_graphs(labelled.to(self._device))
 
     @functools.cached_property
     def _loss(self) -> Callable[[], Tensor]:
         lesson = self._lesson(Schedule())
         if isinstance(lesson.objective, NormCalibration):
             raise InputError(f"{self._briefing.defense} adds a phase of training, not a loss: call train() instead.")
-        return torch_trainer.local_loss(self._weights.module, self._data, self._briefing.number, lesson)
+        return local_loss(self._model.net, self._data, self._briefing.number, lesson)
 
     def _lesson(self, schedule: Schedule) -> Lesson:
         return Lesson(self._briefing.seed, self._briefing.round, schedule, self._defense.objective())

@@ -1,4 +1,4 @@
-"""A user's graph as one client of the simulator, and what that client computes with the user's module."""
+"""A user's graph as one client of the simulator."""
 
 from typing import Any
 
@@ -6,12 +6,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
-from fedtd_fast.defenses.base import Defense, Local, Reports
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Outputs
 from fedtd_fast.errors import InputError
-from fedtd_fast.flower.weights import Weights
-from fedtd_fast.models.guards import Run
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
 
@@ -24,9 +19,8 @@ def unlabelled(graph: Any) -> ClientGraphs:
     return ClientGraphs(edges, features, labels, torch.zeros_like(labels, dtype=torch.uint8))
 
 
-def labelled(graph: Any, classes: int) -> ClientGraphs:
-    """Also from `y`, `train_mask` and `val_mask`. No label outside those masks is kept, so that no test label leaks."""
-    blank = unlabelled(graph)
+def with_labels(blank: ClientGraphs, graph: Any, classes: int) -> ClientGraphs:
+    """From `y`, `train_mask` and `val_mask`. No label outside those masks is kept, so that no test label leaks."""
     labels = _per_node(graph, "y", blank.graph.num_nodes)
     if labels.is_floating_point():
         raise InputError(f"the graph's y must hold class numbers, but is {labels.dtype}.")
@@ -45,33 +39,6 @@ def labelled(graph: Any, classes: int) -> ClientGraphs:
     if (labels >= classes).any():
         raise InputError(f"the graph has the label {int(labels.max())}, but the model has {classes} classes.")
     return ClientGraphs(blank.graph, blank.features, labels.int(), roles)
-
-
-def runner(weights: Weights) -> Run:
-    """The module as it stands, without dropout."""
-
-    def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
-        outputs = _outputs(weights, graphs)
-        return outputs.logits, outputs.logits if outputs.hidden is None else outputs.hidden
-
-    return run
-
-
-def report(defense: Defense, weights: Weights, client: ClientGraphs, round: int) -> Reports:
-    """One client's report, without the axis of clients."""
-    outputs, only = _outputs(weights, client), torch.zeros(1, dtype=torch.long, device=client.device)
-    return {name: rows[0] for name, rows in defense.report(Local(round, client, only, outputs.logits)).items()}
-
-
-def _outputs(weights: Weights, graphs: ClientGraphs) -> Outputs:
-    ids = torch.arange(len(graphs), device=graphs.device)
-    outputs = TorchTrainer(weights.module, weights.layout).run(graphs, ids, weights.vector()[None])
-    wanted = (graphs.graph.num_nodes, weights.layout.classes)
-    if outputs.logits.shape != wanted:
-        raise InputError(
-            f"the model gave logits of shape {tuple(outputs.logits.shape)}, not nodes x classes, {wanted}."
-        )
-    return outputs
 
 
 def _attribute(graph: Any, name: str) -> Any:

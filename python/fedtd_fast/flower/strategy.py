@@ -16,9 +16,11 @@ from torch import Tensor, nn
 from fedtd_fast import memory
 from fedtd_fast.config import MAX_CLIENTS
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.engine.graphs.choices import vet
 from fedtd_fast.engine.selection import share_of
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import arrays, choices, graphs, protocol
+from fedtd_fast.flower.graph_model import GraphModel
 from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stacked
 from fedtd_fast.flower.roster import Roster
 from fedtd_fast.flower.weights import Weights
@@ -79,17 +81,22 @@ class DefenseStrategy(Strategy):
         **options: Any,
     ) -> None:
         self._options = build(Options, {"clients": clients, "classes": classes} | options)
-        self._weights = Weights(copy.deepcopy(module), self._options.classes)
-        self.module = self._weights.module.cpu()
-        self.defense, self._name = choices.choose_defense(defense, settings or {}, self.module)
+        self.defense, self._name = choices.choose_defense(defense, settings or {})
+        if not isinstance(module, nn.Module):
+            raise InputError(f"the model must be a torch.nn.Module, but got {module!r}.")
+        self.module, features, classes = copy.deepcopy(module).cpu(), self._options.features, self._options.classes
+        graph_model = GraphModel(self.module, features, classes) if features else None
+        self._weights = Weights(self.module, classes)
         self._setup = self._first_setup()
         self._prepare(self._setup.rounds)
         self._roster = Roster(self._options.clients, self._setup.clients)
         self._asked: list[int] = []
         self._report: dict[str, arrays.Expected] = {}
-        if Needs.REPORTS in self.defense.needs:
-            features, most = self._options.features or 0, self._options.max_examples
-            self._report = choices.expected_report(self.defense, self._weights, features, most)
+        if graph_model and features:
+            for note in vet(graph_model.net, self.defense):
+                log.warning(note)
+            if Needs.REPORTS in self.defense.needs:
+                self._report = choices.expected_report(self.defense, graph_model, features, self._options.max_examples)
         # The seed also draws a defense's noise and samples, so clients learn it only if they must, or if it is given.
         shared = self._options.seed is not None or choices.involves_clients(self.defense)
         self._clients_seed = self._setup.seed if shared else secrets.randbits(63)
@@ -133,7 +140,8 @@ class DefenseStrategy(Strategy):
 
     def predict(self, graph: Any) -> Tensor:
         """The latest model's logits for every node of a graph, behind the defense's guard if it has one."""
-        return self.defense.predict(graphs.unlabelled(graph), graphs.runner(self._weights))
+        client = graphs.unlabelled(graph)
+        return self.defense.predict(client, GraphModel(self.module, client.features.width, self._options.classes).run)
 
     def summary(self) -> None:
         log.info("\t├──> Defense: %s %s", self._name, values_of(self.defense))

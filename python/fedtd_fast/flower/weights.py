@@ -14,8 +14,6 @@ class Weights:
     and BatchNorm's counters, travels too, but only from the server to the clients has it any effect."""
 
     def __init__(self, module: nn.Module, classes: int) -> None:
-        if not isinstance(module, nn.Module):
-            raise InputError(f"the model must be a torch.nn.Module, but got {type(module).__name__}.")
         state = module.state_dict()
         if any(nn.parameter.is_lazy(value) for value in state.values()):
             raise InputError("the model has lazy layers: give them their sizes, or call it once first.")
