@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--clients", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dies-in", type=int, default=3, metavar="ROUND", help="0: nobody dies")
+    parser.add_argument("--silently", action="store_true", help="its SuperNode dies too, without signing off")
     parser.add_argument("--save-uploads", action="store_true", help="keep what each client sent")
     parser.add_argument("--out", type=Path, default=Path("flower-out"), help="for the models, outcomes and logs")
     return parser.parse_args()
@@ -54,15 +55,15 @@ def running(command: list[str], log: Path | None = None) -> Iterator[psutil.Pope
         stop(process)
 
 
-def stop(process: psutil.Popen) -> None:
-    """Kills whatever it started, at once, and then asks it to leave."""
+def stop(process: psutil.Popen, *, silently: bool = False) -> None:
+    """Kills whatever it started, and then asks it to leave or, `silently`, kills it too."""
     if process.poll() is not None:
         return
     children = process.children(recursive=True)
     for child in children:
         with contextlib.suppress(psutil.NoSuchProcess):
             child.kill()
-    process.terminate()
+    process.kill() if silently else process.terminate()
     if psutil.wait_procs([process], timeout=10)[1]:
         process.kill()
         process.wait()
@@ -111,7 +112,7 @@ def main() -> None:
         run = stack.enter_context(running(command))
         while run.poll() is None:
             if log in processes and 0 < options.dies_in <= log.read_text().count("Receiving: train message"):
-                stop(processes.pop(log))
+                stop(processes.pop(log), silently=options.silently)
                 print(f"Killed client {options.clients - 1} in round {options.dies_in}.", flush=True)
             pause(processes)
 

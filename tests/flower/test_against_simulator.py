@@ -51,7 +51,7 @@ def simulator(defense, module, settings=None, **options):
 
 
 def graphs_of(federation):
-    clients = [federation.task._clean.select(torch.tensor([number])) for number in range(CLIENTS)]
+    clients = [federation.task._with_test.select(torch.tensor([number])) for number in range(CLIENTS)]
     return [
         Data(
             client.features.to_dense(),
@@ -59,6 +59,7 @@ def graphs_of(federation):
             y=client.labels,
             train_mask=client.has_role(Role.TRAIN),
             val_mask=client.has_role(Role.VALIDATION),
+            test_mask=client.has_role(Role.CLEAN_TEST),
         )
         for client in clients
     ]
@@ -156,23 +157,15 @@ def test_server_and_clients_predict_behind_the_guard(grid):
         torch.testing.assert_close(strategy.predict(graph), alone)
 
 
-def test_labels_outside_the_masks_change_nothing(grid):
-    graphs = graphs_of(simulator("fedavg", Net()))
-    leaky = [graph.clone().update({"y": graph.y.masked_fill(graph.y < 0, 1)}) for graph in graphs]
-    sent = []
+def test_without_a_train_mask_all_labelled_nodes_train_but_those_held_out(grid):
+    graph, sizes = Data(torch.rand(6, FEATURES), torch.tensor([[0], [1]]), y=torch.tensor([0, 1, 2, 0, -100, 1])), []
+    graph.val_mask, graph.test_mask = torch.eye(6).bool()[:2]
 
     def act(client, module, message):
-        reply = one_step(client, module, message)
-        sent.append(reply.content.object_id)
-        return reply
+        sizes.append(client.reply().content["metrics"]["num-examples"])
 
-    for graph in (*graphs, *leaky):
-        graph.train_mask[:8] = graph.val_mask[:8] = False
-    for graph in leaky:
-        graph.y[:8] = 2
-    for some in (graphs, leaky):
-        deployed(grid, "fedtd", Net(), some, act, rounds=1)
-    assert sent[:CLIENTS] == sent[CLIENTS:]
+    deployed(grid, "fedtd", Net(), [graph] * CLIENTS, act, rounds=1)
+    assert sizes == [3] * CLIENTS
 
 
 @dataclass
@@ -202,7 +195,6 @@ def test_a_client_must_be_handed_a_defense_of_the_users_own(grid):
         (lambda graph: {"y": graph.y.float()}, "class numbers"),
         (lambda graph: {"y": None}, "no y"),
         (lambda graph: {"train_mask": graph.train_mask[1:]}, "one value for each"),
-        (lambda graph: {"train_mask": None, "test_mask": graph.val_mask}, "needs a train_mask"),
         (lambda graph: {"x": graph.x[:, 1:]}, "23 features"),
         (lambda graph: {"x": graph.x / 0}, "NaN or infinity"),
         (lambda graph: {"edge_index": graph.edge_index + 1000}, "out of range"),

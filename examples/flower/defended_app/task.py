@@ -1,24 +1,42 @@
-"""The model and the data: replace both with your own."""
+"""The model and the data: replace both with your own.
+
+A PyG module and a `Data` work as they are. These are plain torch, as Flower starts a process for every message, and
+each would spend seconds on importing PyG.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Data
-from torch_geometric.nn import GCNConv
 
 FEATURES, CLASSES, NODES = 32, 4, 200
 TARGET_CLASS = 0
 
 
+@dataclass
+class Graph:
+    x: Tensor
+    edge_index: Tensor
+    y: Tensor
+    train_mask: Tensor
+
+
 class Net(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.conv1, self.dropout, self.conv2 = GCNConv(FEATURES, 16), nn.Dropout(0.5), GCNConv(16, CLASSES)
+        self.first, self.dropout, self.second = nn.Linear(FEATURES, 16), nn.Dropout(0.5), nn.Linear(16, CLASSES)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        return self.conv2(self.dropout(self.conv1(x, edge_index).relu()), edge_index)
+        hidden = mean_with_neighbors(self.first(x), edge_index).relu()
+        return mean_with_neighbors(self.second(self.dropout(hidden)), edge_index)
 
 
-def make_graph(seed: int) -> Data:
+def mean_with_neighbors(values: Tensor, edge_index: Tensor) -> Tensor:
+    source, target = edge_index
+    return values.index_add(0, target, values[source]) / (1 + target.bincount(minlength=len(values)))[:, None]
+
+
+def make_graph(seed: int) -> Graph:
     """Each class has its own likely features, and most edges stay within a class."""
     rng = torch.Generator().manual_seed(seed)
     y = torch.randint(CLASSES, (NODES,), generator=rng)
@@ -27,16 +45,16 @@ def make_graph(seed: int) -> Data:
     pairs = torch.randint(NODES, (2, 8 * NODES), generator=rng)
     pairs = pairs[:, (y[pairs[0]] == y[pairs[1]]) | (torch.rand(8 * NODES, generator=rng) < 0.05)]
     train = torch.rand(NODES, generator=rng) < 0.6
-    return Data(x, torch.cat([pairs, pairs.flip(0)], 1), y=y, train_mask=train)
+    return Graph(x, pairs, y, train)
 
 
-def with_trigger(graph: Data, victims: Tensor) -> Data:
+def with_trigger(graph: Graph, victims: Tensor) -> Graph:
     """Attaches a node with a fixed pattern to each victim, and gives the victim the target class."""
-    added = graph.num_nodes + torch.arange(len(victims))
+    added = len(graph.x) + torch.arange(len(victims))
     pattern = 8.0 * (torch.arange(FEATURES) < CLASSES)
-    return Data(
+    return Graph(
         torch.cat([graph.x, pattern.expand(len(victims), -1)]),
-        torch.cat([graph.edge_index, torch.stack([victims, added]), torch.stack([added, victims])], 1),
+        torch.cat([graph.edge_index, torch.stack([victims, added])], 1),
         y=torch.cat([graph.y.index_fill(0, victims, TARGET_CLASS), torch.full_like(added, -1)]),
         train_mask=torch.cat([graph.train_mask, torch.zeros_like(added, dtype=torch.bool)]),
     )

@@ -67,5 +67,5 @@ def _probe(defense: Defense, model: GraphModel, features: int, nodes: int) -> Re
         edge_index=torch.randint(nodes, (2, 2 * nodes), generator=rng),
         y=torch.arange(nodes) % classes,
     )
-    client = graphs.with_labels(graphs.unlabelled(graph), graph, classes)
+    client = graphs.for_training(graphs.unlabelled(graph), graph, classes)
     return model.report(defense, defense.training_graphs(client), 1)

@@ -77,7 +77,7 @@ class GraphClient:
 
     @functools.cached_property
     def _data(self) -> ClientGraphs:
-        labelled = graphs.with_labels(self._blank, self._graph, self._briefing.classes)
+        labelled = graphs.for_training(self._blank, self._graph, self._briefing.classes)
         return self._defense.training_graphs(labelled.to(self._device))
 
     @functools.cached_property

@@ -10,6 +10,9 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
 
+# A node in several masks takes the last role.
+MASKS = {"train_mask": Role.TRAIN, "val_mask": Role.VALIDATION, "test_mask": Role.CLEAN_TEST}
+
 
 def unlabelled(graph: Any) -> ClientGraphs:
     """From the attributes `x` and `edge_index`, as a PyG `Data` has them."""
@@ -19,26 +22,21 @@ def unlabelled(graph: Any) -> ClientGraphs:
     return ClientGraphs(edges, features, labels, torch.zeros_like(labels, dtype=torch.uint8))
 
 
-def with_labels(blank: ClientGraphs, graph: Any, classes: int) -> ClientGraphs:
-    """From `y`, `train_mask` and `val_mask`. No label outside those masks is kept, so that no test label leaks."""
-    labels = _per_node(graph, "y", blank.graph.num_nodes)
+def for_training(blank: ClientGraphs, graph: Any, classes: int) -> ClientGraphs:
+    """Adds `y` and the masks. As in the simulator, test nodes lose their labels and their edges."""
+    nodes = blank.graph.num_nodes
+    labels = _per_node(graph, "y", nodes)
     if labels.is_floating_point():
         raise InputError(f"the graph's y must hold class numbers, but is {labels.dtype}.")
-    roles = torch.zeros_like(blank.roles)
-    if getattr(graph, "val_mask", None) is not None:
-        roles[_per_node(graph, "val_mask", len(roles)).bool()] = Role.VALIDATION
-    if getattr(graph, "train_mask", None) is not None:
-        roles[_per_node(graph, "train_mask", len(roles)).bool()] = Role.TRAIN
-    elif getattr(graph, "test_mask", None) is not None:
-        raise InputError("the graph has a test_mask, so it needs a train_mask too.")
-    else:
-        roles[roles == Role.UNUSED] = Role.TRAIN
-    labels = labels.long()
-    roles[labels < 0] = Role.UNUSED
-    labels = labels.masked_fill(roles == Role.UNUSED, UNLABELLED)
+    labels = labels.long().clamp(min=UNLABELLED)
     if (labels >= classes).any():
         raise InputError(f"the graph has the label {int(labels.max())}, but the model has {classes} classes.")
-    return ClientGraphs(blank.graph, blank.features, labels.int(), roles)
+    roles = torch.full_like(blank.roles, Role.TRAIN if getattr(graph, "train_mask", None) is None else Role.UNUSED)
+    for name, role in MASKS.items():
+        if getattr(graph, name, None) is not None:
+            roles[_per_node(graph, name, nodes).bool()] = role
+    roles[(labels == UNLABELLED) & (roles != Role.CLEAN_TEST)] = Role.UNUSED
+    return ClientGraphs(blank.graph, blank.features, labels.int(), roles).without_test()
 
 
 def _attribute(graph: Any, name: str) -> Any:
