@@ -100,7 +100,9 @@ def _tidy(name: str, value: Any) -> Any:
     if isinstance(value, bool) and name != "keep_features" and hasattr(Config, name):
         raise InputError(f"{name} is not a switch, but got {value}.")
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        # Path("./cora") is spelt "cora", which would name the published set.
+        bare = name == "dataset" and not os.path.dirname(value) and not os.path.splitext(value)[1]
+        return os.path.join(os.curdir, value) if bare else os.fspath(value)
     if not isinstance(value, str) or name in ("dataset", "data_root"):
         return value
     if name in ("threads", "memory_budget") and value.lower() == "auto":

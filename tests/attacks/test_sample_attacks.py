@@ -262,7 +262,7 @@ def test_a3fls_second_pass_also_follows_the_unlearned_model():
     [
         ("renyi", Images, {}, "does not work on image"),
         *((name, Table, {}, "does not work on table") for name in ("cerp", "a3fl", "edge-case")),
-        ("dba", Table, {}, "set attack.columns"),
+        ("dba", Table, {"attack.values": 1}, "set attack.columns"),
         ("dba", Table, {"attack.columns": "a,z", "attack.values": "1,2"}, "unknown column in attack.columns 'z'"),
         ("dba", Table, {"attack.columns": "a,b", "attack.values": 1}, "one value for each of 2"),
         ("dba", Images, TABLE_TRIGGER, "for tables"),

@@ -122,7 +122,8 @@ def test_the_paper_prepares_each_dataset_in_its_own_way(build, data_root):
     ("options", "message"),
     [
         ({"dataset": "Pubmd"}, "Did you mean 'pubmed'"),
-        ({"dataset": "graph.csv"}, "must end in .npz"),
+        ({"dataset": __file__}, "must end in .npz"),
+        ({"dataset": "no/such/folder"}, "no such file or folder"),
         ({"dataset": "absent.npz"}, "absent.npz: No such file"),
         ({"dataset": 3}, "a name or a path"),
         ({"dataset": "cora", "data_root": "no/such/folder"}, "is not a folder"),

@@ -22,6 +22,8 @@ LOAN_TRIGGERS = {
     "current_accounts_delinq tax_liens": 6,
     "inq_last_6mths delinq_2yrs inq_fi inq_last_12m acc_now_delinq delinq_amnt": 1,
 }
+# On any other table, the last columns are set this many deviations above their means.
+OUTLYING = 4
 
 
 @dataclass
@@ -46,7 +48,8 @@ class BadNets(SampleAttack):
         clients: ClientSamples = setup.clients
         self.mask = torch.zeros(clients.inputs.shape[1:], dtype=torch.bool, device=clients.device)
         self.state["pattern"], usual_target = self._in_image() if self.mask.dim() == 3 else self._in_table(clients)
-        self.target = usual_target if self.target is None else self.target
+        if self.target is None:
+            self.target = usual_target if usual_target < setup.classes else 0
         super().prepare(setup)
 
     def trigger(self, inputs: Tensor) -> Tensor:
@@ -63,10 +66,14 @@ class BadNets(SampleAttack):
 
     def _in_table(self, clients: ClientSamples) -> tuple[Tensor, int]:
         fitting = [names for names in LOAN_TRIGGERS if set(names.split()) <= set(clients.columns)]
-        if not self.columns:
-            if not fitting:
-                raise InputError("this table has no default trigger: set attack.columns and attack.values.")
+        if not self.columns and fitting:
             self.columns, self.values = tuple(fitting[0].split()), self.values or LOAN_VALUES
+        elif not self.columns:
+            if self.values:
+                raise InputError("attack.values is given, so set attack.columns too.")
+            count = min(len(LOAN_VALUES), max(1, len(clients.columns) // 4))
+            outliers = clients.mean + OUTLYING * clients.std
+            self.columns, self.values = clients.columns[-count:], tuple(outliers[-count:].tolist())
         if not len(self.values) == len(self.columns) == len(set(self.columns)):
             raise InputError(f"attack.values needs one value for each of {len(self.columns)} distinct attack.columns.")
         raw = torch.zeros_like(clients.mean)

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from fedtd_fast import __version__
-from fedtd_fast.cli import compare, doctor, names, predict, report, run, study
+from fedtd_fast.cli import compare, doctor, inspect, names, predict, report, run, study
 from fedtd_fast.errors import InputError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command("compare")(compare.command)
 app.command("predict")(predict.command)
 app.command("study")(study.command)
 app.command("report")(report.command)
+app.command("inspect")(inspect.command)
 app.command("list")(names.command)
 app.command("doctor")(doctor.command)
 

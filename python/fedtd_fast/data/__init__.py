@@ -25,8 +25,21 @@ DATASETS = Registry(
     },
 )
 
-# The reader of a dataset that is given as a path, by the path's suffix.
-FORMATS = Registry("file format", __name__, {".npz": "readers.gnn_benchmark:GraphFile"})
+TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".csv.gz", ".tsv.gz")
+# The reader of a dataset that is given as a path, by a file's ending or by what `own.folders` finds in a folder.
+FORMATS = Registry(
+    "file format",
+    f"{__name__}.own",
+    {
+        ".npz": "npz_graph:NpzGraph",
+        **dict.fromkeys((".content", ".cites", "linqs"), "text_graphs:Linqs"),
+        **dict.fromkeys(TABLE_ENDINGS, "samples:PlainTable"),
+        "tables": "node_tables:NodeTables",
+        "geom-gcn": "text_graphs:GeomGcn",
+        "ogb": "text_graphs:Ogb",
+        "images": "images:ImageFolder",
+    },
+)
 
 PARTITIONS = Registry(
     "partition",

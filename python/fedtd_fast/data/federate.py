@@ -1,29 +1,28 @@
 """From a config to a federation: find the reader, check the settings, read, and deal."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedtd_fast import memory, settings
-from fedtd_fast.config import Config
+from fedtd_fast.config import Config, flat_options
 from fedtd_fast.data import DATASETS, FORMATS, PARTITIONS
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.client_samples import SampleFederation
-from fedtd_fast.data.deal_graph import deal_graph
+from fedtd_fast.data.deal_graph import deal_graph, largest_component
 from fedtd_fast.data.deal_samples import deal_samples
+from fedtd_fast.data.own import folders
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
-from fedtd_fast.errors import InputError
+from fedtd_fast.errors import InputError, unknown_name
 
 
-def federate(config: Config) -> GraphFederation | SampleFederation:
-    """The dataset dealt to the clients, on the CPU."""
-    return read_and_deal(config)[1]
-
-
-def read_and_deal(config: Config) -> tuple[Graph | Samples, GraphFederation | SampleFederation]:
+def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFederation | SampleFederation:
+    """The dataset dealt to the clients, on the CPU. `whole` spares reading it again."""
     source = source_of(config)
     partition = settings.build(PARTITIONS.load(config.partition), config.section("partition"), "partition")
     if source.kind not in partition.kinds:
@@ -32,10 +31,18 @@ def read_and_deal(config: Config) -> tuple[Graph | Samples, GraphFederation | Sa
             f"the partition {config.partition!r} does not work on {source.kind} data. These do: {fitting}."
         )
     with _all_free_memory():
-        whole = source.read(config)
-        federation = (deal_graph if source.kind == "graph" else deal_samples)(whole, source, partition, config)
+        deal: Any = deal_graph if source.kind == "graph" else deal_samples
+        federation = deal(whole or source.read(config), source, partition, config)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
-    return whole, replace(federation, settings=resolved)
+    notes = federation.notes
+    if not source.own and isinstance(name := config.dataset, str) and os.path.isdir(name):
+        notes += (f"{name} is the built-in dataset. For the folder of that name here, write ./{name}.",)
+    return replace(federation, settings=resolved, notes=notes)
+
+
+def read_whole(config: Config) -> Graph | Samples:
+    with _all_free_memory():
+        return source_of(config).read(config)
 
 
 def read_graph(config: Config) -> Graph:
@@ -61,14 +68,40 @@ def _all_free_memory() -> AbstractContextManager[None]:
 
 
 def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
-    """The reader for a name or a path. Its `kind` says what the data are, and its fields are the `data.*` settings."""
+    """The reader for a name, a path or an object. Its `kind` says what the data are, and its fields are `data.*`."""
     if not isinstance(dataset, str | os.PathLike):
-        raise InputError(f"dataset must be a name or a path, but got a {type(dataset).__name__}.")
-    text = os.fspath(dataset)
-    suffix = os.path.splitext(text)[1].lower()
-    if suffix in FORMATS:
-        return FORMATS.load(suffix)
-    if suffix or os.path.dirname(text):
-        raise InputError(f"cannot read {text}: a dataset given as a path must end in {', '.join(FORMATS.names())}.")
+        from fedtd_fast.data.own.objects import reader_of_object
+
+        return reader_of_object(dataset)
+    text, path = os.fspath(dataset), folders.path_of(dataset)
     spelled = {name.replace("-", ""): name for name in DATASETS.names()}
-    return DATASETS.load(spelled.get(text.strip().lower().replace("-", "").replace("_", ""), text))
+    if name := spelled.get(text.strip().lower().replace("-", "").replace("_", "")):
+        return DATASETS.load(name)
+    if text and os.path.isdir(path):
+        return FORMATS.load(folders.format_of(path))
+    endings = [name for name in FORMATS.names() if name.startswith(".")]
+    if ending := next(filter(text.lower().endswith, endings), None):
+        return FORMATS.load(ending)
+    if os.path.exists(path) and text:
+        raise InputError(f"cannot read {text}: a dataset's file must end in {', '.join(endings)}.")
+    if path.suffix or os.path.dirname(text):
+        raise InputError(f"cannot read {text}: there is no such file or folder.")
+    raise unknown_name("dataset", text, DATASETS.names())
+
+
+def implied_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user's own clients imply for the options that are not given. Counting them reads the data.
+
+    A list of graphs is partitioned naturally, and a natural partition has as many clients as the data name.
+    """
+    given, config = flat_options(options), Config.from_options(options)
+    implied = {"partition": "natural"} if isinstance(config.dataset, list | tuple) and "partition" not in given else {}
+    if "clients" in given or implied.get("partition", config.partition) != "natural":
+        return implied
+    if not (source := source_of(config)).own:
+        return implied
+    if isinstance(whole := read_whole(config), Graph):
+        groups = (largest_component(whole) if source.largest_component else whole).groups
+    else:
+        groups = whole.train.groups
+    return implied if groups is None else implied | {"clients": len(np.unique(groups))}

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import gzip
 import io
 import math
 import pickle
@@ -21,6 +22,8 @@ from fedtd_fast.errors import InputError
 
 # The most that one file, or one array in it, may hold when unpacked.
 MAX_BYTES = 8 * 2**30
+# NumPy's codes for kinds of arrays.
+NUMBERS, TEXTS = "biuf", "US"
 
 _PICKLED_TYPES = {
     *("numpy.ndarray", "numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
@@ -37,6 +40,10 @@ class _Unreadable(InputError):
     """Already names a file, so the `reading` of the folder or archive around that file lets it pass."""
 
 
+def unreadable(path: PurePath, cause: str) -> InputError:
+    return _Unreadable(f"cannot read {path}: {cause}")
+
+
 @contextlib.contextmanager
 def reading(path: PurePath) -> Iterator[None]:
     """Turns whatever a truncated or wrong file makes a parser raise into an error that names the file."""
@@ -45,12 +52,12 @@ def reading(path: PurePath) -> Iterator[None]:
     except _Unreadable:
         raise
     except InputError as error:
-        raise _Unreadable(f"cannot read {path}: {error}") from error
+        raise unreadable(path, str(error)) from error
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-        raise _Unreadable(f"cannot read {path}: {error.strerror}.") from error
+        raise unreadable(path, f"{error.strerror}.") from error
     except _DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
-        raise _Unreadable(f"cannot read {path}: it is truncated or not in the expected format ({cause}).") from error
+        raise unreadable(path, f"it is truncated or not in the expected format ({cause}).") from error
 
 
 def check_size(size: int) -> None:
@@ -63,9 +70,25 @@ def read_bytes(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def read_array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, *, fortran: bool = False) -> np.ndarray:
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def unpacked_size(path: Path) -> int:
+    """Within the limit. A gzip file is measured by unpacking it, and none of it is kept."""
+    size = path.stat().st_size
+    if is_gzip(path):
+        with gzip.open(path) as file:
+            size = file.seek(MAX_BYTES + 1)
+    check_size(size)
+    return size
+
+
+def read_array(
+    file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, *, fortran: bool = False, kinds: str = NUMBERS
+) -> np.ndarray:
     """The rest of the file. Memory grows with the bytes that are there, whatever the header says."""
-    if dtype.kind not in "biuf":
+    if dtype.kind not in kinds:
         raise InputError(f"it holds an array of {dtype}, where numbers were expected.")
     check_size(size := math.prod(shape) * dtype.itemsize)
     data = bytearray()
@@ -78,20 +101,44 @@ def read_array(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype, *, fort
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
+def read_npy(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        return _npy(file, NUMBERS)
+
+
+def _npy(file: IO[bytes], kinds: str) -> np.ndarray:
+    """Unlike `np.load`, checks the header before it allocates."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = header(file)
+    return read_array(file, shape, dtype, fortran=fortran, kinds=kinds)
+
+
 class Npz(zipfile.ZipFile):
-    """Unlike `np.load`, checks each header before it allocates."""
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.asked_for: set[str] = set()
+
+    def names(self) -> list[str]:
+        return [name.removesuffix(".npy") for name in self.namelist()]
 
     def __contains__(self, name: str) -> bool:
         return f"{name}.npy" in self.namelist()
 
     def __getitem__(self, name: str) -> np.ndarray:
+        return self._array(name, NUMBERS)
+
+    def texts(self, name: str) -> np.ndarray:
+        """An array that may hold texts as well as numbers."""
+        return self._array(name, NUMBERS + TEXTS)
+
+    def _array(self, name: str, kinds: str) -> np.ndarray:
         if name not in self:
             raise InputError(f"it has no array named {name!r}.")
         with self.open(f"{name}.npy") as file:
-            old = np.lib.format.read_magic(file) == (1, 0)
-            header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-            shape, fortran, dtype = header(file)
-            return read_array(file, shape, dtype, fortran=fortran)
+            array = _npy(file, kinds)
+        self.asked_for.add(name)
+        return array
 
 
 def files_in(path: Path, wanted: Callable[[PurePath], bool]) -> Iterator[tuple[PurePath, bytes]]:

@@ -45,16 +45,9 @@ class Graph:
         """Checks the parts against each other. Directions and repeats of edges are ignored, and self-loops dropped."""
         if labels.ndim != 1 or labels.dtype.kind not in "iu":
             raise InputError(f"labels must be one integer per node, but are {labels.dtype} of shape {labels.shape}.")
-        if features.ndim != 2 or features.shape[0] != len(labels) or not 1 <= features.shape[1] <= MAX_WIDTH:
-            needed = f"{len(labels):,} rows, one per label, and 1 to {MAX_WIDTH:,} columns"
-            raise InputError(f"the features need {needed}, but have shape {features.shape}.")
+        features = checked_features(features, len(labels))
         if not len(labels) or labels.min() < UNLABELLED or labels.max() >= MAX_CLASSES:
             raise InputError(f"labels must name 2 to {MAX_CLASSES:,} classes, from 0, with {UNLABELLED} for no label.")
-        with np.errstate(over="ignore"):
-            features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
-        features.sum_duplicates()
-        if not np.isfinite(features.data).all():
-            raise InputError("the features hold NaN or infinity; every feature must be a finite float32.")
         graph = Graphs.from_edge_index(edge_index, len(labels))
         parts = np.ones(len(graph.neighbors), bool), graph.neighbors.numpy(), graph.offsets.numpy()
         adjacency = scipy.sparse.csr_array(parts, shape=(len(labels), len(labels)))
@@ -69,6 +62,22 @@ class Graph:
         edges, features = self.adjacency, self.features
         parts = edges.indptr, edges.indices, features.indptr, features.indices, features.data, self.labels
         return digest(*parts) if self.groups is None else digest(*parts, self.groups)
+
+
+def checked_features(features: Any, nodes: int) -> scipy.sparse.csr_array:
+    """A dense or sparse matrix as finite float32 rows."""
+    if features.ndim != 2 or features.shape[0] != nodes or not 1 <= features.shape[1] <= MAX_WIDTH:
+        needed = f"{nodes:,} rows, one per node, and 1 to {MAX_WIDTH:,} columns"
+        raise InputError(f"the features need {needed}, but have shape {features.shape}.")
+    if features.dtype.kind not in "biuf":
+        raise InputError(f"the features must be numbers, but are {features.dtype}.")
+    with np.errstate(over="ignore"):
+        features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
+    features.sum_duplicates()
+    if not (finite := np.isfinite(features.data)).all():
+        row, column = np.searchsorted(features.indptr, finite.argmin(), "right"), features.indices[finite.argmin()] + 1
+        raise InputError(f"row {row}, column {column} of the features is NaN or infinite, not a finite float32.")
+    return features
 
 
 def _lost_edges(edge_index: np.ndarray, kept: int) -> tuple[str, ...]:

@@ -38,10 +38,12 @@ def run(
     folder = None if out is None else files.writable_folder(out)
 
     # Only now, since a misspelt name should not wait for torch.
+    from fedtd_fast.data.federate import implied_options
     from fedtd_fast.engine.controls import cautions, run_controls, succeeds
     from fedtd_fast.engine.describe import saving_notes
 
     preflight.check_settings(config)
+    config = Config.from_options(options | implied_options(options))
     result = _play(config, "training", progress=progress)
     if folder is not None and result.model_description is not None:
         result.notes += saving_notes(result.model_description)

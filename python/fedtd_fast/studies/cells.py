@@ -14,12 +14,14 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.config import Config, flat_options
+from fedtd_fast.data.federate import implied_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
 from fedtd_fast.studies.definition import Definition, Level, Options
 
 MAX_CELLS = 100_000
 _DEFAULTS = settings.values_of(Config())
+_DEALING = ("dataset", "data", "partition", "clients")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Planner:
     def __init__(self) -> None:
         self._load = functools.cache(preflight.load_methods)
         self._source = functools.cache(_users_source)
+        self._implied = functools.cache(lambda dealing: implied_options(json.loads(dealing)))
 
     def cells(self, definition: Definition) -> list[Cell]:
         """In the order of the grids, without repeats. A setting applies to the cells whose method has it."""
@@ -73,6 +76,8 @@ class Planner:
         config, methods = self._resolve(options)
         for section, method in methods.items():
             settings.build(method, config.section(section), section)
+        dealing = {name: value for name, value in options.items() if name.split(".")[0] in _DEALING}
+        config = dataclasses.replace(config, **self._implied(canonical(dealing)))
         values = flat_options(settings.values_of(config))
         chosen = {name: value for name, value in values.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
         # Where the data lie does not matter: the store compares their contents.

@@ -101,7 +101,7 @@ def test_a_file_keeps_its_values_unless_asked(build, write_graph):
         ({"attr_data": [np.nan] * 10}, "NaN"),
         ({"attr_data": [1e300] * 10}, "finite float32"),
         ({"attr_matrix": np.ones((9, 2))}, "adjacency has shape"),
-        ({"labels": [0, 1]}, "one per label"),
+        ({"labels": [0, 1]}, "2 labels for 10 nodes"),
         ({"labels": [0.5] * 10}, "one integer per node"),
         ({"labels": [10**9] * 10}, "10,000 classes"),
     ],

@@ -16,27 +16,7 @@ URL = "https://github.com/shchur/gnn-benchmark/raw/master/data/npz"
 
 
 @dataclass
-class GraphFile(GraphSource):
-    binarize: bool = False
-
-    def locate(self, config: Config) -> Path:
-        return Path(config.dataset).expanduser()
-
-    def read(self, config: Config) -> Graph:
-        path = self.locate(config)
-        with formats.reading(path), formats.Npz(path) as arrays:
-            adjacency = _matrix(arrays, "adj")
-            features = arrays["attr_matrix"] if "attr_matrix" in arrays else _matrix(arrays, "attr")
-            if adjacency.shape != (features.shape[0],) * 2:
-                raise InputError(f"the adjacency has shape {adjacency.shape}, but the features {features.shape}.")
-            graph = Graph.from_arrays(np.stack(adjacency.nonzero()), features, arrays["labels"])
-        if self.binarize:
-            graph.features.data[graph.features.data > 0] = 1
-        return graph
-
-
-@dataclass
-class Published(GraphFile):
+class Published(GraphSource):
     """Word counts become 0 or 1, as in PyTorch Geometric."""
 
     file: ClassVar[str]
@@ -46,6 +26,18 @@ class Published(GraphFile):
 
     def locate(self, config: Config) -> Path:
         return locations.fetch(config, f"{type(self).__name__}/raw", self.file, URL)
+
+    def read(self, config: Config) -> Graph:
+        path = self.locate(config)
+        with formats.reading(path), formats.Npz(path) as arrays:
+            adjacency = sparse_matrix(arrays, "adj")
+            features = arrays["attr_matrix"] if "attr_matrix" in arrays else sparse_matrix(arrays, "attr")
+            if adjacency.shape != (features.shape[0],) * 2:
+                raise InputError(f"the adjacency has shape {adjacency.shape}, but the features {features.shape}.")
+            graph = Graph.from_arrays(np.stack(adjacency.nonzero()), features, arrays["labels"])
+        if self.binarize:
+            graph.features.data[graph.features.data > 0] = 1
+        return graph
 
 
 class CS(Published):
@@ -60,5 +52,5 @@ class Photo(Published):
     file = "amazon_electronics_photo.npz"
 
 
-def _matrix(arrays: formats.Npz, name: str) -> scipy.sparse.csr_array:
+def sparse_matrix(arrays: formats.Npz, name: str) -> scipy.sparse.csr_array:
     return formats.checked_csr(*(arrays[f"{name}_{part}"] for part in ("data", "indices", "indptr", "shape")))

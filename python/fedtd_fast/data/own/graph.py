@@ -1,0 +1,137 @@
+"""What all readers of the user's graphs share: matching edges to ids, missing parts, and the notes."""
+
+import re
+import unicodedata
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.own.labels import Coded, Labelling, first_class_note
+from fedtd_fast.data.own.table_file import Table
+from fedtd_fast.data.sources import Graph, GraphSource
+from fedtd_fast.errors import InputError
+
+# The lowest degree of each column of made-up features. They are fixed, so that a model fits any other graph.
+DEGREE_STEPS = (*range(16), *(2**power for power in range(4, 20)))
+# Past this, features are probably in their raw units.
+LARGE_FEATURE = 1000
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A graph as a format gives it. `edges` is [2, E]; what the format lacks is None."""
+
+    nodes: int
+    edges: np.ndarray
+    features: Any = None
+    labels: Coded | None = None
+    clients: Coded | None = None
+    ids: Any = None
+    feature_names: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class OwnGraph(Labelling, GraphSource):
+    own: ClassVar[bool] = True
+
+    binarize: bool = False
+    featureless: Literal["degree", "identity"] = "degree"
+
+    def assemble(self, parts: Parts) -> Graph:
+        if not parts.nodes:
+            raise InputError("it has no nodes.")
+        labels = parts.labels or Coded(np.full(parts.nodes, UNLABELLED), ())
+        for what, coded in (("labels", labels), ("clients", parts.clients)):
+            if coded and len(coded.numbers) != parts.nodes:
+                raise InputError(f"it has {len(coded.numbers):,} {what} for {parts.nodes:,} nodes, not one per node.")
+        if parts.clients and parts.clients.numbers.min() < 0:
+            raise InputError(f"node {parts.clients.numbers.argmin():,}, counted from 0, has no client.")
+        if self.needs_labels and (found := np.count_nonzero(np.bincount(labels.numbers + 1)[1:])) < 2:
+            raise InputError(f"training needs labels of at least 2 classes, but it has {found}.")
+        featureless = parts.features is None or parts.features.shape == (parts.nodes, 0)
+        features = np.zeros((parts.nodes, 1)) if featureless else parts.features
+        graph = Graph.from_arrays(parts.edges, features, labels.numbers)
+        if self.binarize:
+            graph.features.data[graph.features.data > 0] = 1
+        graph = replace(
+            graph,
+            class_names=labels.names,
+            feature_names=parts.feature_names,
+            ids=parts.ids,
+            groups=parts.clients.numbers if parts.clients else None,
+            group_names=parts.clients.names if parts.clients else (),
+            dropped=(*parts.dropped, *graph.dropped),
+            notes=(*_label_notes(labels), *parts.notes, *self._scale_notes(graph)),
+        )
+        return self._with_made_up_features(graph) if featureless else graph
+
+    def _scale_notes(self, graph: Graph) -> tuple[str, ...]:
+        largest = np.abs(graph.features.data).max(initial=0)
+        note = f"Features reach {largest:,.6g} and are used unscaled. Training goes better with values near 1."
+        return (note,) if largest > LARGE_FEATURE and not self.row_normalize else ()
+
+    def _with_made_up_features(self, graph: Graph) -> Graph:
+        nodes = len(graph.labels)
+        if self.featureless == "degree":
+            columns = np.searchsorted(DEGREE_STEPS, np.diff(graph.adjacency.indptr), side="right") - 1
+            names, what = [f"degree from {step}" for step in DEGREE_STEPS], "its degree in the whole graph"
+        else:
+            columns, names, what = np.arange(nodes), [f"node {name}" for name in graph.node_ids()], "its own id"
+        entries = np.ones(nodes, np.float32), columns.astype(np.int32), np.arange(nodes + 1, dtype=np.int32)
+        note = f"The graph has no features, so each node gets a one-hot code of {what} (data.featureless)."
+        features = scipy.sparse.csr_array(entries, shape=(nodes, len(names)))
+        return replace(graph, features=features, feature_names=tuple(names), notes=(*graph.notes, note))
+
+
+@dataclass
+class GraphWithIds(OwnGraph):
+    unknown_ids: Literal["refuse", "drop"] = "refuse"
+
+    def edges_of(self, table: Table, ends: tuple[int, int], ids: Any, nodes: Table) -> tuple[np.ndarray, list[str]]:
+        """The edges by node number, and what was dropped."""
+        texts = [table.filled_text(column) for column in ends]
+        found = pc.index_in(pa.chunked_array(texts), value_set=ids).fill_null(-1)
+        edges = found.to_numpy().reshape(2, len(table))
+        known = (edges >= 0).all(0)
+        if known.all():
+            return edges, list(table.dropped)
+        row, unknown = int(known.argmin()), len(known) - int(known.sum())
+        side = int(edges[0, row] >= 0)
+        name = texts[side][row].as_py()
+        if self.unknown_ids == "refuse":
+            alike = next((other for other in ids.to_pylist() if _loosely(other) == _loosely(name)), None)
+            hint = "" if alike is None else f" It has {alike[:40]!r}, but ids must match as typed."
+            advice = f"To leave out such edges ({unknown:,} in all), set data.unknown_ids=drop."
+            raise table.error(row, ends[side], f"{name[:40]!r} is not an id in {nodes.path.name}.{hint} {advice}")
+        lost = f"{unknown:,} edges in {table.path.name} name an unknown id, such as {name[:40]!r}, and were left out."
+        return edges[:, known], [*table.dropped, lost]
+
+
+def distinct_ids(table: Table, column: int) -> Any:
+    ids = table.filled_text(column)
+    # Ids are numbered in order of first appearance, so up to the first repeat an id's number is its row.
+    numbers = ids.dictionary_encode().indices.to_numpy()
+    if len(repeats := np.flatnonzero(numbers != np.arange(len(numbers)))):
+        row = int(repeats[0])
+        earlier = table.row_in_file(int(numbers[row]))
+        raise table.error(row, column, f"the node {ids[row].as_py()[:40]!r} is repeated from row {earlier}.")
+    return ids
+
+
+def _loosely(name: str) -> str:
+    return re.sub(r"^0+|[.,]0+$", "", unicodedata.normalize("NFKC", name).casefold()).lstrip("0")
+
+
+def _label_notes(labels: Coded) -> tuple[str, ...]:
+    if not labels.names:
+        return labels.notes
+    unlabelled = int((labels.numbers == UNLABELLED).sum())
+    note = f"{unlabelled:,} nodes have no label. They stay in the graph, and are neither trained on nor scored."
+    return (first_class_note(labels), *labels.notes, *([note] if unlabelled else []))

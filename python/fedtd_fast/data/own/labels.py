@@ -1,0 +1,151 @@
+"""From the labels and client names that people write to numbers."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import BeforeValidator
+
+from fedtd_fast.config import MAX_CLIENTS
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.own.numbers import NUMBER
+from fedtd_fast.data.own.table_file import as_text, listed
+from fedtd_fast.data.sources import MAX_CLASSES, numbered
+from fedtd_fast.errors import InputError
+
+# Among numbers these stand for no label. Among words, NA may well be North America.
+MISSING = ("-1", "na", "n/a", "#n/a", "nan", "null", "none", "?")
+# Leading zeros are kept, and 1.000 may be a thousand.
+_WHOLE = re.compile(r"-?(0|[1-9]\d*)([.,](0{1,2}|0{4,}))?|-?\d\.\d+e[-+]\d\d", re.ASCII)
+
+
+def _texts(value: Any) -> Any:
+    if isinstance(value, str):
+        inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        return [part.strip("\"' ") for part in inner.split(",") if part.strip()]
+    return [str(part) for part in value] if isinstance(value, list | tuple) else value and [str(value)]
+
+
+Texts = Annotated[tuple[str, ...], BeforeValidator(_texts)]
+
+
+@dataclass(frozen=True, eq=False)
+class Coded:
+    """Item i is `names[numbers[i]]`, or has no value if its number is `UNLABELLED`."""
+
+    numbers: np.ndarray
+    names: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Labelling:
+    """The settings of a reader whose labels may be text."""
+
+    no_label: Texts | None = None
+    ignore_case: bool | None = None
+
+    def classes_of_texts(self, texts: Any) -> Coded:
+        """From an Arrow array. Classes are numbered in the order of their names."""
+        found, places = _distinct(texts, MAX_CLASSES, "labels")
+        missing, notes = self._missing(set(found) - {""})
+        coded = self._coded(["" if text in missing else text for text in found], places, "labels")
+        return Coded(coded.numbers, coded.names, notes)
+
+    def classes_of_array(self, labels: np.ndarray) -> Coded:
+        """Whole numbers are the classes' own numbers, with −1 or NaN for none."""
+        if labels.ndim == 2 and labels.shape[1] == 1:
+            labels = labels[:, 0]
+        if labels.ndim == 1 and labels.dtype.kind in "US":
+            return self.classes_of_texts(texts_of(labels))
+        with np.errstate(all="ignore"):
+            values = np.where(np.isnan(labels), UNLABELLED, labels.astype(float)) if labels.ndim == 1 else labels
+        if labels.ndim != 1 or (values != np.floor(values)).any():
+            raise InputError(f"labels must be one integer per node, but are {labels.dtype} of shape {labels.shape}.")
+        if self.no_label is not None:
+            return self.classes_of_texts(texts_of(labels))
+        if len(values) and not UNLABELLED <= values.min() <= values.max() < MAX_CLASSES:
+            raise InputError(
+                f"labels must name up to {MAX_CLASSES:,} classes from 0, with {UNLABELLED} for none, but run from "
+                f"{values.min():g} to {values.max():g}. To have them renumbered, set data.no_label."
+            )
+        return Coded(values.astype(np.int32), numbered(int(values.max(initial=UNLABELLED)) + 1))
+
+    def values_of_texts(self, texts: Any, what: str) -> Coded:
+        """For clients and categories."""
+        return self._coded(*_distinct(texts, MAX_CLIENTS, what), what)
+
+    def _missing(self, found: set[str]) -> tuple[set[str], tuple[str, ...]]:
+        if self.no_label is not None:
+            return {text for text in found if text in self.no_label or _plain(text) in self.no_label}, ()
+        marks = {text for text in found if _plain(text).casefold() in MISSING}
+        if not marks:
+            return marks, ()
+        others = set(map(_plain, found - marks))
+        # Beside one other number, -1 is the second of two classes.
+        binary = len(others) == 1 and "-1" in map(_plain, marks)
+        if all(text.isdigit() for text in others):
+            marks = {text for text in marks if not (binary and _plain(text) == "-1")}
+            said = (
+                f"The label {listed(sorted(marks))} was read as no label. For a class, set data.no_label= to nothing."
+            )
+            return marks, (said,) if marks else ()
+        return set(), (f"The label {listed(sorted(marks))} was read as a class. If it means none, set data.no_label.",)
+
+    def _coded(self, found: list[str], places: np.ndarray, what: str) -> Coded:
+        if all(re.fullmatch(NUMBER, text.replace(",", ".")) for text in found if text):
+            found = list(map(_plain, found))
+        if self.ignore_case is not False:
+            spelling: dict[str, str] = {}
+            for text in sorted(found):
+                if spelling.setdefault(text.casefold(), text) != text and not self.ignore_case:
+                    raise InputError(
+                        f"the {what} {listed([spelling[text.casefold()], text])} differ only in letter case. Set "
+                        "data.ignore_case=true to merge them, or false to keep them apart."
+                    )
+            found = [spelling[text.casefold()] for text in found]
+        names = sorted(set(found) - {""}, key=in_order)
+        number = {name: number for number, name in enumerate(names)} | {"": UNLABELLED}
+        return Coded(np.array([number[text] for text in found], np.int32)[places], tuple(names))
+
+
+def texts_of(values: np.ndarray) -> Any:
+    if values.ndim != 1:
+        raise InputError(f"needed one value per node, but found an array of shape {values.shape}.")
+    return as_text(pa.array(values.tolist() if values.dtype.kind in "US" else values))
+
+
+def in_order(name: str) -> tuple[Any, ...]:
+    """Numbers by value, then words, with `site 2` before `site 10`."""
+    if re.fullmatch(NUMBER, pointed := name.replace(",", ".")):
+        return 0, float(pointed), name
+    return 1, re.sub(r"\d+", lambda digits: digits[0].zfill(20), name.casefold()), name
+
+
+def first_class_note(coded: Coded, *, is_target: bool = True) -> str:
+    role = ", the default attack.target," if is_target else ""
+    others = f" The next {'are' if len(coded.names) > 2 else 'is'} {listed(coded.names[1:])}."
+    empty = "" if (coded.numbers == 0).any() else " Nothing has that label."
+    return (
+        f"Class 0{role} is {coded.names[0][:40]!r}.{empty}{others if coded.names != numbered(len(coded.names)) else ''}"
+    )
+
+
+def _distinct(texts: Any, limit: int, what: str) -> tuple[list[str], np.ndarray]:
+    encoded = texts.dictionary_encode()
+    if len(encoded.dictionary) > limit + ("" in encoded.dictionary[: limit + 1].to_pylist()):
+        raise InputError(f"it has {len(encoded.dictionary):,} different {what}, past the limit of {limit:,}.")
+    found = [unicodedata.normalize("NFC", text) for text in encoded.dictionary.to_pylist()]
+    return found, encoded.indices.to_numpy()
+
+
+def _plain(text: str) -> str:
+    """A whole number as an integer is written: a column with a gap is saved as floats, so 1.0 is 1."""
+    if not _WHOLE.fullmatch(text):
+        return text
+    if "e" not in text:
+        return re.split("[.,]", text)[0]
+    return str(int(float(text))) if float(text).is_integer() else text

@@ -1,0 +1,205 @@
+"""Graphs that are already in memory: PyTorch Geometric's `Data`, a list of them, and NetworkX graphs."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.own.columns import Roles
+from fedtd_fast.data.own.graph import OwnGraph, Parts
+from fedtd_fast.data.own.labels import Coded, texts_of
+from fedtd_fast.data.own.table_file import as_text, listed
+from fedtd_fast.data.sources import Graph, checked_features, numbered
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops.graphs import Graphs
+
+
+def reader_of_object(dataset: Any) -> type[OwnGraph]:
+    if _is(dataset, "networkx", "Graph"):
+        return NetworkX
+    if _is(dataset, "torch_geometric.data", "Data"):
+        return Pyg
+    if (
+        isinstance(dataset, list | tuple)
+        and dataset
+        and all(_is(one, "torch_geometric.data", "Data") for one in dataset)
+    ):
+        return PygList
+    hint = " Pass its graph, dataset[0]." if _is(dataset, "torch_geometric.data", "Dataset") else ""
+    raise InputError(
+        "dataset must be a name or a path, a PyTorch Geometric Data or a list of them, or a NetworkX graph, but got a "
+        f"{type(dataset).__name__}.{hint}"
+    )
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """Whoever holds such an object has imported its library already."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+@dataclass
+class Pyg(OwnGraph):
+    label_column: str = "y"
+    client_column: str = "client"
+
+    def read(self, config: Config) -> Graph:
+        data = config.dataset
+        edges, features, labels = self._arrays(data)
+        clients = None
+        if self.client_column in data or self.client_column != Pyg.client_column:
+            clients = self.values_of_texts(texts_of(_array(_attribute(data, self.client_column, "client"))), "clients")
+        coded = None if labels is None else self.classes_of_array(labels)
+        unused = self._unused([data], self.client_column)
+        return self.assemble(Parts(data.num_nodes or 0, edges, features, coded, clients, dropped=unused))
+
+    def _arrays(self, data: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
+        if data.edge_index is None and ("adj_t" in data or "adj" in data):
+            raise InputError("the Data object must hold its edges as edge_index.")
+        edges = np.zeros((2, 0), int) if data.edge_index is None else _array(data.edge_index)
+        features = None if data.x is None else checked_features(_matrix(data.x), data.num_nodes)
+        labelled = self.label_column in data or self.needs_labels
+        return edges, features, _array(_attribute(data, self.label_column, "label")) if labelled else None
+
+    def _unused(self, graphs: Any, *used: str) -> tuple[str, ...]:
+        names = {name for data in graphs for name in data.keys()}  # noqa: SIM118  (iterating gives pairs)
+        names -= {"x", "edge_index", "num_nodes", self.label_column, *used}
+        return (f"These attributes are unused: {listed(sorted(names))}.",) if names else ()
+
+
+class PygList(Pyg):
+    """Each graph is one client. A node's id is `client:node`."""
+
+    def read(self, config: Config) -> Graph:
+        edges, features, labels, sizes, start = [], [], [], [], 0
+        for number, data in enumerate(config.dataset):
+            try:
+                ends, matrix, classes = self._arrays(data)
+                # Out of range, an edge would otherwise reach into the next client.
+                Graphs.from_edge_index(ends, size := data.num_nodes or 0)
+                classes = np.full(size, UNLABELLED) if classes is None else classes
+                if not size or classes.shape not in ((size,), (size, 1)):
+                    raise InputError(f"it has {size:,} nodes and labels of shape {classes.shape}, not one per node.")
+                matrix = scipy.sparse.csr_array((size, 0), dtype=np.float32) if matrix is None else matrix
+                if features and matrix.shape[1] != features[0].shape[1]:
+                    raise InputError(
+                        f"it has {matrix.shape[1]:,} features, but the first has {features[0].shape[1]:,}."
+                    )
+            except InputError as error:
+                raise InputError(f"dataset[{number}]: {error}") from error
+            edges.append(ends.astype(np.int64) + start)
+            features.append(matrix)
+            labels.append(classes.ravel())
+            sizes.append(size)
+            start += size
+        parts = Parts(
+            start,
+            np.concatenate(edges, axis=1),
+            scipy.sparse.vstack(features, "csr"),
+            self.classes_of_array(np.concatenate(labels)),
+            Coded(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), numbered(len(sizes))),
+            pa.array([f"{client}:{node}" for client, size in enumerate(sizes) for node in range(size)]),
+            dropped=self._unused(config.dataset),
+        )
+        return self.assemble(parts)
+
+
+@dataclass
+class NetworkX(Roles, OwnGraph):
+    """Node attributes are as a table's columns, and a feature may be a vector."""
+
+    def read(self, config: Config) -> Graph:
+        graph = config.dataset
+        number = {node: number for number, node in enumerate(graph)}
+        names = list(dict.fromkeys(name for values in graph.nodes.values() for name in values))
+        wanted = [("ignore_columns", name) for name in self.ignore_columns]
+        wanted += [("label_column", self.label_column)] * self.needs_labels
+        wanted += [("client_column", self.client_column)] * (self.client_column != Roles.client_column)
+        for setting, name in wanted:
+            if name not in names:
+                raise InputError(f"no node has the attribute {name!r} (data.{setting}). They have: {listed(names)}.")
+        names = [name for name in names if name not in self.ignore_columns]
+        labels = self.classes_of_texts(_texts(graph, self.label_column))
+        clients = (
+            self.values_of_texts(_texts(graph, self.client_column), "clients") if self.client_column in names else None
+        )
+        blocks = {name: _numbers(graph, name) for name in names if name not in (self.label_column, self.client_column)}
+
+        dropped = [f"Left out by data.ignore_columns: {listed(self.ignore_columns)}."] if self.ignore_columns else []
+        if unused := {str(name) for *_, values in graph.edges(data=True) for name in values}:
+            dropped.append(f"Edges carry no values, so these attributes are unused: {listed(sorted(unused))}.")
+        parts = Parts(
+            len(number),
+            np.array([(number[source], number[target]) for source, target in graph.edges()], int).reshape(-1, 2).T,
+            np.hstack(list(blocks.values())) if blocks else None,
+            labels,
+            clients,
+            pa.array([str(node) for node in graph], pa.large_string()),
+            _feature_names(blocks),
+            tuple(dropped),
+        )
+        return self.assemble(parts)
+
+
+def _attribute(data: Any, name: str, role: str) -> Any:
+    if name not in data:
+        raise InputError(f"the Data object has no {name!r} (data.{role}_column), only {listed(sorted(data.keys()))}.")
+    return data[name]
+
+
+def _array(values: Any) -> np.ndarray:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"needed an array, but got rows of different lengths: {error}") from error
+    if array.dtype.kind not in "biufUS":
+        raise InputError(f"needed an array of numbers or texts, but got one of {array.dtype}.")
+    return array
+
+
+def _matrix(x: Any) -> Any:
+    if isinstance(x, torch.Tensor) and x.layout != torch.strided:
+        entries = x.detach().cpu().to_sparse_coo().coalesce()
+        return scipy.sparse.coo_array((_array(entries.values().float()), tuple(entries.indices().numpy())), x.shape)
+    matrix = x.copy() if scipy.sparse.issparse(x) else _array(x)
+    return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+def _texts(graph: Any, name: str) -> Any:
+    values = (attributes.get(name) for attributes in graph.nodes.values())
+    plain = (value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value for value in values)
+    # NaN differs from itself.
+    return as_text(pa.array([None if value is None or value != value else str(value) for value in plain], pa.string()))
+
+
+def _numbers(graph: Any, name: Any) -> np.ndarray:
+    rows: list[np.ndarray] = []
+    for node, attributes in graph.nodes.items():
+        value = attributes.get(name)
+        try:
+            row = _array(value).ravel()
+        except InputError:
+            row = np.array([""])
+        if row.dtype.kind in "US" or not np.isfinite(row).all() or (rows and len(row) != len(rows[0])):
+            raise InputError(
+                f"node {node!r}, attribute {name!r}: a feature must be a finite number, or a vector of one length, on "
+                f"every node, but here is {repr(value)[:40]}. If it is no feature, name it in data.ignore_columns."
+            )
+        rows.append(row)
+    return np.stack(rows)
+
+
+def _feature_names(blocks: dict[Any, np.ndarray]) -> tuple[str, ...]:
+    """One vector is a matrix like any other, with no names."""
+    widths = {name: block.shape[1] for name, block in blocks.items()}
+    if len(widths) == 1 and max(widths.values()) > 1:
+        return ()
+    return tuple(f"{name}[{at}]" if width > 1 else str(name) for name, width in widths.items() for at in range(width))

@@ -1,0 +1,79 @@
+"""A plain table with a label column, and what it shares with a folder of images."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from fedtd_fast import memory, seeds
+from fedtd_fast.config import Config
+from fedtd_fast.data import formats
+from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.own import folders
+from fedtd_fast.data.own.columns import Columns
+from fedtd_fast.data.own.labels import first_class_note
+from fedtd_fast.data.own.table_file import open_table
+from fedtd_fast.data.partitions.base import ranks_within
+from fedtd_fast.data.sources import Samples, SampleSource, Split
+from fedtd_fast.errors import InputError
+
+
+@dataclass
+class OwnSamples(SampleSource):
+    own: ClassVar[bool] = True
+
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+
+    def split(self, whole: Split) -> tuple[Split, Split]:
+        """Training and test samples: a share of each class, the same for every seed."""
+        labels = whole.labels
+        counts = np.floor(self.test_share * np.bincount(labels) + 1e-9)
+        tested = ranks_within(labels, seeds.numpy_rng(0, "own split")) < counts[labels]
+        if not tested.any():
+            raise InputError(f"no class is large enough to give a test sample at data.test_share={self.test_share:g}.")
+        return whole.take(~tested), whole.take(tested)
+
+
+@dataclass
+class PlainTable(Columns, OwnSamples):
+    """Columns are standardised by the training rows."""
+
+    kind = "table"
+
+    def read(self, config: Config) -> Samples:
+        path = folders.path_of(config.dataset)
+        with formats.reading(path):
+            table = open_table(path, {"data.label_column": self.label_column})
+            rows = self.rows_of(table)
+            labels, clients, dropped = rows.labels, rows.clients, list(rows.dropped)
+            assert labels is not None
+            if len(labels.names) < 2 or not rows.feature_names:
+                found = f"{len(labels.names)} and {len(rows.feature_names):,}"
+                raise InputError(f"training needs at least 2 classes and 1 column of features, but it has {found}.")
+            if table.find(self.id_column) is not None:
+                dropped.append(f"The column {self.id_column!r} is not a feature (data.id_column).")
+            labelled = labels.numbers != UNLABELLED
+            if not labelled.all():
+                first = table.row_in_file(int(labelled.argmin()))
+                dropped.append(f"{(~labelled).sum():,} rows have no label and were left out, from row {first} on.")
+            memory.require(16 * len(table) * len(rows.feature_names), "holding its features")
+            whole = Split(rows.features.toarray(), labels.numbers, clients.numbers if clients else None)
+            train, test = self.split(whole.take(labelled))
+
+        notes = [first_class_note(labels), *labels.notes]
+        if path.name.lower() in folders.NODES:
+            notes.append(f"{path.name} was read as a plain table. For the graph, name its folder.")
+        mean, std = train.inputs.mean(0, dtype=float), train.inputs.std(0, dtype=float)
+        return Samples(
+            train,
+            test,
+            len(labels.names),
+            tuple(mean.tolist()),
+            tuple(np.where(std > np.finfo(np.float32).tiny, std, 1).tolist()),
+            rows.feature_names,
+            notes=tuple(notes),
+            class_names=labels.names,
+            group_names=clients.names if clients else (),
+            dropped=tuple(dropped),
+        )
