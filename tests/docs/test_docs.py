@@ -57,6 +57,12 @@ def test_the_example_of_an_own_model(tmp_path, monkeypatch):
     assert len(pandas.read_csv("labels.csv")) == 3000
 
 
+def test_the_examples_of_own_data(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert follow("your-data.md")["result"].config["clients"] == 4
+    assert "2 clients, natural partition" in capsys.readouterr().out
+
+
 def commands():
     """Those on lines of their own, and those in running text that have options."""
     for page in PAGES:

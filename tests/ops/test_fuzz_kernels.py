@@ -1,5 +1,6 @@
 """Any arrays give a result of the stated shape or an InputError. FEDTD_FUZZ=100 runs 100 times as many."""
 
+import itertools
 import os
 import random
 
@@ -55,7 +56,7 @@ class Draw(random.Random):
 
     def graphs(self):
         ptr = np.cumsum([0, *(self.size() for _ in range(self.randrange(1, 4)))])
-        blocks = [(start, stop) for start, stop in zip(ptr[:-1], ptr[1:], strict=True) if stop > start]
+        blocks = [(start, stop) for start, stop in itertools.pairwise(ptr) if stop > start]
         pairs = [[self.randrange(*block), self.randrange(*block)] for block in blocks for _ in range(3 * self.size())]
         edges = np.array(pairs, np.int64).reshape(-1, 2).T
         graphs = ops.Graphs.from_edge_index(self.spoilt(edges, 0.15), self.scalar(ptr[-1]), self.spoilt(ptr, 0.1))

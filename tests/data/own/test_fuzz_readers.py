@@ -31,8 +31,16 @@ def mutated(data, rng):
     for _ in range(rng.choice((1, 1, 2, 5))):
         at, token = rng.randrange(len(data) + 1), rng.choice(TOKENS)
         length, token = rng.choice(
-            [(0, token), (len(token), token), (1, token), (1, rng.randbytes(1)), (1, rng.randbytes(1))]
-            + [(rng.randrange(40), b""), (0, data[at : at + rng.randrange(40)]), (len(data), b"")]
+            [
+                (0, token),
+                (len(token), token),
+                (1, token),
+                (1, rng.randbytes(1)),
+                (1, rng.randbytes(1)),
+                (rng.randrange(40), b""),
+                (0, data[at : at + rng.randrange(40)]),
+                (len(data), b""),
+            ]
         )
         data[at : at + length] = token
     return bytes(data)
