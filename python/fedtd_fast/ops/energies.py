@@ -1,6 +1,7 @@
 """FedTD's energies for all clients at once: on their own graphs, and on perturbed copies of them."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -36,12 +37,14 @@ def perturbation_energies(
     >>> perturbation_energies(g, [[1.0], [3.0]], ([[1.0]], [0.0], [[1.0]], [0.0]), copies=0).round(3).tolist()
     [[-2.0], [-2.0]]
     """
+    if not (isinstance(seed, Integral) and 0 <= seed < 2**63):
+        raise InputError(f"seed must be a whole number from 0 to 2⁶³ − 1, but got {seed!r}.")
     how = Perturbation(copies, edge_drop, edge_add, feature_drop)
     network, model = _gcn(weights)
     features = Features.from_matrix(x if hasattr(x, "tocsr") else as_tensor(x, "x"))
     if not g.device == features.dense.device == model.device:
         raise InputError("perturbation_energies needs the graph, x and the weights on one device.")
-    jobs = Jobs(Batch(g, features), torch.arange(g.num_graphs, device=g.device), model[None], seed)
+    jobs = Jobs(Batch(g, features), torch.arange(g.num_graphs, device=g.device), model[None], int(seed))
     energies = FusedNetwork(network).predict(jobs, energies=how).energies
     assert energies is not None
     return as_kind(energies, kind_of(x))

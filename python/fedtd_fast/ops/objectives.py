@@ -1,6 +1,7 @@
 """What a client does with the global model: its optimiser, and the losses that a defense may add."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Literal
 
 import torch
@@ -44,8 +45,8 @@ class Perturbation:
         if not isinstance(self.copies, int):
             raise InputError(f"copies must be a whole number, but got {self.copies!r}.")
         for name, most in (("copies", MAX_COPIES), ("edge_drop", 1), ("edge_add", MAX_EDGE_ADD), ("feature_drop", 1)):
-            if not 0 <= getattr(self, name) <= most:
-                raise InputError(f"{name} must be between 0 and {most}, but got {getattr(self, name)}.")
+            if not (isinstance(value := getattr(self, name), Real) and 0 <= float(value) <= most):
+                raise InputError(f"{name} must be between 0 and {most}, but got {value!r}.")
 
 
 @dataclass(frozen=True)

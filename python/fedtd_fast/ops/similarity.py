@@ -1,6 +1,7 @@
 """Inner products between all pairs of rows."""
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -54,8 +55,8 @@ def virtual_degrees(z: Array, homophily: Array, tau: float) -> Array:
         raise InputError(f"homophily must have shape [{len(rows)}], one for each row of z, not {list(shares.shape)}")
     if ((shares < 0) | (shares > 1)).any():
         raise InputError("homophily must be between 0 and 1, or NaN where it is unknown")
-    if math.isnan(tau):
-        raise InputError("tau must be a number, not NaN")
+    if not isinstance(tau, Real) or math.isnan(tau):
+        raise InputError(f"tau must be a number other than NaN, not {tau!r}")
     if rows.dtype == torch.float64:
         rows = _unit_rows(rows, "z").float()
     degrees = rows.new_zeros(len(rows), dtype=torch.int32)

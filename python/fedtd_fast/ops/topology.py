@@ -1,5 +1,7 @@
 """Features of each node that depend on the graph alone. All are float32, and one call serves every client."""
 
+from numbers import Real
+
 import torch
 from torch import Tensor
 
@@ -26,8 +28,8 @@ def clustering(graphs: Graphs) -> Array:
 def pagerank(graphs: Graphs, damping: float = DAMPING) -> Array:
     """[n]: PageRank as NetworkX defines it, summing to 1 on each client. Each value is right to one part in 10⁶."""
     _check(graphs)
-    if not 0 <= damping <= MAX_DAMPING:
-        raise InputError(f"damping must be between 0 and {MAX_DAMPING}, not {damping}")
+    if not (isinstance(damping, Real) and 0 <= damping <= MAX_DAMPING):
+        raise InputError(f"damping must be between 0 and {MAX_DAMPING}, not {damping!r}")
     return as_kind(_pagerank(graphs, damping), graphs.kind)
 
 

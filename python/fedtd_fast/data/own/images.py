@@ -76,7 +76,8 @@ class ImageFolder(OwnSamples):
         for pixels, path in zip(images, paths, strict=True):
             with _opened(path) as image:
                 upright = ImageOps.exif_transpose(image).convert("L" if grey else "RGB")
-                pixels[:] = np.atleast_3d(upright.resize(size, Image.Resampling.BICUBIC)).transpose(2, 0, 1)
+                resized = np.asarray(upright.resize(size, Image.Resampling.BICUBIC))
+                pixels[:] = np.atleast_3d(resized).transpose(2, 0, 1)
         return images, [f"Images were resized to {size[0]} x {size[1]} (data.image_size)."] if sizes != {size} else []
 
 

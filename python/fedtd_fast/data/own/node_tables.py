@@ -38,7 +38,8 @@ class NodeTables(FeatureFile, Columns, GraphWithIds):
         if others := [name for column, name in enumerate(links.header) if name and column not in (source, target)]:
             dropped.append(f"Edges carry no values, so these columns of {edge_file.name} are unused: {listed(others)}.")
 
-        features, names, notes = rows.features, rows.feature_names, []
+        features, names = rows.features, rows.feature_names
+        notes: list[str] = []
         if path := self.feature_path(folder):
             more, notes = self.features_in(path, ids)
             features = scipy.sparse.hstack([features, more], "csr") if names else more

@@ -76,7 +76,8 @@ class PygList(Pyg):
     """Each graph is one client. A node's id is `client:node`."""
 
     def read(self, config: Config) -> Graph:
-        edges, features, labels, sizes, start = [], [], [], [], 0
+        features: list[Any] = []
+        edges, labels, sizes, start = [], [], [], 0
         for number, data in enumerate(config.dataset):
             try:
                 ends, matrix, classes = self._arrays(data)
