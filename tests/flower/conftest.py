@@ -1,10 +1,11 @@
-"""A Flower grid in this process. Without Flower, these tests are left out."""
+"""A Flower grid in this process."""
 
-import importlib.util
+import os
 
 import pytest
 
-collect_ignore_glob = [] if importlib.util.find_spec("flwr") else ["test_*.py"]
+# Flower reads the first of these as it is imported.
+os.environ.update(FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1")
 
 
 class Grid:

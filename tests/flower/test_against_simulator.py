@@ -1,7 +1,7 @@
 """Clients and strategy together give the simulator's model."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -10,14 +10,16 @@ from torch import nn
 from torch_geometric.data import Data
 from torch_geometric.nn import GCNConv
 
-from fedtd_fast import InputError
+from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Needs
+from fedtd_fast.defenses.edge_filters import Prune
 from fedtd_fast.defenses.fedtd import FedTD
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.flower import DefenseStrategy, GraphClient
+from fedtd_fast.models.guards import SimilarEnds
 
 FEATURES, CLASSES, CLIENTS, SEED = 24, 3, 4, 5
 DATA = {"data.nodes": 122, "data.features": FEATURES, "data.classes": CLASSES}
@@ -140,21 +142,71 @@ def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
     assert_same_model(result, federation, atol=1e-4)
 
 
-def test_server_and_clients_predict_behind_the_guard(grid):
-    graphs, seen = graphs_of(simulator("fedavg", Net())), []
-
+def predicting(seen):
     def act(client, module, message):
         if message.metadata.message_type == "train":
             return one_step(client, module, message)
         seen.append(client.predict())
         return Message(RecordDict({"metrics": MetricRecord({"num-examples": 1})}), reply_to=message)
 
-    strategy, _ = deployed(grid, "no-edges", Net(), graphs, act, rounds=1, evaluate_every=1)
+    return act
+
+
+def test_server_and_clients_predict_behind_the_guard(grid):
+    graphs, seen = graphs_of(simulator("fedavg", Net())), []
+    strategy, _ = deployed(grid, "no-edges", Net(), graphs, predicting(seen), rounds=1, evaluate_every=1)
     assert len(seen) == CLIENTS
     for graph, logits in zip(graphs, seen, strict=True):
         alone = strategy.module.eval()(graph.x, graph.edge_index[:, :0])
         torch.testing.assert_close(logits, alone)
         torch.testing.assert_close(strategy.predict(graph), alone)
+
+
+@pytest.mark.parametrize("name", ["fedtd-guard", "prune", "median"])
+def test_the_saved_file_the_server_and_the_clients_predict_as_the_simulators_model(grid, name, tmp_path):
+    federation, seen = simulator(name, Net()), []
+    graphs = graphs_of(federation)
+    strategy, _ = deployed(grid, name, Net(), graphs, predicting(seen), rounds=1, evaluate_every=1)
+    strategy.save(tmp_path / "deployed", class_names=["a", "b", "c"])
+    federation.step()
+    federation.result().save(tmp_path)
+    ours, theirs = load_model(tmp_path / "deployed", Net()), load_model(tmp_path, Net())
+    assert ours.class_names == ["a", "b", "c"] and ours.guard == theirs.guard
+    assert (ours.guard is None) == (name == "median")
+    for graph, clients_own in zip(graphs, seen, strict=True):
+        for logits in (clients_own, strategy.predict(graph), ours(graph.x, graph.edge_index)):
+            torch.testing.assert_close(logits, theirs(graph.x, graph.edge_index))
+    with pytest.raises(InputError, match="feature_names must hold 24 names"):
+        strategy.save(tmp_path / "deployed", feature_names=["age"])
+
+
+class Contrary(SimilarEnds):
+    def predict(self, clients, run):
+        return -super().predict(clients, run)
+
+
+@dataclass
+class OwnGuard(Prune):
+    def guard(self):
+        return Contrary()
+
+    def training_graphs(self, clients):
+        return replace(clients, roles=torch.where(clients.labels == 0, Role.UNUSED, clients.roles))
+
+
+def test_a_guard_of_the_users_own_is_not_taken_for_ours_and_sizes_precede_the_defense(grid, tmp_path):
+    graphs, sizes = graphs_of(simulator("fedavg", Net())), []
+
+    def act(client, module, message):
+        with pytest.raises(InputError, match="only the strategy can predict"):
+            client.predict()
+        sizes.append(client.reply().content["metrics"]["num-examples"])
+
+    strategy, _ = deployed(grid, OwnGuard, Net(), graphs, act, rounds=1)
+    assert sizes == [graph.train_mask.sum() for graph in graphs]
+    strategy.save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="a rule of its own"):
+        assert load_model(tmp_path / "model", Net()).guard is None
 
 
 def test_without_a_train_mask_all_labelled_nodes_train_but_those_held_out(grid):

@@ -1,4 +1,4 @@
-"""The server. It writes each round's model to the folder `out`, and at the end `outcomes.json`."""
+"""The server. It writes each round's model, with its guard, to the folder `out`, and at the end `outcomes.json`."""
 
 import dataclasses
 import json
@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
-from safetensors.torch import save_file
 
 from defended_app.task import CLASSES, FEATURES, TARGET_CLASS, Net, make_graph, with_trigger
 from fedtd_fast.flower import DefenseStrategy
@@ -36,7 +35,7 @@ def main(grid: Grid, context: Context) -> None:
     victims = (held_out.y != TARGET_CLASS).nonzero()[::5, 0]
 
     def save_and_score(round: int, arrays: ArrayRecord) -> MetricRecord:
-        save_file(arrays.to_torch_state_dict(), out / f"model-{round}.safetensors")
+        strategy.save(out / f"model-{round}.safetensors")
         right = strategy.predict(held_out).argmax(1) == held_out.y
         fooled = strategy.predict(with_trigger(held_out, victims))[victims].argmax(1) == TARGET_CLASS
         return MetricRecord({"accuracy": right.float().mean().item(), "attack-success": fooled.float().mean().item()})

@@ -10,6 +10,7 @@ from fedtd_fast.models import guards
 from fedtd_fast.models.model_file import Architecture, Description, Preparation
 
 GRAPH_PREPARATION = ("data.binarize", "data.row_normalize")
+DIFFERS = "The saved model does not give the run's predictions:"
 
 
 class Describer:
@@ -28,28 +29,40 @@ class Describer:
 
     def describe(self, config: Mapping[str, Any], defense: Defense) -> Description:
         """`config` is the resolved one."""
-        guard = defense.guard() if self._kind == "graph" else None
         return Description(
             self._kind,
             Architecture(config["model"], _section(config, "model"), self._shape),
             self._classes,
             self._features,
             self._preparation,
-            guards.describe(guard) if guard is not None and _is_restorable(guard) else None,
+            described_guard(defense) if self._kind == "graph" else None,
             [*self._caveats(config, defense)],
             config["dataset"],
             _section(config, "data"),
         )
 
     def _caveats(self, config: Mapping[str, Any], defense: Defense) -> Iterator[str]:
-        differs = "The saved model does not give the run's predictions:"
-        if self._kind != "graph":
-            if method := config["set"].get("train.personalize"):
-                yield f"{differs} under {method} clients use models of their own, and it is the global one."
-        elif defense.client_models() is not None:
-            yield f"{differs} under {config['defense']} each client has a model of its own, and it is their mean."
-        elif type(defense).predict is not Defense.predict or not _is_restorable(defense.guard()):
-            yield f"{differs} {config['defense']} predicts by a rule of its own, which the file does not hold."
+        if self._kind == "graph":
+            yield from graph_caveats(defense, config["defense"])
+        elif method := config["set"].get("train.personalize"):
+            yield f"{DIFFERS} under {method} clients use models of their own, and it is the global one."
+
+
+def described_guard(defense: Defense) -> dict[str, Any] | None:
+    guard = defense.guard()
+    return guards.describe(guard) if guard is not None and _is_restorable(guard) else None
+
+
+def predicts_by_own_rule(defense: Defense) -> bool:
+    """Whether `described_guard` falls short of how the defense predicts."""
+    return type(defense).predict is not Defense.predict or not _is_restorable(defense.guard())
+
+
+def graph_caveats(defense: Defense, name: str) -> Iterator[str]:
+    if defense.client_models() is not None:
+        yield f"{DIFFERS} under {name} each client has a model of its own, and it is their mean."
+    elif predicts_by_own_rule(defense):
+        yield f"{DIFFERS} {name} predicts by a rule of its own, which the file does not hold."
 
 
 def saving_notes(description: Description) -> list[str]:

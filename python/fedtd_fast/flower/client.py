@@ -62,7 +62,7 @@ class GraphClient:
 
     def reply(self, metrics: Mapping[str, float] | None = None) -> Message:
         """The answer to a training message: the module, the report, the number of training nodes, and `metrics`."""
-        size = int(self._data.has_role(Role.TRAIN).sum())
+        size = int(self._labelled.has_role(Role.TRAIN).sum())
         content = RecordDict()
         content[protocol.ARRAYS] = self._weights.record()
         content[protocol.METRICS] = MetricRecord({**(metrics or {}), protocol.SIZE: size})
@@ -72,13 +72,18 @@ class GraphClient:
 
     def predict(self) -> Tensor:
         """Logits for every node, behind the guard that the defense had when the message was sent."""
+        if self._briefing.own_rule:
+            raise InputError("the server's defense predicts by code of its own, so only the strategy can predict.")
         data, run = self._blank.to(self._device), self._model.run
         return run(data)[0] if self._briefing.guard is None else guards.restore(self._briefing.guard).predict(data, run)
 
     @functools.cached_property
+    def _labelled(self) -> ClientGraphs:
+        return graphs.for_training(self._blank, self._graph, self._briefing.classes).to(self._device)
+
+    @functools.cached_property
     def _data(self) -> ClientGraphs:
-        labelled = graphs.for_training(self._blank, self._graph, self._briefing.classes)
-        return self._defense.training_graphs(labelled.to(self._device))
+        return self._defense.training_graphs(self._labelled)
 
     @functools.cached_property
     def _loss(self) -> Callable[[], Tensor]:

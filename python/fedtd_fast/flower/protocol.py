@@ -14,7 +14,10 @@ BRIEFING, REPORT = "fedtd-fast", "report"
 
 @dataclass(frozen=True)
 class Briefing:
-    """Goes to one client, as JSON in the config. `defense` is None if the defense gives clients nothing to do."""
+    """Goes to one client, as JSON in the config. `defense` is None if the defense gives clients nothing to do.
+
+    With `own_rule` the defense predicts by the user's code, which a message never carries.
+    """
 
     number: int
     round: int
@@ -27,6 +30,7 @@ class Briefing:
     defense: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     guard: dict[str, Any] | None = None
+    own_rule: bool = False
 
     def text(self) -> str:
         return _JSON.dump_json(self).decode()

@@ -1,9 +1,11 @@
 """A defense as a strategy for Flower's `ServerApp`."""
 
 import copy
+import os
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -16,6 +18,8 @@ from torch import Tensor, nn
 from fedtd_fast import memory
 from fedtd_fast.config import MAX_CLIENTS
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.engine import describe
+from fedtd_fast.engine.files import write_atomically
 from fedtd_fast.engine.graphs.choices import vet
 from fedtd_fast.engine.selection import share_of
 from fedtd_fast.errors import InputError
@@ -24,7 +28,7 @@ from fedtd_fast.flower.graph_model import GraphModel
 from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stacked
 from fedtd_fast.flower.roster import Roster
 from fedtd_fast.flower.weights import Weights
-from fedtd_fast.models import guards
+from fedtd_fast.models.model_file import Architecture, Description, Preparation, encode
 from fedtd_fast.settings import Count, Index, build, values_of
 from fedtd_fast.updates import DenseUpdates
 
@@ -143,6 +147,29 @@ class DefenseStrategy(Strategy):
         client = graphs.unlabelled(graph)
         return self.defense.predict(client, GraphModel(self.module, client.features.width, self._options.classes).run)
 
+    def save(
+        self, path: str | os.PathLike[str], *, class_names: Sequence[str] = (), feature_names: Sequence[str] = ()
+    ) -> None:
+        """Writes the latest graph model, with its guard, as a file for `load_model` and `fedtd predict`."""
+        features, classes = self._options.features, self._options.classes
+        if features is None:
+            raise InputError("only a graph model, made with features=, is saved here. Save `module.state_dict()`.")
+        description = Description(
+            "graph",
+            Architecture(f"<{type(self.module).__name__}>", {}, [features]),
+            _names(class_names, classes, "class_names") or [str(number) for number in range(classes)],
+            _names(feature_names, features, "feature_names"),
+            Preparation(),
+            describe.described_guard(self.defense),
+            [*describe.graph_caveats(self.defense, self._name)],
+            dataset="",
+            data_settings={},
+        )
+        # Copies, since safetensors refuses tied weights.
+        state = self.module.state_dict().items()
+        tensors = {name: value.clone(memory_format=torch.contiguous_format) for name, value in state}
+        write_atomically(Path(path).expanduser(), encode(tensors, description))
+
     def summary(self) -> None:
         log.info("\t├──> Defense: %s %s", self._name, values_of(self.defense))
         log.info("\t└──> Clients: %d, up to %d per round", self._options.clients, self._setup.participants)
@@ -204,9 +231,10 @@ class DefenseStrategy(Strategy):
         return messages
 
     def _briefing(self, round: int) -> protocol.Briefing:
-        setup, guard = self._setup, self.defense.guard()
+        setup = self._setup
+        guard, own_rule = describe.described_guard(self.defense), describe.predicts_by_own_rule(self.defense)
         sizes = setup.layout.classes, setup.clients, setup.participants, setup.rounds
-        briefing = protocol.Briefing(0, round, self._clients_seed, *sizes, guard=guard and guards.describe(guard))
+        briefing = protocol.Briefing(0, round, self._clients_seed, *sizes, guard=guard, own_rule=own_rule)
         if not choices.involves_clients(self.defense):
             return briefing
         return replace(briefing, attackers=setup.attacker_count, defense=self._name, settings=values_of(self.defense))
@@ -246,3 +274,9 @@ class DefenseStrategy(Strategy):
         if not shares.any():
             return self._model[self._setup.layout.size :]
         return ((shares / shares.sum()) @ torch.stack([upload.statistics for upload in uploads]).double()).float()
+
+
+def _names(given: Sequence[str], count: int, what: str) -> list[str]:
+    if len(given) not in (0, count):
+        raise InputError(f"{what} must hold {count:,} names, but holds {len(given):,}.")
+    return [str(name) for name in given]
