@@ -12,9 +12,10 @@ RNG, KIND = np.random.default_rng(0), np.arange(120) % 3
 LABELS = np.array(["=cmd()", "NA", "é, b"])
 NODES = pd.DataFrame(np.eye(3)[KIND] + RNG.normal(0, 0.3, (120, 3)).round(2), columns=["a", "b", "c"])
 NODES = NODES.assign(name=["@home", *(f"{n:03}" for n in range(1, 120))], topic=LABELS[KIND], site=KIND % 2)
-NODES = NODES.assign(colour=["blue", *["red", "green"] * 59, "red"])
+NODES = NODES.assign(colour=["blue", *["red", "green"] * 59, "red"], email="a@example.org")
 EDGES = pd.DataFrame({"source": NODES.name[:-3].values, "target": NODES.name[3:].values})
 COLUMNS = {"id_column": "name", "label_column": "topic", "client_column": "site", "category_columns": "colour"}
+COLUMNS |= {"ignore_columns": "email"}
 
 
 def write(folder, nodes, edges=EDGES):
@@ -58,6 +59,7 @@ def test_a_new_graph_needs_no_labels_and_its_columns_are_matched_by_name(fedtd, 
         NODES[KIND > 0][::-1].rename(columns={"a": " A"}).assign(extra=9)[["colour", "c", "extra", "name", "b", " A"]]
     )
     ran = fedtd("predict", model, write("new", nodes, EDGES[KIND[:-3] > 0]))
+    assert ran.status == 0, ran.err
     pd.testing.assert_frame_equal(table(ran.out), whole[KIND > 0][::-1].reset_index(drop=True), atol=0.011)
     assert "left out: 'extra'" in ran.err
 
