@@ -57,6 +57,8 @@ def read_definition(
     """`source` is a preset's name or a file. `overrides` fix options in every cell, and `axes` replace the file's."""
     path = _locate(os.fspath(source))
     whole = _lowered(read_toml(path))
+    if not whole:
+        raise InputError(f"{path} holds no options.")
     if quick and "quick" not in whole:
         raise InputError(f"{path.name} has no [quick] table, so it has no quick size.")
     description, small = str(whole.pop("description", "")), _lowered(_table("quick", whole.pop("quick", {})))

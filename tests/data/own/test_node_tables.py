@@ -80,10 +80,11 @@ def test_tables_as_people_save_them_give_the_clean_graph(graph, name):
         (NODES.replace("ham", "spam"), EDGES, "at least 2 classes, but it has 1"),
         (NODES.encode("utf-16"), EDGES, "nodes.csv: it is not UTF-8"),
         ("id,label,client\n1,a,x\n7,b,\n", "source,target", "row 3, column 'client': the cell is empty"),
-        ("id,label", "source,target", "no nodes"),
+        ("id,label", EDGES, "nodes.csv: it has no nodes"),
+        (NODES + "Total,,111,1.25\n", EDGES, "nodes.csv: row 7, column 'id': 'Total' looks like a row of totals"),
         ("", EDGES, "nodes.csv.*is empty"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_fault_is_named_with_its_place(graph, nodes, edges, message):
     with pytest.raises(InputError, match=message):
@@ -139,6 +140,10 @@ def test_columns_take_other_names_and_roles(graph):
     assert "'name (full)'" in found.dropped[0] and "'w'" in found.dropped[1]
     with pytest.raises(InputError, match=r"no column 'site' \(data.client_column\)"):
         graph(client_column="site")
+
+
+def test_a_table_of_edges_with_no_rows_is_pointed_out(graph):
+    assert "The graph has no edges." in set(graph(edges="source,target").notes) - set(graph().notes)
 
 
 def test_rows_that_were_sorted_above_the_header_are_reported(graph):

@@ -16,6 +16,7 @@ from fedtd_fast.data.own.table_file import Table, listed
 from fedtd_fast.errors import InputError
 
 ADVICE = " Features must be numbers. Name any other column in data.ignore_columns or data.category_columns."
+TOTALS = ("total", "totals", "grand total", "sum")
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Columns(Roles):
     decimal: DecimalMark = None
 
     def rows_of(self, table: Table, *, needs_labels: bool = True) -> Rows:
+        _refuse_totals(table)
         ignored = {table.column(name, "data.ignore_columns") for name in self.ignore_columns}
         label = table.column(self.label_column, "data.label_column") if needs_labels else table.find(self.label_column)
         client = self._optional(table, "client_column")
@@ -88,6 +90,14 @@ class Columns(Roles):
         entries = np.ones(len(rows), np.float32), (rows, coded.numbers[rows])
         matrix = scipy.sparse.csr_array(entries, shape=(len(table), len(coded.names)))
         return matrix, [f"{table.header[column]}={name}" for name in coded.names]
+
+
+def _refuse_totals(table: Table) -> None:
+    """A spreadsheet's last row would pass for one more node or sample."""
+    if not len(table) or not isinstance(last := table.cells.column(0)[-1].as_py(), str):
+        return
+    if last.strip(": ").casefold() in TOTALS and pc.index(table.cells.column(0), last).as_py() == len(table) - 1:
+        raise table.error(len(table) - 1, 0, f"{last!r} looks like a row of totals. Remove it or, if not, move it up.")
 
 
 def sparse_numbers(table: Table, columns: list[int], decimal: DecimalMark, advice: str = "") -> scipy.sparse.csr_array:

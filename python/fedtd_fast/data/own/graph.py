@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
 
+from fedtd_fast.data import formats
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.own.labels import Coded, Labelling, first_class_note
 from fedtd_fast.data.own.table_file import Table
@@ -60,6 +61,7 @@ class OwnGraph(Labelling, GraphSource):
         graph = Graph.from_arrays(parts.edges, features, labels.numbers)
         if self.binarize:
             graph.features.data[graph.features.data > 0] = 1
+        edgeless = () if graph.adjacency.nnz else ("The graph has no edges.",)
         graph = replace(
             graph,
             class_names=labels.names,
@@ -68,7 +70,7 @@ class OwnGraph(Labelling, GraphSource):
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
             dropped=(*parts.dropped, *graph.dropped),
-            notes=(*_label_notes(labels), *parts.notes, *self._scale_notes(graph)),
+            notes=(*_label_notes(labels), *parts.notes, *self._scale_notes(graph), *edgeless),
         )
         return self._with_made_up_features(graph) if featureless else graph
 
@@ -115,7 +117,8 @@ class GraphWithIds(OwnGraph):
 
 
 def distinct_ids(table: Table, column: int) -> Any:
-    ids = table.filled_text(column)
+    if not len(ids := table.filled_text(column)):
+        raise formats.unreadable(table.path, "it has no nodes.")
     # Ids are numbered in order of first appearance, so up to the first repeat an id's number is its row.
     numbers = ids.dictionary_encode().indices.to_numpy()
     if len(repeats := np.flatnonzero(numbers != np.arange(len(numbers)))):
