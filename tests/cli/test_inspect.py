@@ -57,12 +57,33 @@ def test_a_folder_named_like_a_built_in_dataset_is_not_mistaken_for_it(fedtd):
     assert any("join a node to itself" in note for note in result.notes)
 
 
+def test_a_comparison_keeps_the_graphs_own_clients(fedtd):
+    write_graph()
+    line = "compare --dataset mine --partition natural --attacks renyi --defenses median --rounds 1 --seeds 1"
+    assert fedtd(f"{line} --malicious 0.5 --workers 0 --out done").status == 0
+    assert set(pd.read_csv("done/results.csv").clients) == {2}
+
+
+def test_a_graph_to_be_labelled_may_lack_the_columns_that_are_no_features(fedtd):
+    write_graph()
+    nodes = pd.read_csv("mine/nodes.csv")
+    nodes.rename(columns={"label": "kind", "client": "site"}).assign(who="Ann").to_csv("mine/nodes.csv", index=False)
+    names = "--set data.label_column=kind --set data.client_column=site --set data.ignore_columns=who"
+    assert fedtd(f"run --dataset mine --clients 2 --rounds 1 --attack none --out model {names}").status == 0
+    assert fedtd("predict model mine --out first.csv").status == 0
+    write_graph("other")
+    for columns in (["id", "x"], nodes.columns):
+        nodes[columns].to_csv("other/nodes.csv", index=False)
+        assert fedtd("predict model other --out second.csv").status == 0
+        assert Path("second.csv").read_text() == Path("first.csv").read_text()
+
+
 def test_a_study_sees_a_node_move_to_another_client(fedtd):
     write_graph()
     Path("s.toml").write_text('dataset = "mine"\npartition = "natural"\nrounds = 1\nattack = "none"\n')
 
     def study():
-        assert fedtd("study s.toml --out done --workers 1").status == 0
+        assert fedtd("study s.toml --out done --workers 0").status == 0
         return pd.read_csv("done/results.csv").iloc[0]
 
     first = study()

@@ -50,7 +50,7 @@ def test_levels_later_grids_and_the_quick_size(cells):
 
 
 def test_a_key_follows_what_decides_the_result(cells, saboteur):
-    (plain,) = cells("")
+    (plain,) = cells('description = "Defaults"')
     same = ['defense = "FedTD"', "rounds = 100", 'data_root = "elsewhere"', 'description = "words"']
     other = ["rounds = 99", "seed = 1", "set.defense.tau = 0.6", 'engine = "torch"', f'defense = "{saboteur}"']
     assert {cells(text)[0].key for text in same} == {plain.key}
@@ -70,6 +70,7 @@ def test_a_key_follows_what_decides_the_result(cells, saboteur):
         ("grid.clients = [2, 0]", "clients"),
         ("grid.clients = []", "at least one"),
         ("grid.clients = 2", "list"),
+        ("# Nothing", "holds no options"),
         ("grid = 2", "must be a table"),
         ('dataset = ["cora"]', r"under \[grid\]"),
         ("seeds = [1]\ngrid.seed = [2]", "twice"),

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import reader_of
+from fedtd_fast.data.federate import implied_options, reader_of
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
@@ -49,4 +49,4 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
 def try_data(options: Options) -> None:
     """Sets up one clean run, so that a mistake in the data or the model is one error and not one for every cell."""
     plain = {name: value for name, value in options.items() if not name.startswith(("attack.", "defense."))}
-    Federation(Config.from_options(plain | {"attack": NO_ATTACK, "defense": NO_DEFENSE}))
+    Federation(Config.from_options(plain | implied_options(plain) | {"attack": NO_ATTACK, "defense": NO_DEFENSE}))

@@ -47,11 +47,13 @@ class Columns(Roles):
 
     def rows_of(self, table: Table, *, needs_labels: bool = True) -> Rows:
         _refuse_totals(table)
-        ignored = {table.column(name, "data.ignore_columns") for name in self.ignore_columns}
-        label = table.column(self.label_column, "data.label_column") if needs_labels else table.find(self.label_column)
-        client = self._optional(table, "client_column")
-        client = None if client in ignored else client
-        taken = {label, client, self._optional(table, "id_column"), *ignored, *table.unnamed()}
+        present = [name for name in self.ignore_columns if needs_labels or table.find(name) is not None]
+        ignored = {table.column(name, "data.ignore_columns") for name in present}
+        label, client = (self._role(table, setting, needs_labels) for setting in ("label_column", "client_column"))
+        if needs_labels:
+            label = table.column(self.label_column, "data.label_column")
+        taken = {label, client, self._role(table, "id_column", True), *ignored, *table.unnamed()}
+        client = client if needs_labels and client not in ignored else None
         categories = {table.column(name, "data.category_columns") for name in self.category_columns} - taken
         numeric = [column for column in range(len(table.header)) if column not in taken and column not in categories]
 
@@ -68,10 +70,12 @@ class Columns(Roles):
         features = scipy.sparse.hstack([matrix for matrix, _ in parts], "csr") if len(parts) > 1 else parts[0][0]
         return Rows(labels, clients, features, tuple(name for _, names in parts for name in names), tuple(dropped))
 
-    def _optional(self, table: Table, setting: str) -> int | None:
-        """A column that the user has named must be there."""
-        name = getattr(self, setting)
-        return table.find(name) if name == getattr(Columns, setting) else table.column(name, f"data.{setting}")
+    def _role(self, table: Table, setting: str, training: bool) -> int | None:
+        """A column that the user has named must be there, unless the name only comes with a saved model."""
+        name, usual = getattr(self, setting), getattr(Columns, setting)
+        if name == usual or (not training and table.find(name) is None):
+            return table.find(usual)
+        return table.column(name, f"data.{setting}")
 
     def _numbers(self, table: Table, columns: list[int]) -> Iterator[tuple[scipy.sparse.csr_array, list[str]]]:
         kinds = table.cells.schema.types
