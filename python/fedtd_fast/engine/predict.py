@@ -11,18 +11,13 @@ import torch
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.federate import read_graph, reader_of, source_of
-from fedtd_fast.data.own import folders
-from fedtd_fast.data.own.node_tables import NodeTables
-from fedtd_fast.data.own.table_file import open_table
+from fedtd_fast.data.federate import read_graph, reader_of
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.data.tables import folded
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import model_file, own, saved
 from fedtd_fast.models.model_file import Description
-
-CLIENT_COLUMN, IGNORED_COLUMNS = "data.client_column", "data.ignore_columns"
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
     if config.model is not None and not own.is_own(config.model):
         raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
     model = saved.restore(state, description, config.model)
-    graph = read_graph(dataclasses.replace(config, set=_inherited(description, config) | config.set))
+    graph = read_graph(dataclasses.replace(config, set=_inherited(description, config.dataset) | config.set))
     features, unused = _aligned(graph, description.feature_names)
     with torch.no_grad(), own.blamed("the model cannot run on this graph"):
         logits = model(features, np.stack(graph.adjacency.nonzero()))
@@ -57,28 +52,12 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
     return Labelling(graph.node_ids(), labels, (100 * confidence).tolist(), notes)
 
 
-def _inherited(description: Description, config: Config) -> dict[str, Any]:
+def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     """The training run's settings. Another dataset takes only those that say what its features are."""
-    reader = reader_of(config.dataset)
-    taken = {field.name for field in dataclasses.fields(reader) if field.init}
-    if config.dataset != description.dataset:
+    taken = {field.name for field in dataclasses.fields(reader_of(dataset)) if field.init}
+    if dataset != description.dataset:
         taken = {name for name in taken if name.endswith(("_column", "_columns")) or name == "featureless"}
-    inherited = {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
-    return _without_absent_columns(inherited, config) if reader is NodeTables else inherited
-
-
-def _without_absent_columns(inherited: dict[str, Any], config: Config) -> dict[str, Any]:
-    """A graph to label need not have the columns that were no features in training."""
-    client, ignored = inherited.get(CLIENT_COLUMN, NodeTables.client_column), inherited.get(IGNORED_COLUMNS, ())
-    if client == NodeTables.client_column and not ignored:
-        return inherited
-    given = source_of(dataclasses.replace(config, set=inherited | config.set))
-    path = folders.one_file(folders.graph_folder(folders.path_of(config.dataset)), *folders.NODES)
-    table = open_table(path, {"data.id_column": given.id_column})
-    return inherited | {
-        CLIENT_COLUMN: NodeTables.client_column if table.find(client) is None else client,
-        IGNORED_COLUMNS: [name for name in ignored if table.find(name) is not None],
-    }
+    return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
 
 
 def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, list[str]]:
