@@ -98,9 +98,13 @@ class GraphClient:
     def _prepared(self, own: type[Defense] | None) -> Defense:
         told = self._briefing
         name = told.defense or NO_DEFENSE
-        if name not in DEFENSES and (own is None or own.__name__ != name):
+        if name in DEFENSES:
+            chosen: type[Defense] = DEFENSES.load(name)
+        elif own is not None and own.__name__ == name:
+            chosen = own
+        else:
             raise InputError(f"the server uses its own defense, {name!r}: pass that class as GraphClient(defense=...).")
-        defense: Defense = settings.build(DEFENSES.load(name) if name in DEFENSES else own, told.settings, "defense")
+        defense = settings.build(chosen, told.settings, "defense")
         layout = self._weights.layout.without_statistics()
         defense.prepare(
             Setup(

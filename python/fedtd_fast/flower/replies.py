@@ -77,7 +77,7 @@ def stacked(reports: list[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         shapes = [report[name].shape for report in reports]
         matrices[name] = first.new_zeros(len(reports), *map(max, zip(*shapes, strict=True)))
         for row, (report, shape) in enumerate(zip(reports, shapes, strict=True)):
-            matrices[name][row, *map(slice, shape)] = report[name]
+            matrices[name][row][tuple(slice(size) for size in shape)] = report[name]
     return matrices
 
 

@@ -57,7 +57,7 @@ class Description:
 
 
 def encode(tensors: Mapping[str, Tensor], description: Description | None) -> bytes:
-    metadata = description and {METADATA_KEY: json.dumps(asdict(description))}
+    metadata = None if description is None else {METADATA_KEY: json.dumps(asdict(description))}
     return safetensors.torch.save(dict(tensors), metadata)
 
 

@@ -52,7 +52,7 @@ class OwnModel:
         if isinstance(self._source, nn.Module) and given:
             raise InputError(f"model.{next(iter(given))} does not apply to a module that is already built.")
         inputs = shape[0] if len(shape) == 1 else tuple(shape)
-        chosen = settings.build(self.settings_class, given, "model")
+        chosen: Any = settings.build(self.settings_class, given, "model")
         with blamed(f"the model {self.name} cannot be built"):
             if isinstance(self._source, nn.Module):
                 module = copy.deepcopy(self._source)

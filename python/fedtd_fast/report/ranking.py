@@ -28,7 +28,7 @@ class Standing:
     @property
     def figures(self) -> dict[str, Estimate | None]:
         found = {metric.name: self.worst.mean(metric) for metric in (BALANCED, ACCURACY, ATTACK_SUCCESS)}
-        return found | {"clean_accuracy": self.clean and self.clean.mean(ACCURACY)}
+        return found | {"clean_accuracy": self.clean.mean(ACCURACY) if self.clean else None}
 
     def row(self) -> Record:
         names = {"rank": self.rank, "defense": self.worst.defense, "worst_attack": self.worst.options.get("attack")}
