@@ -73,7 +73,10 @@ FEDTD_BINDINGS(module) {
         FEDTD_READ(args, shift_weight), FEDTD_READ(args, softening), FEDTD_READ(args, bracketed);
         FEDTD_READ(args, shuffles), FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
         FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);
-        FEDTD_READ(args, slope_weights);
+        FEDTD_READ(args, slope_weights), FEDTD_READ(args, logit_offsets);
+        require(
+            args.logit_offsets.empty() || args.logit_offsets.size == args.jobs.clients.size * args.shape.class_width(),
+            "needed a row of logit offsets for each job");
         require(args.slope_weights.empty() || args.slope_weights.size == args.jobs.clients.size,
                 "needed a slope weight for each job");
         const int64_t nodes = args.batch.offsets.size - 1;

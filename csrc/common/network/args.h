@@ -106,6 +106,7 @@ struct TrainArgs {
     Span<const uint8_t> roles;
     Optimizer optimizer;
     bool keep_best;
+    Span<const float> logit_offsets;  // jobs x class_width(), added for cross-entropy and validation; or empty
     Key round_key, run_key;
 
     Perturbation perturbation;  // with copies, L_ESC joins the loss

@@ -136,7 +136,7 @@ FEDTD_PHASE void calibrate_norm(Learner& learner, int first_step) {
         multiply(team, own_slope, cross, width, width, work.perturbed.projected.tangent);
         multiply(team, other_slope, same, width, width, work.perturbed.projected.tangent, true);
 
-        follow_tangents(learner, own, perturbed, shift, {nullptr, nullptr, 0});
+        follow_tangents(learner, own, perturbed, shift, Supervision{});
         back_to_hidden<Tangent>(team, own);
         back_to_hidden<Tangent>(team, perturbed);
         add_norm_gradient<Tangent>(team, own, learner.tail_gradient);

@@ -40,7 +40,8 @@ struct Learner {
           tail(work.parameters + first_size),
           tail_gradient{work.gradient + first_size, shape.tail_size(), chunk_count(nodes(), shape.tail_size()),
                         nodes()},
-          known{args.labels.data + client.x.first_node, args.roles.data + client.x.first_node, 0} {
+          known{args.labels.data + client.x.first_node, args.roles.data + client.x.first_node, 0,
+                args.logit_offsets.empty() ? nullptr : args.logit_offsets.data + job * shape.class_width()} {
         client.x = with_columns(client.x, args.index, args.jobs.clients[job], rows);
         const int training = count([&](int64_t node) FEDTD_LAMBDA { return known.roles[node] & kTrainRole; });
         known.weight = training ? 1.0f / training : 0;

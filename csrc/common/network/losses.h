@@ -46,6 +46,7 @@ struct Supervision {
     const int* labels;
     const uint8_t* roles;
     float weight;
+    const float* offsets;  // null, or one per class, added to the logits; start_shift() ignores them
 
     FEDTD_DEVICE bool covers(int node) const { return weight != 0 && (roles[node] & kTrainRole); }
     FEDTD_DEVICE Lanes slope(int node, int column, Lanes probabilities) const {
@@ -61,7 +62,10 @@ FEDTD_PHASE void start_cross_entropy(const Team& team, const View& view, int nod
             for (int column = 0; column < logits.width; column += kLanes) put<Plain>(d_logits, node, column, 0.0f);
             return;
         }
-        const Softmax<Plain> softmax(logits, node, classes);
+        // The shifted logits borrow the slopes' place: each is read for the last time just before it is overwritten.
+        for (int column = 0; known.offsets && column < logits.width; column += kLanes)
+            put<Plain>(d_logits, node, column, Plain::get(logits, node, column) + load(known.offsets + column));
+        const Softmax<Plain> softmax(known.offsets ? d_logits : logits, node, classes);
         for (int column = 0; column < logits.width; column += kLanes)
             put<Plain>(d_logits, node, column, known.slope(node, column, softmax.probabilities(column)));
     });

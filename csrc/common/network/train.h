@@ -22,7 +22,11 @@ FEDTD_PHASE int validation_hits(Learner& learner) {
         if (!(known.roles[node] & kValidationRole)) return false;
         const float* row = logits.value + node * logits.width;
         int best = 0;
-        for (int c = 1; c < classes; ++c) best = row[c] > row[best] ? c : best;
+        float highest = 0;
+        for (int c = 0; c < classes; ++c) {
+            const float logit = known.offsets ? row[c] + known.offsets[c] : row[c];
+            if (c == 0 || logit > highest) best = c, highest = logit;
+        }
         return best == known.labels[node];
     });
 }

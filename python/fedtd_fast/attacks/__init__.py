@@ -13,6 +13,7 @@ ATTACKS = Registry(
         "gta": "gta:Gta",
         "ugba": "ugba:Ugba",
         "opt-gdba": "opt_gdba:OptGdba",
+        "own-features": "own_features:OwnFeatures",
         "badnets": "badnets:BadNets",
         "dba": "dba:Dba",
         "edge-case": "edge_case:EdgeCase",

@@ -12,11 +12,13 @@ from fedtd_fast import seeds
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
+from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.settings import Count, Finite, Index
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]
+INFLATION = 1000
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class AttackSetup:
     """What attackers know before the first round. `attackers` holds their client numbers, ascending.
 
     `clients` is the clean training data. `module` is a copy of the model, to load with `layout.load(module, model)`.
+    On graphs, `predict(graphs, run)` is the defense's way from the model to class scores, its present guard included.
     """
 
     clients: Any
@@ -32,6 +35,7 @@ class AttackSetup:
     module: nn.Module
     layout: Layout
     seed: int
+    predict: Callable[[ClientGraphs, Run], Tensor] = lambda graphs, run: run(graphs)[0]
 
 
 @dataclass
@@ -47,7 +51,7 @@ class Attack:
     first_round: Count = 1
     last_round: Count | None = None
     scale: Finite = 1.0
-    report: Literal["honest", "clean", "mimic", "collude"] = "honest"
+    report: Literal["honest", "clean", "mimic", "collude", "inflate"] = "honest"
 
     setup: AttackSetup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
@@ -74,6 +78,8 @@ class Attack:
             return reports
         if self.report == "collude":
             forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
+        elif self.report == "inflate":
+            forged = {name: INFLATION * values[liars] for name, values in reports.items()}
         elif self.report == "mimic" and len(honest):
             rng = seeds.torch_rng(self.setup.seed, "mimic", round)
             picks = torch.randint(len(honest), (len(liars),), generator=rng)

@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fedtd_fast.attacks.generators.training import train_unnoticeably
-from fedtd_fast.attacks.subgraphs.attack import VictimChoice
 from fedtd_fast.attacks.subgraphs.crews import Crew
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
+from fedtd_fast.attacks.subgraphs.relabelling import VictimChoice
 from fedtd_fast.settings import NonNegative
 
 

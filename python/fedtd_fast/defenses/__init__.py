@@ -9,6 +9,7 @@ DEFENSES = Registry(
         "fedavg": "fedavg:FedAvg",
         "oracle": "oracle:Oracle",
         "fedtd": "fedtd:FedTD",
+        "fedtd-guard": "fedtd_guard:FedTDGuard",
         "prune": "edge_filters:Prune",
         "no-edges": "edge_filters:NoEdges",
         "fedtge": "fedtge:FedTGE",

@@ -13,13 +13,13 @@ from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.guards import Guard, Run
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration
+from fedtd_fast.ops.objectives import FusedObjective
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]
 # (module, one client's graph, its number, the round) -> a loss that replaces cross-entropy. It needs the torch trainer.
 CustomLoss = Callable[[nn.Module, ClientGraphs, int, int], Tensor]
-Objective = EnergyShift | NormCalibration | CustomLoss
+Objective = FusedObjective | CustomLoss
 
 
 class Needs(Flag):
@@ -82,7 +82,8 @@ class Local:
     """What graph clients know after training. `ids` picks the reporting ones from `clients`, which holds everyone.
 
     `logits` and `hidden` (with `Needs.HIDDEN_UNITS`) are their own models' outputs without dropout, for their nodes end
-    to end. `clients` stays the same object while the graphs are unchanged, so it can key a cache.
+    to end. `clients` is the graphs before `training_graphs`, and stays the same object while they are unchanged, so it
+    can key a cache.
     """
 
     round: int
@@ -137,7 +138,7 @@ class Defense(ABC):
         self.setup = setup
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
-        """What graph clients make of their data before they train. Return the same object while `clients` is."""
+        """The edges and features that graph clients train on. Return the same object while `clients` is."""
         return clients
 
     def objective(self) -> Objective | None:

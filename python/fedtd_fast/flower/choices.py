@@ -68,4 +68,4 @@ def _probe(defense: Defense, model: GraphModel, features: int, nodes: int) -> Re
         y=torch.arange(nodes) % classes,
     )
     client = graphs.for_training(graphs.unlabelled(graph), graph, classes)
-    return model.report(defense, defense.training_graphs(client), 1)
+    return model.report(defense, client, 1)

@@ -58,7 +58,7 @@ class GraphClient:
         """What the defense asks of this client, from the module as it now stands."""
         if Needs.REPORTS not in self._defense.needs:
             return {}
-        return self._model.report(self._defense, self._data, self._briefing.round)
+        return self._model.report(self._defense, self._labelled, self._briefing.round)
 
     def reply(self, metrics: Mapping[str, float] | None = None) -> Message:
         """The answer to a training message: the module, the report, the number of training nodes, and `metrics`."""

@@ -29,5 +29,6 @@ class GraphModel:
 
     def report(self, defense: Defense, client: ClientGraphs, round: int) -> Reports:
         """Without the axis of clients."""
-        local = Local(round, client, torch.tensor([0], device=client.device), self.run(client)[0])
+        logits = self.run(defense.training_graphs(client))[0]
+        local = Local(round, client, torch.tensor([0], device=client.device), logits)
         return {name: rows[0] for name, rows in defense.report(local).items()}

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import ClientGraphs
@@ -14,6 +15,13 @@ from fedtd_fast.errors import unknown_name
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
+
+MAX_TRUST, MAX_HOPS, MAX_LENGTH = 1000, 100, 1e6
+# Counted beside a node's neighbours, so that one or two neighbours weigh less than a crowd.
+ABSTENTIONS = 2
+SHARPNESS = 2
+# With fewer features, a row's length is too much of what it says to be scaled away.
+MIN_SCALED_WIDTH = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,40 @@ class SimilarEnds(EdgeFilter):
         return clients.with_edges(edges[:, clients.features.cosines(*edges) >= self.threshold])
 
 
-GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds)}
+@dataclass(frozen=True)
+class NeighbourVotes(Guard):
+    """The model sees each node alone, and neighbours only vote.
+
+    A node's scores are its own logits plus `trust` x its neighbours' votes / (their number + 2), where a vote is a
+    probability for each class. So no set of neighbours, whatever their features, moves one class past another by
+    `trust`. The voting is repeated `hops` times, each time with the last scores.
+    """
+
+    name = "votes"
+
+    trust: Annotated[float, Field(ge=0, le=MAX_TRUST)]
+    hops: Annotated[int, Field(ge=1, le=MAX_HOPS)]
+    length: Annotated[float, Field(ge=0, le=MAX_LENGTH)]
+
+    def alone(self, clients: ClientGraphs) -> ClientGraphs:
+        """What the model sees: no edges, and rows of features scaled to `length`, unless that is 0."""
+        if self.length and clients.features.width >= MIN_SCALED_WIDTH:
+            clients = replace(clients, features=clients.features.with_length(self.length))
+        return WithoutEdges().filtered(clients)
+
+    def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
+        graph = clients.graph
+        scores = own = run(self.alone(clients))[0]
+        share = self.trust / (graph.degrees()[:, None] + ABSTENTIONS)
+        for _ in range(self.hops):
+            # A node whose logits overflowed casts no vote.
+            votes = (SHARPNESS * scores).softmax(1).nan_to_num(0)
+            totals = embedding_bag(graph.neighbors, votes, graph.offsets, mode="sum", include_last_offset=True)
+            scores = own + share * totals
+        return scores
+
+
+GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes)}
 
 
 def describe(guard: Guard) -> dict[str, Any]:

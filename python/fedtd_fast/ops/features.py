@@ -133,6 +133,12 @@ class Features:
         norms.index_put_((ragged.owners(self.offsets),), self.values.square(), accumulate=True)
         return norms.index_add_(0, self.dense_nodes, self.dense.square().sum(1))
 
+    def with_length(self, length: float) -> "Features":
+        """With every row that is not empty scaled to this Euclidean length."""
+        scale = (length / self.squared_norms().sqrt()).nan_to_num(0, 0)
+        values, dense = self.values * scale[ragged.owners(self.offsets)], self.dense * scale[self.dense_nodes, None]
+        return Features(self.offsets, self.columns, values, self.dense_nodes, dense)
+
     def cosines(self, first: Tensor, second: Tensor) -> Tensor:
         """Between the rows `first[i]` and `second[i]`, and 0 with an empty row. Fastest when `first` is sorted."""
         dots = self.values.new_zeros(len(first))

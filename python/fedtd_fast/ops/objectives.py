@@ -84,6 +84,22 @@ class NormCalibration:
         ).contiguous()
 
 
+@dataclass(frozen=True)
+class LabelPrior:
+    """Logit adjustment (Menon et al., ICLR 2021): cross-entropy and validation see the logits plus the logarithm of the
+    client's own label counts, each raised by one. The shared model then need not learn any client's skew."""
+
+    @staticmethod
+    def offsets(labels: Tensor, training: Tensor, owners: Tensor, shape: tuple[int, int]) -> Tensor:
+        """`shape` is clients x classes. The others have a value per node; `training` flags those to count."""
+        counts = (owners * shape[1] + labels)[training].bincount(minlength=shape[0] * shape[1]).view(shape)
+        # In float64, because torch's vector and scalar logarithms may differ in the last place.
+        return counts.double().log1p().float()
+
+
+FusedObjective = EnergyShift | NormCalibration | LabelPrior
+
+
 def round_key(seed: int, round: int) -> int:
     """The key from which each client derives its dropout and perturbations in this round."""
     return seeds.key(seed, "local training", round)

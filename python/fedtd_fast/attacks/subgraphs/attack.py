@@ -1,27 +1,27 @@
-"""What every graph attack does: choose victims, join a trigger to each, and relabel them."""
+"""Attacks that join a trigger of new nodes to each victim."""
 
-import functools
 from abc import abstractmethod
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtd_fast import ops, seeds
-from fedtd_fast.attacks.base import AttackSetup, GraphAttack
+from fedtd_fast import memory
+from fedtd_fast.attacks.base import AttackSetup
 from fedtd_fast.attacks.generators.scene import trigger_edges
-from fedtd_fast.attacks.subgraphs.crews import MAX_CREWS, Crew, form_crews
-from fedtd_fast.attacks.subgraphs.typicality import cluster_scores
-from fedtd_fast.attacks.subgraphs.victims import Base, budgets, choose
+from fedtd_fast.attacks.subgraphs.adaptive import train_pattern
+from fedtd_fast.attacks.subgraphs.relabelling import RelabellingAttack
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.ops import ragged
+from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
-from fedtd_fast.settings import Share
 
 MAX_TRIGGER_SIZE = 64
-VictimChoice = Literal["random", "degree", "clustering", "cluster"]
+# Trigger features are copied twice on their way into a graph.
+COPIES_OF_FEATURES = 3
+
+TriggerNodes = Annotated[int, Field(ge=1, le=MAX_TRIGGER_SIZE)]
 
 
 @dataclass(frozen=True)
@@ -39,69 +39,48 @@ class Triggers:
 
 
 @dataclass
-class SubgraphAttack(GraphAttack):
-    """Subclasses write `triggers`, and `fit` if they have something to learn first.
+class SubgraphAttack(RelabellingAttack):
+    """Subclasses write `triggers`, and `fit` if they have something to learn first."""
 
-    `own` holds the attackers' clean training graphs, and `chosen` the victims among their nodes.
-    """
-
-    trigger_size: Annotated[int, Field(ge=1, le=MAX_TRIGGER_SIZE)] = 4
-    poison_rate: Share = 0.3
-    poison_base: Base = "pool"
-    victims: VictimChoice = "random"
-
-    def fit(self) -> None:
-        """Runs once, after the victims are chosen."""
+    trigger_size: TriggerNodes = 4
+    attachments: TriggerNodes | None = None
+    adaptive: bool = False
 
     @abstractmethod
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:
         """For these nodes of the attackers' training or test graphs. Client i is `setup.attackers[i]`."""
 
     def prepare(self, setup: AttackSetup) -> None:
+        if (self.attachments or 1) > self.trigger_size:
+            raise InputError(
+                f"attack.attachments ({self.attachments}) is more than attack.trigger_size ({self.trigger_size})."
+            )
         super().prepare(setup)
-        self.own: ClientGraphs = setup.clients.select(setup.attackers)
-        self._own_nodes = ragged.gather(setup.clients.ptr, setup.attackers)[0]
-        self.chosen = choose(self.own, budgets(self.own, self.poison_rate, self.poison_base), *self._victim_scores())
-        self.fit()
-        self._poisoned = self.poisoned()
-
-    def poison(self, round: int, model: Tensor) -> ClientGraphs:
-        return self._poisoned
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         if not len(victims):
             return clients
         triggers = self.triggers(clients, victims)
-        return self._attach(clients, triggers, victims[:, None] if triggers.anchors is None else triggers.anchors)
+        anchors, features = self._anchors(triggers, victims), triggers.features
+        if self.adaptive:
+            memory.require(4 * COPIES_OF_FEATURES * features.num_nodes * features.width, "the adaptive triggers")
+            pattern = train_pattern(self.setup, model, clients, triggers.links, anchors, self.trigger_size, self.target)
+            features = Features.from_dense(pattern.rows(clients.features.take(victims).to_dense()))
+        if self.volume != 1:
+            features = replace(features, values=self.volume * features.values, dense=self.volume * features.dense)
+        return self._attach(clients, replace(triggers, features=features), anchors)
 
     def poisoned(self) -> ClientGraphs:
-        """All clients' training graphs, with the triggers as they are now."""
         if not len(self.chosen):
             return self.setup.clients
         triggers = self.triggers(self.own, self.chosen)
-        anchors = self._own_nodes[self.chosen[:, None] if triggers.anchors is None else triggers.anchors]
+        anchors = self._own_nodes[self._anchors(triggers, self.chosen)]
         return self._attach(self.setup.clients.relabelled(self._own_nodes[self.chosen], self.target), triggers, anchors)
 
-    @functools.cached_property
-    def crew_of(self) -> Tensor:
-        """Which shared network each attacker uses."""
-        return torch.arange(len(self.own), device=self.own.device) % (1 if self.report == "collude" else MAX_CREWS)
-
-    def form_crews(self, victims: Tensor) -> list[Crew]:
-        return form_crews(self.own, self.setup.attackers, self.crew_of, victims, self.setup.seed)
-
-    def _victim_scores(self) -> list[Tensor]:
-        # Drawn for all clients' nodes, so that an attacker's victims do not depend on who else attacks.
-        nodes, rng = self.setup.clients.graph.num_nodes, seeds.torch_rng(self.setup.seed, "victims")
-        luck = torch.rand(nodes, generator=rng).to(self.own.device)[self._own_nodes]
-        if self.victims == "degree":
-            return [-self.own.graph.degrees(), luck]
-        if self.victims == "clustering":
-            return [-torch.as_tensor(ops.clustering(self.own.graph)), luck]
-        if self.victims == "cluster":
-            scores = cluster_scores(self.own, self.form_crews(self._own_nodes[:0]), self.crew_of, self.setup.classes)
-            return [self.own.labels == self.target, scores, luck]
-        return [luck]
+    def _anchors(self, triggers: Triggers, victims: Tensor) -> Tensor:
+        if self.attachments is None and triggers.anchors is not None:
+            return triggers.anchors
+        return victims[:, None].expand(-1, self.attachments or 1)
 
     def _attach(self, clients: ClientGraphs, triggers: Triggers, anchors: Tensor) -> ClientGraphs:
         attaching, inner = trigger_edges(clients.graph.num_nodes, self.trigger_size, anchors)

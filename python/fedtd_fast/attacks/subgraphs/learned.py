@@ -15,7 +15,7 @@ from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut
 from fedtd_fast.attacks.generators.training import Recipe
-from fedtd_fast.attacks.subgraphs.attack import SubgraphAttack, Triggers
+from fedtd_fast.attacks.subgraphs.attack import COPIES_OF_FEATURES, SubgraphAttack, Triggers
 from fedtd_fast.attacks.subgraphs.crews import Crew, side_by_side
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
@@ -24,8 +24,6 @@ from fedtd_fast.settings import Count
 
 # While it trains, a generator has gradients, Adam's two moments and one more copy beside its weights.
 COPIES_IN_TRAINING = 5
-# Trigger features are copied twice on their way into a graph.
-COPIES_OF_FEATURES = 3
 
 Steps = Annotated[int, Field(ge=1, le=1_000_000)]
 
@@ -74,6 +72,8 @@ class GeneratorAttack(SubgraphAttack):
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         """Generators are frozen, so every evaluation after the first gets the same graphs."""
+        if self.adaptive:
+            return super().trigger(clients, victims, model)
         if not (self._triggered and self._triggered[0] is clients and torch.equal(self._triggered[1], victims)):
             self._triggered = (clients, victims, super().trigger(clients, victims, model))
         return self._triggered[2]

@@ -49,16 +49,17 @@ class GraphTask(Task):
         model = self.layout.flatten(self._module)
         if attack:
             module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
-            attack.prepare(AttackSetup(self._clean, attackers, self.layout.classes, module, self.layout, seed))
+            classes, predict = self.layout.classes, self.defense.predict
+            attack.prepare(AttackSetup(self._clean, attackers, classes, module, self.layout, seed, predict))
         self._scorer = GraphScorer(self._with_test, attack, attackers, self._by_client)
         return model
 
     def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
         attack = self._attack if self._attack and self._attack.is_active(round) else None
-        clients = self.defense.training_graphs(attack.poison(round, model) if attack else self._clean)
+        clients = attack.poison(round, model) if attack else self._clean
         weights = self._statistics.weights_of(model)
         models = self._models(weights, ids)
-        updates, outputs = self._train(clients, ids, models, round)
+        updates, outputs = self._train(self.defense.training_graphs(clients), ids, models, round)
         reports = self._report(round, clients, ids, outputs)
         if attack and (mine := torch.isin(ids, self._attackers)).any():
 
@@ -66,7 +67,8 @@ class GraphTask(Task):
                 liars = mine.nonzero().flatten()
                 starts = models.expand(len(ids), -1)[liars, : len(weights)]
                 trained = self._statistics.complete(starts + updates.rows(liars))
-                outputs = self.trainer.run(self._clean, ids[liars], trained, hidden=self._wants_hidden)
+                graphs = self.defense.training_graphs(self._clean)
+                outputs = self.trainer.run(graphs, ids[liars], trained, hidden=self._wants_hidden)
                 return self._report(round, self._clean, ids[liars], outputs)
 
             reports = attack.forge(round, reports, mine, on_clean_data)

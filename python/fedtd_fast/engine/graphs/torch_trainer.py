@@ -14,7 +14,7 @@ from fedtd_fast.models.norms import calibrated_parameters
 from fedtd_fast.models.own_graph_net import Net
 from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops import objectives, random
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
+from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, Schedule
 from fedtd_fast.updates import DenseUpdates, Updates
 
 
@@ -68,7 +68,7 @@ class TorchTrainer:
         best_hits, best = -1, None
         for _ in range(schedule.steps):
             self._step(optimizer, loss)
-            if choosing and (hits := client.validation_hits()) > best_hits:
+            if choosing and (hits := client.validation_hits(isinstance(objective, LabelPrior))) > best_hits:
                 best_hits, best = hits, self._layout.flatten(self._module)
         if best is not None:
             self._layout.load(self._module, best)
@@ -131,8 +131,14 @@ class _Client:
             energies.shift_score(clean, shuffled, how.softening, bracketed=how.score == "paper"), x
         )
 
-    def validation_hits(self) -> int:
-        return int(((self.outputs().logits.argmax(1) == self.data.labels) & self.data.has_role(Role.VALIDATION)).sum())
+    def with_prior(self, logits: Tensor) -> Tensor:
+        labels, train = self.data.labels.long(), self.data.has_role(Role.TRAIN)
+        return logits + LabelPrior.offsets(labels, train, torch.zeros_like(labels), (1, logits.shape[1]))
+
+    def validation_hits(self, with_prior: bool) -> int:
+        logits = self.outputs().logits
+        right = (self.with_prior(logits) if with_prior else logits).argmax(1) == self.data.labels
+        return int((right & self.data.has_role(Role.VALIDATION)).sum())
 
     @torch.no_grad()
     def outputs(self) -> Outputs:
@@ -151,6 +157,8 @@ def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesso
         key = random.derive(objectives.round_key(lesson.seed, lesson.round), number)
         copies = energies.perturbed_copies(data.graph, data.features, objective.perturbation, key)
         return functools.partial(client.with_energy_shift, objective, copies)
+    if isinstance(objective, LabelPrior):
+        return lambda: client.cross_entropy(client.with_prior(module(client.x, client.edges)))
     if callable(objective):
         return functools.partial(objective, module, data, number, lesson.round)
     return client.cross_entropy

@@ -11,11 +11,12 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops import _extension, objectives, ragged
 from fedtd_fast.ops.fused.batch import COST_OF_ROW, Batch
 from fedtd_fast.ops.fused.buffers import Recycler
-from fedtd_fast.ops.fused.packing import packing_of
+from fedtd_fast.ops.fused.packing import packing_of, padded
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Perturbation, Schedule
+from fedtd_fast.ops.objectives import EnergyShift, FusedObjective, LabelPrior, NormCalibration, Perturbation, Schedule
 
 MIXINGS = ("gcn", "sage", "gat")
+TRAIN_ROLE = 1
 UNPERTURBED = Perturbation(copies=0)
 # More teams than any GPU keeps resident.
 MOST_GPU_TEAMS = 1024
@@ -71,7 +72,7 @@ class FusedNetwork:
         self._call("predict", jobs, fields | {"energies": found, "most_rows": 0})
         return Prediction(fields["out_logits"], fields["out_hidden"], found)
 
-    def rows_held(self, jobs: Jobs, schedule: Schedule, objective: EnergyShift | NormCalibration | None) -> Tensor:
+    def rows_held(self, jobs: Jobs, schedule: Schedule, objective: FusedObjective | None) -> Tensor:
         """How many rows of W₁ each job trains and uploads."""
         if self._shares_idle_rows(jobs, schedule, objective):
             return jobs.batch.touched_rows[jobs.ids]
@@ -83,7 +84,7 @@ class FusedNetwork:
         labels: Tensor,
         roles: Tensor,
         schedule: Schedule,
-        objective: EnergyShift | NormCalibration | None = None,
+        objective: FusedObjective | None = None,
         *,
         logits: bool = False,
         hidden: bool = False,
@@ -111,6 +112,7 @@ class FusedNetwork:
         fields |= jobs.batch.column_index | optimizer | self._objective_fields(jobs, objective)
         fields |= {"labels": labels, "roles": roles, "keep_best": schedule.upload == "best", "most_rows": most_rows}
         fields |= {"row_ptr": row_ptr, "row_ids": row_ids, "row_updates": rows, "tail_updates": tails}
+        fields["logit_offsets"] = self._prior(jobs, labels, roles) if isinstance(objective, LabelPrior) else None
         self._call("train", jobs, fields | {"shared": shared if shares else None})
         return Trained(
             packing.unpack_rows(shared),
@@ -122,12 +124,19 @@ class FusedNetwork:
         )
 
     @staticmethod
-    def _shares_idle_rows(jobs: Jobs, schedule: Schedule, objective: EnergyShift | NormCalibration | None) -> bool:
+    def _shares_idle_rows(jobs: Jobs, schedule: Schedule, objective: FusedObjective | None) -> bool:
         """Untouched rows change alike only if all jobs start from one model and take the same steps without them."""
-        is_local = objective is None or (isinstance(objective, EnergyShift) and objective.features == "client")
+        is_local = isinstance(objective, LabelPrior | None) or (
+            isinstance(objective, EnergyShift) and objective.features == "client"
+        )
         return is_local and schedule.upload == "last" and len(jobs.models) == 1
 
-    def _objective_fields(self, jobs: Jobs, objective: EnergyShift | NormCalibration | None) -> dict[str, Any]:
+    def _prior(self, jobs: Jobs, labels: Tensor, roles: Tensor) -> Tensor:
+        nodes, ptr = ragged.gather(jobs.batch.graph.ptr, jobs.ids)
+        shape = len(jobs.ids), padded(self.network.classes)
+        return LabelPrior.offsets(labels[nodes], (roles[nodes] & TRAIN_ROLE) != 0, ragged.owners(ptr), shape)
+
+    def _objective_fields(self, jobs: Jobs, objective: FusedObjective | None) -> dict[str, Any]:
         fields: dict[str, Any] = {
             "run_key": objectives.run_key(jobs.seed),
             "shuffles": None,

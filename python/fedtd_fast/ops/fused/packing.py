@@ -15,7 +15,7 @@ class Packing:
 
     def __init__(self, network: Network, device: torch.device) -> None:
         self._network = network
-        self._hidden_width = _padded(network.hidden)
+        self._hidden_width = padded(network.hidden)
         self.row_width = network.parts * self._hidden_width
         places, self.tail_size = _tail_places(network)
         self._tail_places = places.to(device)
@@ -48,16 +48,16 @@ def _tail_places(network: Network) -> tuple[Tensor, int]:
     places, size = [], 0
     for name, shape in list(network.shapes.items())[1:]:
         if name == "weight2":
-            block = torch.arange(network.parts * _padded(network.classes) * _padded(network.hidden))
-            by_part = block.view(network.parts, _padded(network.classes), _padded(network.hidden))
+            block = torch.arange(network.parts * padded(network.classes) * padded(network.hidden))
+            by_part = block.view(network.parts, padded(network.classes), padded(network.hidden))
             used = by_part[:, : network.classes, : network.hidden].transpose(0, 1).flatten()
         else:
-            block = torch.arange(_padded(shape[0]))
+            block = torch.arange(padded(shape[0]))
             used = block[: shape[0]]
         places.append(size + used)
         size += len(block)
     return torch.cat(places), size
 
 
-def _padded(width: int) -> int:
+def padded(width: int) -> int:
     return -(-width // LANES) * LANES

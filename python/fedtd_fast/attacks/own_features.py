@@ -1,0 +1,37 @@
+"""A trigger written into the victim's own features, with no new node or edge. It is ours, to test guards on edges."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import memory, seeds
+from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
+from fedtd_fast.attacks.subgraphs.relabelling import RelabellingAttack
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.ops.features import Features
+
+
+@dataclass
+class OwnFeatures(RelabellingAttack):
+    """Adds one sparse pattern, as long as an average row, that all attackers share."""
+
+    def fit(self) -> None:
+        self._pattern = fixed_pattern(self.own, seeds.torch_rng(self.setup.seed, "pattern")).to_dense()
+
+    def poisoned(self) -> ClientGraphs:
+        victims = self._own_nodes[self.chosen]
+        return _written(self.setup.clients.relabelled(victims, self.target), victims, self._pattern)
+
+    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        return _written(clients, victims, self.volume * self._pattern)
+
+
+def _written(clients: ClientGraphs, victims: Tensor, pattern: Tensor) -> ClientGraphs:
+    features, nodes = clients.features, torch.arange(clients.graph.num_nodes, device=clients.device)
+    for block in memory.blocks(len(victims), 16 * features.width):
+        features = features.followed_by(
+            Features.from_matrix(clients.features.take(victims[block]).to_dense() + pattern)
+        )
+    nodes[victims] = len(nodes) + torch.arange(len(victims), device=clients.device)
+    return replace(clients, features=features.take(nodes))
