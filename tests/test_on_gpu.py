@@ -51,7 +51,13 @@ def test_every_defense_runs(gpu, defense):
 
 @pytest.mark.parametrize("attack", for_graphs(ATTACKS))
 def test_every_graph_attack_runs(gpu, attack):
-    assert 0 <= run(gpu, attack=attack, rounds=1, **{"attack.generator_steps": 1}).attack_success <= 100
+    quick = {"attack.generator_steps": 1} if hasattr(ATTACKS.load(attack), "generator_steps") else {}
+    assert 0 <= run(gpu, attack=attack, rounds=1, **quick).attack_success <= 100
+
+
+def test_an_adaptive_trigger_trains_through_the_guard(gpu):
+    adaptive = {"attack.features": "fixed", "attack.adaptive": True}
+    assert 0 <= run(gpu, attack="renyi", defense="fedtd-guard", rounds=1, **adaptive).attack_success <= 100
 
 
 @pytest.mark.parametrize("options", [{"engine": "torch", "defense": "fedtd"}, {"participation": 0.5}], ids=str)

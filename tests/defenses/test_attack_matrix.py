@@ -4,11 +4,12 @@ import pytest
 
 import fedtd_fast
 from fedtd_fast.attacks import ATTACKS
+from fedtd_fast.attacks.subgraphs import adaptive
 from fedtd_fast.defenses import DEFENSES
 
 TINY = {"clients": 7, "malicious": 0.15, "rounds": 1, "local_epochs": 1, "device": "cpu"}
 TINY |= {"data.nodes": 210, "data.classes": 3, "data.features": 12, "data.words": 4}
-TINY |= {"attack.generator_steps": 1, "attack.victims": "random"}
+TINY |= {"attack.victims": "random"}
 
 
 def for_graphs(registry):
@@ -18,7 +19,16 @@ def for_graphs(registry):
 @pytest.mark.parametrize("defense", for_graphs(DEFENSES))
 @pytest.mark.parametrize("attack", for_graphs(ATTACKS))
 def test_the_pair_gives_a_result(attack, defense, quick_settings):
-    result = fedtd_fast.run(attack=attack, defense=defense, set={"defense": quick_settings.get(defense, {})}, **TINY)
+    options = TINY | ({"attack.generator_steps": 1} if hasattr(ATTACKS.load(attack), "generator_steps") else {})
+    result = fedtd_fast.run(attack=attack, defense=defense, set={"defense": quick_settings.get(defense, {})}, **options)
     assert len(result.attackers) == 1 and result.non_finite == 0
     assert 0 <= result.accuracy <= 100 and 0 <= result.attack_success <= 100
     assert all(values.isfinite().all() for values in result.model.values())
+
+
+@pytest.mark.parametrize("defense", for_graphs(DEFENSES))
+def test_an_adaptive_attacker_with_inflated_reports_gives_a_result(defense, quick_settings, monkeypatch):
+    monkeypatch.setattr(adaptive, "STEPS", 2)
+    attack = {"features": "fixed", "adaptive": True, "report": "inflate"}
+    result = fedtd_fast.run(defense=defense, set={"defense": quick_settings.get(defense, {}), "attack": attack}, **TINY)
+    assert result.non_finite == 0 and 0 <= result.attack_success <= 100

@@ -20,7 +20,7 @@ from fedtd_fast.ops.energy_reference import perturbed_copies
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused import kernels
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Perturbation, Schedule
+from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, Perturbation, Schedule
 
 FEATURES = 23
 NETWORKS = {
@@ -113,11 +113,24 @@ def test_five_steps_match_autograd_on_pyg(kind, objective, optimizer):
         torch.testing.assert_close(module.pyg_state(), net.float().state_dict(), atol=1e-5, rtol=0)
 
 
+def test_the_label_prior_is_a_shift_of_the_output_bias_by_the_log_counts():
+    network, schedule = NETWORKS["gcn"], Schedule(weight_decay=0, upload="best")
+    client, (_, _, model) = make_clients([40]), make_model(network)
+    client = replace(client, labels=client.labels.clamp(max=1))
+    counts = np.bincount(client.labels[client.roles == 1], minlength=3)
+    shifted = torch.cat([model[:-3], model[-3:] + torch.tensor(np.log(counts + 1)).float()])
+    ours, _ = train(NativeTrainer(network), client, model[None], Lesson(0, 1, schedule, LabelPrior()))
+    expected, _ = train(NativeTrainer(network), client, shifted[None], Lesson(0, 1, schedule))
+    torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
+
+
 # With L2 decay a gradient is never pure rounding error, which Adam would blow up to a whole step.
 DAMPED = Schedule(2, "adam", weight_decay=0.1)
 LESSONS = {
     "plain": (DAMPED, None, False),
     "best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), None, False),
+    "prior": (DAMPED, LabelPrior(), False),
+    "prior-best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), LabelPrior(), False),
     "esc": (DAMPED, EnergyShift(), False),
     "esc-client": (DAMPED, replace(SHIFT, features="client"), False),
     "esc-norm": (DAMPED, EnergyShift(units="rms"), True),

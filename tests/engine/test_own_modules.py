@@ -67,7 +67,8 @@ def test_every_defense_trains_a_table_module(defense):
 
 @pytest.mark.parametrize("attack", working_on(ATTACKS, "graph"))
 def test_every_attack_meets_a_graph_module(attack):
-    chosen = options(Deep, "fedtd", attack=attack, **{"attack.generator_steps": 1, "attack.report": "clean"})
+    quick = {"attack.generator_steps": 1} if hasattr(ATTACKS.load(attack), "generator_steps") else {}
+    chosen = options(Deep, "fedtd", attack=attack, **quick | {"attack.report": "clean"})
     del chosen["attack.features"]
     assert sound(fedtd_fast.run(**chosen))
 

@@ -35,7 +35,7 @@ class AttackSetup:
     module: nn.Module
     layout: Layout
     seed: int
-    predict: Callable[[ClientGraphs, Run], Tensor] = lambda graphs, run: run(graphs)[0]
+    predict: Callable[[ClientGraphs, Run], Tensor] = field(default=lambda graphs, run: run(graphs)[0], kw_only=True)
 
 
 @dataclass

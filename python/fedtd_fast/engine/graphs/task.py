@@ -50,7 +50,7 @@ class GraphTask(Task):
         if attack:
             module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
             classes, predict = self.layout.classes, self.defense.predict
-            attack.prepare(AttackSetup(self._clean, attackers, classes, module, self.layout, seed, predict))
+            attack.prepare(AttackSetup(self._clean, attackers, classes, module, self.layout, seed, predict=predict))
         self._scorer = GraphScorer(self._with_test, attack, attackers, self._by_client)
         return model
 
