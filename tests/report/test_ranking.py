@@ -59,7 +59,9 @@ def test_an_attack_with_no_result_is_named(tmp_path):
 
 
 def test_harmless_attacks_are_pointed_out(tmp_path):
-    runs = [cell({"attack": name, "defense": defense}, 80, 85) for name in ("ws", "ba") for defense in SCORES]
+    # A third of the nodes are of the target class, and count as successes.
+    places = [{"attack": name, "defense": defense} for name in ("ws", "ba") for defense in SCORES]
+    runs = [cell(place, 80, 57, attack_success_without_target=15.0) for place in places]
     assert any("only 15.0% success" in note for note in rank(grid_of(tmp_path, runs)).notes)
 
 

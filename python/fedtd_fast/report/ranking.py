@@ -10,6 +10,8 @@ from fedtd_fast.report.sections.summary import WEAK_ATTACK
 from fedtd_fast.studies.store import Record
 
 MAJORITY = Metric("majority_accuracy", "Accuracy of guessing", "")
+# On graphs `attack_success` counts the target class too, and so stays near its share however weak the attack is.
+FOOLED = Metric("attack_success_without_target", "Attack success on other classes", "", -1)
 CONTROLS = (NO_DEFENSE, ORACLE)
 
 
@@ -78,8 +80,11 @@ def _cautions(ranked: list[Standing], controls: list[Standing]) -> list[str]:
                 f"{labels.joined(close)}."
             )
     undefended = [at.worst for at in controls if at.worst.defense == NO_DEFENSE]
-    if undefended and (success := _mean(undefended[0], ATTACK_SUCCESS)) < WEAK_ATTACK:
-        notes.append(f"With no defense the worst attack has only {success:.1f}% success, so the order says little.")
+    if undefended and (fooled := undefended[0].mean(FOOLED)) and fooled.mean < WEAK_ATTACK:
+        notes.append(
+            f"With no defense the worst attack has only {fooled.mean:.1f}% success on inputs from other classes, so "
+            "the order says little."
+        )
     # Such a model also resists every backdoor, which is half of its score.
     if idle := [at.method for at in ranked + controls if _mean(at.worst, ACCURACY) <= _mean(at.worst, MAJORITY)]:
         notes.append(
