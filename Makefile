@@ -52,10 +52,10 @@ lint: environment
 	$(BIN)/mypy
 	find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run --Werror
 
-bench: environment run-build
+bench: $(VENV)/.bench run-build
 	$(BIN)/python -m pytest bench --ignore bench/gpu --benchmark-autosave $(ARGS)
 
-bench-check: environment run-build
+bench-check: $(VENV)/.bench run-build
 	$(BIN)/python -m pytest bench --ignore bench/gpu --check-ratios .benchmarks $(ARGS)
 
 bench-gpu: CUDA = ON
@@ -104,3 +104,7 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.tools
 	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[dev]"
 	$(INSTALL) --no-deps byzfl==0.0.11
 	touch $(VENV)/.package $@
+
+$(VENV)/.bench: $(VENV)/.dev
+	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[bench]"
+	touch $@
