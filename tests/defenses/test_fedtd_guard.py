@@ -105,6 +105,7 @@ def test_it_withstands_a_trigger_that_beats_fedavg_and_still_uses_the_graph():
         for name in ("fedtd-guard", "fedavg", "no-edges")
     )
     assert guarded.failure_rate > plain.failure_rate + 30 and guarded.accuracy > blind.accuracy + 5
+    assert guarded.attacker_weight > 25 and not guarded.warnings
 
 
 @pytest.mark.parametrize("attachments", [1, 4])

@@ -133,9 +133,10 @@ def test_notes_that_differ_only_in_numbers_are_said_once(tmp_path):
     assert notes.lines == ["A subset.", "In 3 cells, such as FedAvg: 0.5% were lost."]
 
 
-@pytest.mark.parametrize(("failure_rate", "warned"), [(81, True), (79, False)])
-def test_an_attack_that_fails_by_itself_is_pointed_out(tmp_path, failure_rate, warned):
-    blocks = summary.summary(grid_of(tmp_path, [cell({}, 90, failure_rate)]), Unpainted()).blocks
+@pytest.mark.parametrize(("fooled", "warned"), [(19, True), (21, False)])
+def test_an_attack_that_fails_by_itself_is_pointed_out(tmp_path, fooled, warned):
+    cells = [cell({}, 90, 50, attack_success_without_target=fooled)]
+    blocks = summary.summary(grid_of(tmp_path, cells), Unpainted()).blocks
     assert any("Even with no defense" in block.lines[0] for block in blocks if isinstance(block, Notes)) == warned
 
 

@@ -81,6 +81,8 @@ def _harmless(result: Result) -> str | None:
 
 def _unnoticed(result: Result) -> str | None:
     weight, share = result.attacker_weight, result.attacker_share
+    if result.model_description and result.model_description.guard:
+        return None
     if weight is None or share is None or result.config["defense"] == NO_DEFENSE or weight < UNNOTICED_WEIGHT * share:
         return None
     how = "like" if weight <= share / UNNOTICED_WEIGHT else "more than"

@@ -23,6 +23,8 @@ FAILURE_RATE = Metric("failure_rate", "Failure rate", "R")
 BALANCED = Metric("balanced", "Balanced score", "B")
 MAIN_ACCURACY = Metric("accuracy", "Accuracy", "MA")
 ATTACK_SUCCESS = Metric("attack_success", "Attack success", "BA", -1)
+# On graphs `attack_success` counts the target class too, and so stays near its share however weak the attack is.
+FOOLED = Metric("attack_success_without_target", "Attack success on other classes", "", -1)
 ATTACKER_WEIGHT = Metric("attacker_weight", "Attackers' weight", "W", -1)
 TPR = Metric("tpr", "Attackers rejected", "TPR")
 TNR = Metric("tnr", "Honest clients accepted", "TNR")

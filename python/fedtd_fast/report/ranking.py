@@ -4,14 +4,12 @@ from dataclasses import dataclass
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report import labels
-from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
+from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, FOOLED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sections.summary import WEAK_ATTACK
 from fedtd_fast.studies.store import Record
 
 MAJORITY = Metric("majority_accuracy", "Accuracy of guessing", "")
-# On graphs `attack_success` counts the target class too, and so stays near its share however weak the attack is.
-FOOLED = Metric("attack_success_without_target", "Attack success on other classes", "", -1)
 CONTROLS = (NO_DEFENSE, ORACLE)
 
 

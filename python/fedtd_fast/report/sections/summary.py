@@ -8,7 +8,7 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report import labels, plotting, tables
 from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
-from fedtd_fast.report.estimates import ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
+from fedtd_fast.report.estimates import ATTACKER_WEIGHT, FOOLED, Estimate, Metric, estimate, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sections.records import seconds_of
 
@@ -169,9 +169,9 @@ def _notes(grid: Grid) -> Iterator[str]:
         yield f"The results come from {len(versions)} versions of the code, which results.csv gives for each cell."
     # Runs on images and tables warn of this themselves.
     undefended = [group for group in grid.groups if grid.on_graphs and group.defense == NO_DEFENSE and group.attacked]
-    if weak := [group for group in undefended if (at := group.mean(ATTACK_SUCCESS)) and at.mean < WEAK_ATTACK]:
+    if weak := [group for group in undefended if (at := group.mean(FOOLED)) and at.mean < WEAK_ATTACK]:
         yield (
-            f"Even with no defense, attack success is below {WEAK_ATTACK}% in {len(weak):,} of "
+            f"Even with no defense, attack success on other classes is below {WEAK_ATTACK}% in {len(weak):,} of "
             f"{labels.counted(len(undefended), 'scenario')}. There the results say little about any defense."
         )
     said = [(text, group) for field in ("notes", "warnings") for group, run in runs for text in run[field]]
