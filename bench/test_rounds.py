@@ -29,13 +29,16 @@ class FirstRound:
         self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"} | others)
         self._federation = Federation(self.config)
         self._everyone = torch.arange(clients, device=self._federation.device)
-        self._start, self._task = self._federation.model, self._federation.task
-        self.state, self.dropout = self._task.export(self._start), self._task.settings["model.dropout"]
+        self.start, self._task = self._federation.model, self._federation.task
+        self.state, self.dropout = self._task.export(self.start), self._task.settings["model.dropout"]
 
     def __call__(self):
-        self._federation.model, self._federation.history = self._start, []
+        self._federation.model, self._federation.history = self.start, []
         self._federation.step()
         return self._federation.model
+
+    def updates(self):
+        return self._task.train(1, self.start, self._everyone).updates
 
     def pyg_loop(self, *, sample=SAMPLED_CLIENTS, **details):
         """Trains evenly spaced clients only, and is charged for them all."""
@@ -56,11 +59,11 @@ class FirstRound:
     def _check(self, ids):
         def check(model, theirs):
             # The timed round is the weighted mean of everyone's updates, and the peer agrees on its own clients.
-            updates = self._task.train(1, self._start, self._everyone).updates
+            updates = self.updates()
             weights = model.new_tensor(self._federation.history[0]["weights"]) / 100
-            torch.testing.assert_close(model, self._start + updates.weighted_sum(weights))
+            torch.testing.assert_close(model, self.start + updates.weighted_sum(weights))
             mean = updates.select(ids).weighted_sum(model.new_ones(len(ids)) / len(ids))
-            ours = self._task.export(self._start + mean)
+            ours = self._task.export(self.start + mean)
             steps = [
                 torch.cat([(end[name].cpu() - was).flatten() for name, was in self.state.items()])
                 for end in (ours, theirs)
@@ -102,6 +105,20 @@ def test_fedtd(race, data_root, dataset, clients, goal):
 def test_backbone_on_pubmed_1000(race, data_root, model, defense):
     ours = FirstRound(data_root, "pubmed", 1000, model=model, defense=defense)
     race(ours, {"PyG loop": ours.pyg_loop(goal=50 if defense == "fedavg" else None)})
+
+
+@pytest.mark.parametrize("protocol", ["default", "paper"])
+def test_guard_on_pubmed_1000(race, data_root, protocol):
+    ours, fedtd = (
+        FirstRound(data_root, "pubmed", 1000, defense=name, protocol=protocol) for name in ("fedtd-guard", "fedtd")
+    )
+
+    def check(model, _):
+        rows = ours.updates().rows(torch.arange(1000))
+        norms = rows.norm(dim=1, keepdim=True)
+        torch.testing.assert_close(model, ours.start + (rows * (norms.quantile(0.5) / norms).clamp(max=1)).mean(0))
+
+    race(ours, {"FedTD": fedtd}, check=check, goal=round(1 / 1.5, 2))
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
