@@ -71,5 +71,6 @@ def test_the_own_feature_trigger_beats_ignoring_the_graph():
 def test_inflated_reports_are_the_attackers_alone():
     attack = Attack(report="inflate")
     attack.prepare(AttackSetup(None, torch.tensor([1]), 2, None, None, 0))
-    forged = attack.forge(1, {"value": torch.tensor([0.5, 0.25])}, torch.tensor([False, True]), None)
-    assert forged["value"].tolist() == [0.5, 250]
+    reports = {"value": torch.tensor([0.5, 0.25]), "by class": torch.full((2, 2), 0.5)}
+    forged = attack.forge(1, reports, torch.tensor([False, True]), None)
+    assert forged["value"].tolist() == [0.5, 250] and forged["by class"].tolist() == [[0.5, 0.5], [500, 0]]

@@ -39,8 +39,8 @@ def test_votes_match_a_loop_over_networkx(hops):
         votes = scipy.special.softmax(2 * scores, axis=1)
         scores = np.array([own[v] + 5 * votes[list(graph[v])].sum(0) / (graph.degree[v] + 2) for v in graph])
     clients = graph_of(torch.tensor(own), torch.tensor(list(graph.edges)).T)
-    ours = NeighbourVotes(5, hops, 0).predict(clients, features_as_logits)
-    np.testing.assert_allclose(ours, scores, atol=1e-5)
+    ours = NeighbourVotes(5, hops, 0, (0, -1, -2, -3)).predict(clients, features_as_logits)
+    np.testing.assert_allclose(ours, scores - np.arange(4), atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -82,6 +82,31 @@ def test_a_minority_cannot_raise_the_trust_past_an_honest_report():
     honest, liars = {0: 0.4, 1: 0.5, 2: 0.625}, {3: 1e30, 4: 1e30}
     assert trust_after(honest | liars) == trust_after(honest, liars) == 4
     assert trust_after(dict.fromkeys(honest, -1.0) | liars) == 0
+
+
+@pytest.mark.parametrize(
+    ("shares", "prior"),
+    [
+        ([[0.7, 0.1, 0.1, 0.1]] * 3 + [[0, 1e30, -5, 0]] * 2, [0.7, 0.1, 0.1, 0.1]),
+        ([[0.9, 0.1, 0, 0], [0.2, 0, 0.8, 0], [0.1, 0, 0, 0.9]], [0.4, 0.2, 0.2, 0.2]),
+    ],
+    ids=["liars", "skew"],
+)
+def test_the_prior_is_the_median_share_with_the_rest_spread_evenly(shares, prior):
+    defense, ids = Federation(Config.from_options(SMALL | {"attack": "none"})).defense, torch.arange(len(shares))
+    reports = {"homophily": torch.ones(len(ids)), "shares": torch.tensor(shares)}
+    defense.aggregate(Round(1, torch.zeros(2), DenseUpdates(torch.ones(len(ids), 2)), ids, ids, reports))
+    assert np.exp(defense.guard().log_prior) == pytest.approx(prior, abs=1e-5)
+
+
+def test_it_keeps_the_accuracy_that_knowing_the_commonest_class_gives():
+    from torch_geometric.data import Data
+
+    rng = torch.Generator().manual_seed(0)
+    y, edges = (torch.rand(2000, generator=rng) < 0.1).long(), torch.randint(2000, (2, 4000), generator=rng)
+    graph = Data(x=torch.randn(2000, 4, generator=rng) + 0.3 * y[:, None], edge_index=edges, y=y)
+    result = fedtd_fast.run(dataset=graph, defense="fedtd-guard", attack="none", rounds=10, device="cpu")
+    assert result.accuracy > result.majority_accuracy - 2
 
 
 def test_a_scaled_update_counts_as_one_of_median_length():

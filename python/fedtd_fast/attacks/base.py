@@ -79,7 +79,7 @@ class Attack:
         if self.report == "collude":
             forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
         elif self.report == "inflate":
-            forged = {name: INFLATION * values[liars] for name, values in reports.items()}
+            forged = {name: self._inflated(values[liars]) for name, values in reports.items()}
         elif self.report == "mimic" and len(honest):
             rng = seeds.torch_rng(self.setup.seed, "mimic", round)
             picks = torch.randint(len(honest), (len(liars),), generator=rng)
@@ -87,6 +87,12 @@ class Attack:
         else:
             forged = on_clean_data()
         return {name: true.index_copy(0, liars, _padded_like(forged[name], true)) for name, true in reports.items()}
+
+    def _inflated(self, values: Tensor) -> Tensor:
+        """Of a report with one value per class, only the target's is kept."""
+        if values.shape[1:] == (self.setup.classes,):
+            values = values * (torch.arange(self.setup.classes, device=values.device) == self.target)
+        return INFLATION * values
 
 
 @dataclass

@@ -11,14 +11,16 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
-from torch import Tensor
 
-from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Verdict
 from fedtd_fast.defenses.fedtd import label_homophily
 from fedtd_fast.defenses.parts import combiners, numerics
 from fedtd_fast.models.guards import MAX_HOPS, MAX_LENGTH, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.objectives import LabelPrior
+
+# Keeps every class possible.
+LEAST_REST = 1e-6
 
 
 @dataclass
@@ -37,7 +39,7 @@ class FedTDGuard(Defense):
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
-    _homophily: weakref.WeakKeyDictionary[ClientGraphs, Tensor] = field(
+    _reports: weakref.WeakKeyDictionary[ClientGraphs, Reports] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
 
@@ -50,22 +52,27 @@ class FedTDGuard(Defense):
         return LabelPrior() if self.label_prior else None
 
     def report(self, local: Local) -> Reports:
-        if local.clients not in self._homophily:
-            self._homophily[local.clients] = label_homophily(local.clients)
-        return {"homophily": self._homophily[local.clients][local.ids]}
+        clients = local.clients
+        if clients not in self._reports:
+            shape = len(clients), self.setup.layout.classes
+            owners, training = clients.graph.graph_of_node(), clients.has_role(Role.TRAIN)
+            shares = LabelPrior.offsets(clients.labels, training, owners, shape).double().softmax(1).float()
+            self._reports[clients] = {"homophily": label_homophily(clients), "shares": shares}
+        return {name: values[local.ids] for name, values in self._reports[clients].items()}
 
     def aggregate(self, round: Round) -> Verdict:
         # Every client's latest report counts, because attackers can be the majority of one small round. An unknown
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
-        latest = self.state.get("homophily", round.model.new_full((self.setup.clients,), math.nan))
-        self.state["homophily"] = latest.index_copy(0, round.clients, round.reports["homophily"].clamp(0, 1))
+        for name, values in round.reports.items():
+            latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
+            self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, 1))
         norms = round.updates.norms()
         factors = combiners.clip_factors(norms, numerics.median(norms)) if self.clip else torch.ones_like(norms)
         features = torch.stack([norms, round.reports["homophily"]], 1)
         return combiners.weighted_sum(round, factors / len(norms), features=features)
 
     def guard(self) -> NeighbourVotes:
-        return NeighbourVotes(self.trust * self._agreement(), self.hops, self.length)
+        return NeighbourVotes(self.trust * self._agreement(), self.hops, self.length, self._log_prior())
 
     def _agreement(self) -> float:
         """The median homophily, from 0 at chance to 1."""
@@ -73,3 +80,13 @@ class FedTDGuard(Defense):
             return 0.0
         chance = 1 / self.setup.layout.classes
         return max(0.0, (float(self.state["homophily"].nanmedian()) - chance) / (1 - chance))
+
+    def _log_prior(self) -> tuple[float, ...]:
+        """Training takes out every client's class shares, so the part that they have in common must go back in.
+
+        Under skew the medians add up to less than 1, and the rest is spread evenly.
+        """
+        if "shares" not in self.state or not self.label_prior:
+            return ()
+        medians = self.state["shares"].cpu().nanmedian(0).values.double()
+        return tuple((medians + (1 - medians.sum()).clamp(min=LEAST_REST) / len(medians)).log().tolist())

@@ -11,7 +11,8 @@ from torch.nn.functional import embedding_bag
 
 from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.errors import unknown_name
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.settings import Finite
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
@@ -72,7 +73,8 @@ class NeighbourVotes(Guard):
 
     A node's scores are its own logits plus `trust` x its neighbours' votes / (their number + 2), where a vote is a
     probability for each class. So no set of neighbours, whatever their features, moves one class past another by
-    `trust`. The voting is repeated `hops` times, each time with the last scores.
+    `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`, if not empty, is added
+    after the last hop: in the votes it would count once for every neighbour.
     """
 
     name = "votes"
@@ -80,6 +82,7 @@ class NeighbourVotes(Guard):
     trust: Annotated[float, Field(ge=0, le=MAX_TRUST)]
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)]
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)]
+    log_prior: tuple[Finite, ...] = ()
 
     def alone(self, clients: ClientGraphs) -> ClientGraphs:
         """What the model sees: no edges, and rows of features scaled to `length`, unless that is 0."""
@@ -90,13 +93,15 @@ class NeighbourVotes(Guard):
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         graph = clients.graph
         scores = own = run(self.alone(clients))[0]
+        if len(self.log_prior) not in (0, own.shape[1]):
+            raise InputError(f"the guard knows {len(self.log_prior)} classes, but the model has {own.shape[1]}.")
         share = self.trust / (graph.degrees()[:, None] + ABSTENTIONS)
         for _ in range(self.hops):
             # A node whose logits overflowed casts no vote.
             votes = (SHARPNESS * scores).softmax(1).nan_to_num(0)
             totals = embedding_bag(graph.neighbors, votes, graph.offsets, mode="sum", include_last_offset=True)
             scores = own + share * totals
-        return scores
+        return scores + own.new_tensor(self.log_prior or 0)
 
 
 GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes)}
