@@ -7,7 +7,9 @@ import fedtd_fast
 from fedtd_fast import settings
 from fedtd_fast.attacks.base import Attack, AttackSetup
 from fedtd_fast.attacks.own_features import OwnFeatures
+from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.engine.federation import Federation
 
 SMALL = {"clients": 5, "rounds": 15, "eval_every": 0, "device": "cpu", "data.nodes": 1000, "data.features": 64}
 
@@ -74,3 +76,16 @@ def test_inflated_reports_are_the_attackers_alone():
     reports = {"value": torch.tensor([0.5, 0.25]), "by class": torch.full((2, 2), 0.5)}
     forged = attack.forge(1, reports, torch.tensor([False, True]), None)
     assert forged["value"].tolist() == [0.5, 250] and forged["by class"].tolist() == [[0.5, 0.5], [500, 0]]
+
+
+def test_a_push_changes_only_the_attackers_updates_and_raises_the_targets_bias():
+    options = SMALL | {"defense": "fedtd-guard", "attack.features": "fixed", "attack.target": 2}
+    rows = []
+    for push in (0, 20):
+        federation = Federation(Config.from_options(options | {"attack.push": push}))
+        rows.append(federation.task.train(1, federation.model, torch.arange(5)).updates.rows(torch.arange(5)))
+    attacking = torch.isin(torch.arange(5), federation.attack.setup.attackers)
+    torch.testing.assert_close(rows[0][~attacking], rows[1][~attacking])
+    # With the target's probability near 0 its gradient is constant, so each of Adam's five steps is a whole one.
+    raised = rows[1][attacking, federation.task.layout.head_bias.start + 2]
+    torch.testing.assert_close(raised, torch.full_like(raised, 0.05), atol=1e-3, rtol=0)

@@ -112,8 +112,15 @@ def test_it_keeps_the_accuracy_that_knowing_the_commonest_class_gives():
 def test_a_scaled_update_counts_as_one_of_median_length():
     defense = Federation(Config.from_options(SMALL | {"attack": "none"})).defense
     updates, ids = DenseUpdates(torch.tensor([[3.0, 0], [0, 1], [0, -300]])), torch.arange(3)
-    verdict = defense.aggregate(Round(1, torch.zeros(2), updates, ids, ids, {"homophily": torch.ones(3)}))
+    verdict = defense.aggregate(Round(1, torch.zeros(2), updates, ids, ids + 1, {"homophily": torch.ones(3)}))
     torch.testing.assert_close(verdict.model, torch.tensor([1, -2 / 3]))
+
+
+def test_clients_with_nothing_to_train_on_do_not_set_the_bound():
+    defense = Federation(Config.from_options(SMALL | {"attack": "none"})).defense
+    updates, sizes = DenseUpdates(torch.tensor([[3.0], [0], [0]])), torch.tensor([5, 0, 0])
+    verdict = defense.aggregate(Round(1, torch.zeros(1), updates, torch.arange(3), sizes, {"homophily": torch.ones(3)}))
+    assert verdict.model.item() == pytest.approx(1)
 
 
 def test_the_features_of_an_attached_trigger_never_reach_the_model():

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from fedtd_fast import seeds
+from fedtd_fast import memory, seeds
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
@@ -92,7 +93,7 @@ class Attack:
         """Of a report with one value per class, only the target's is kept."""
         if values.shape[1:] == (self.setup.classes,):
             values = values * (torch.arange(self.setup.classes, device=values.device) == self.target)
-        return INFLATION * values
+        return INFLATION * values.abs()
 
 
 @dataclass
@@ -103,6 +104,23 @@ class NoAttack(Attack):
 @dataclass
 class GraphAttack(Attack, ABC):
     kinds = ("graph",)
+
+    push: Annotated[float, Field(ge=0, le=1000)] = 0.0
+
+    def prepare(self, setup: AttackSetup) -> None:
+        if self.push and setup.layout.head_bias is None:
+            raise InputError("attack.push shifts the bias of the model's output, but the model has none.")
+        super().prepare(setup)
+
+    def starting_models(self, models: Tensor, mine: Tensor) -> Tensor:
+        """What the round's participants train from. With the target's logit `push` too low, attackers learn to raise
+        it on every node, whatever loss the defense gives them."""
+        if not self.push or (bias := self.setup.layout.head_bias) is None:
+            return models
+        memory.require(4 * len(mine) * models.shape[1], "attack.push, which gives every client a model of its own,")
+        starts = models.expand(len(mine), -1).clone()
+        starts[:, bias.start + self.target] -= self.push * mine
+        return starts
 
     @abstractmethod
     def poison(self, round: int, model: Tensor) -> ClientGraphs:

@@ -67,7 +67,10 @@ class FedTDGuard(Defense):
             latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
             self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, 1))
         norms = round.updates.norms()
-        factors = combiners.clip_factors(norms, numerics.median(norms)) if self.clip else torch.ones_like(norms)
+        # A client with nothing to train on sends only weight decay, and would drag the bound to zero.
+        trained = norms[round.sizes > 0]
+        bound = numerics.median(trained) if self.clip and len(trained) else norms.max()
+        factors = combiners.clip_factors(norms, bound)
         features = torch.stack([norms, round.reports["homophily"]], 1)
         return combiners.weighted_sum(round, factors / len(norms), features=features)
 

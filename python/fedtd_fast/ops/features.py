@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedtd_fast import memory
+from fedtd_fast import memory, threads
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 
@@ -130,8 +130,10 @@ class Features:
 
     def squared_norms(self) -> Tensor:
         norms = self.values.new_zeros(self.num_nodes)
-        norms.index_put_((ragged.owners(self.offsets),), self.values.square(), accumulate=True)
-        return norms.index_add_(0, self.dense_nodes, self.dense.square().sum(1))
+        # Several threads would add in no fixed order.
+        with threads.limited_to(1):
+            norms.index_put_((ragged.owners(self.offsets),), self.values.square(), accumulate=True)
+            return norms.index_add_(0, self.dense_nodes, self.dense.square().sum(1))
 
     def with_length(self, length: float) -> "Features":
         """With every row that is not empty scaled to this Euclidean length."""
@@ -146,8 +148,9 @@ class Features:
             nodes, slots = first[block].unique_consecutive(return_inverse=True)
             left, right = self.take(nodes).to_dense(), self.take(second[block])
             pairs = ragged.owners(right.offsets)
-            dots[block].index_put_((pairs,), left[slots[pairs], right.columns] * right.values, accumulate=True)
-            dots[block].index_add_(0, right.dense_nodes, (left[slots[right.dense_nodes]] * right.dense).sum(1))
+            with threads.limited_to(1):
+                dots[block].index_put_((pairs,), left[slots[pairs], right.columns] * right.values, accumulate=True)
+                dots[block].index_add_(0, right.dense_nodes, (left[slots[right.dense_nodes]] * right.dense).sum(1))
         norms = self.squared_norms().sqrt()
         return (dots / norms[first] / norms[second]).nan_to_num(0, 0, 0).clamp(-1, 1)
 

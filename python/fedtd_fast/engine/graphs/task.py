@@ -58,15 +58,16 @@ class GraphTask(Task):
         attack = self._attack if self._attack and self._attack.is_active(round) else None
         clients = attack.poison(round, model) if attack else self._clean
         weights = self._statistics.weights_of(model)
-        models = self._models(weights, ids)
-        updates, outputs = self._train(self.defense.training_graphs(clients), ids, models, round)
+        models, mine = self._models(weights, ids), torch.isin(ids, self._attackers)
+        starts = attack.starting_models(models, mine) if attack else models
+        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round)
         reports = self._report(round, clients, ids, outputs)
-        if attack and (mine := torch.isin(ids, self._attackers)).any():
+        if attack and mine.any():
 
             def on_clean_data() -> Reports:
                 liars = mine.nonzero().flatten()
-                starts = models.expand(len(ids), -1)[liars, : len(weights)]
-                trained = self._statistics.complete(starts + updates.rows(liars))
+                received = models.expand(len(ids), -1)[liars, : len(weights)]
+                trained = self._statistics.complete(received + updates.rows(liars))
                 graphs = self.defense.training_graphs(self._clean)
                 outputs = self.trainer.run(graphs, ids[liars], trained, hidden=self._wants_hidden)
                 return self._report(round, self._clean, ids[liars], outputs)
