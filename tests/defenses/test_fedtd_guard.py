@@ -123,6 +123,17 @@ def test_clients_with_nothing_to_train_on_do_not_set_the_bound():
     assert verdict.model.item() == pytest.approx(1)
 
 
+def test_median_head_takes_the_median_of_the_clipped_output_layer_only():
+    federation = Federation(Config.from_options(SMALL | {"attack": "none", "defense.median_head": True}))
+    model, head, ids = federation.model, federation.task.layout.head.start, torch.arange(4)
+    rows = torch.randn(4, len(model), generator=torch.Generator().manual_seed(0)) * torch.tensor([[1.0], [2], [3], [9]])
+    round = Round(1, model, DenseUpdates(rows), ids, ids + 1, {"homophily": torch.ones(4)})
+    norms = np.linalg.norm(rows, axis=1, keepdims=True)
+    clipped = rows.numpy() * np.minimum(1, np.median(norms) / norms)
+    expected = np.append(clipped[:, :head].mean(0), np.median(clipped[:, head:], 0))
+    np.testing.assert_allclose(federation.defense.aggregate(round).model - model, expected, atol=1e-5)
+
+
 def test_the_features_of_an_attached_trigger_never_reach_the_model():
     fixed = fedtd_fast.run(**SMALL | FIXED | {"rounds": 3})
     learned = fedtd_fast.run(**SMALL | {"rounds": 3, "attack.generator_steps": 5})

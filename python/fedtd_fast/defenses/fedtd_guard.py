@@ -18,6 +18,7 @@ from fedtd_fast.defenses.fedtd import label_homophily
 from fedtd_fast.defenses.parts import combiners, numerics
 from fedtd_fast.models.guards import MAX_HOPS, MAX_LENGTH, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.objectives import LabelPrior
+from fedtd_fast.updates import DenseUpdates
 
 # Keeps every class possible.
 LEAST_REST = 1e-6
@@ -35,6 +36,7 @@ class FedTDGuard(Defense):
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = 10.0
     label_prior: bool = True
     clip: bool = True
+    median_head: bool = False
 
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
@@ -72,7 +74,14 @@ class FedTDGuard(Defense):
         bound = numerics.median(trained) if self.clip and len(trained) else norms.max()
         factors = combiners.clip_factors(norms, bound)
         features = torch.stack([norms, round.reports["homophily"]], 1)
-        return combiners.weighted_sum(round, factors / len(norms), features=features)
+        verdict = combiners.weighted_sum(round, factors / len(norms), features=features)
+        if self.median_head and len(trained):
+            # Only the output layer: in the first, a median would erase every feature that most clients lack.
+            for entry in filter(None, (self.setup.layout.head, self.setup.layout.head_bias)):
+                clipped = (round.updates.columns(entry.start, entry.stop) * factors[:, None]).float()[round.sizes > 0]
+                median = DenseUpdates(clipped).trimmed_mean((len(trained) - 1) // 2)
+                verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop] + median
+        return verdict
 
     def guard(self) -> NeighbourVotes:
         return NeighbourVotes(self.trust * self._agreement(), self.hops, self.length, self._log_prior())

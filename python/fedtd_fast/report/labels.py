@@ -13,7 +13,7 @@ _SPELLINGS = {
         Renyi WS BA GTA UGBA Opt-GDBA BadNets DBA Neurotoxin CerP A3FL
         FedAvg Oracle FedTD FedTGE FedGTA FGGP G2uard Sageflow FLTrust CrowdGuard FLShield DeepSight Median Trimmed-mean
         Krum Multi-Krum Bulyan RFA Norm-clip Weak-DP RLR DnC FoolsGold Multi-metrics FreqFed FedCPA FLAME FL-Defender
-        FLDetector AlignIns
+        FLDetector AlignIns FedTD-guard Prune No-edges
     """.split()  # noqa: SIM905
 }
 
