@@ -89,9 +89,10 @@ def test_flags_override_the_file(fedtd, content):
         ("run x.toml", b"round = 1", "Did you mean 'rounds'"),
         ("run x.toml", b"[grid]\nseed = [1]", "fedtd study"),
         ("study x.toml", b"", "--out"),
-        ("study x.toml --out here --quick", b"", "no [quick]"),
-        ("study x.toml --out here --shards 2", b"", "--executor ray"),
-        ("study x.toml --out x.toml", b"", "is a file"),
+        ("study x.toml --out here", b"", "no options"),
+        ("study x.toml --out here --quick", b"rounds = 1", "no [quick]"),
+        ("study x.toml --out here --shards 2", b"rounds = 1", "--executor ray"),
+        ("study x.toml --out x.toml", b"rounds = 1", "is a file"),
     ],
 )
 def test_mistakes_exit_with_2(fedtd, line, content, message):

@@ -43,7 +43,7 @@ def test_the_worst_attack_decides_and_controls_stand_apart(tmp_path):
     ]
     assert places(ranking.controls) == [(None, "oracle", "renyi", 89.5), (None, "fedavg", "renyi", 45)]
     tied, idle = ranking.notes
-    assert tied.endswith("is not shown to be better than Median.") and "commonest class under no-edges" in idle
+    assert tied.endswith("is not shown to be better than Median.") and "commonest class under No-edges" in idle
 
 
 def test_a_missing_run_could_be_the_worst(tmp_path):
