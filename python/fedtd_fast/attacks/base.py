@@ -15,6 +15,8 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.step import AddsLoss
+from fedtd_fast.ops.step import Step as Step
 from fedtd_fast.settings import Count, Finite, Index
 from fedtd_fast.updates import Updates
 
@@ -40,10 +42,11 @@ class AttackSetup:
 
 
 @dataclass
-class Attack:
+class Attack(AddsLoss):
     """The fields are the `attack.*` settings. Whatever changes between rounds goes in `state`, which is checkpointed.
 
     Rounds count from 1. Outside `first_round` to `last_round`, attackers behave as honest clients do.
+    `local_loss` sees attackers only, and adds to whatever loss the defense gives them.
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")

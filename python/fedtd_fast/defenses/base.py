@@ -1,6 +1,6 @@
 """What a defense may see and do. Nothing here says who attacks, and nothing holds a test label."""
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Flag, auto
@@ -14,6 +14,8 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.guards import Guard, Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.objectives import FusedObjective
+from fedtd_fast.ops.step import AddsLoss
+from fedtd_fast.ops.step import Step as Step
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]
@@ -124,7 +126,7 @@ class Verdict:
 
 
 @dataclass
-class Defense(ABC):
+class Defense(AddsLoss, ABC):
     """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed."""
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
@@ -142,15 +144,21 @@ class Defense(ABC):
         return clients
 
     def objective(self) -> Objective | None:
-        """What graph clients add to their local training."""
+        """For graph clients: built-in terms that the fused trainer adds to cross-entropy, or a `CustomLoss`."""
         return None
+
+    def broadcast(self) -> dict[str, Tensor]:
+        """What the server sends to every client beside the model. `local_loss` finds it in `step.sent`."""
+        return {}
 
     def report(self, local: Local) -> Reports:
         """With `Needs.REPORTS`: what clients send beside their updates, one row per client in `local.ids`."""
         return {}
 
-    @abstractmethod
-    def aggregate(self, round: Round) -> Verdict: ...
+    def aggregate(self, round: Round) -> Verdict:
+        """FedAvg's plain mean."""
+        weights = torch.full((len(round.updates),), 1 / len(round.updates), device=round.model.device)
+        return Verdict(round.model + round.updates.weighted_sum(weights), weights)
 
     def client_models(self) -> Tensor | None:
         """For a method with no global model: each client's own (clients x P), to train from and be scored by."""
