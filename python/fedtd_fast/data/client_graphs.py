@@ -1,8 +1,8 @@
 """A graph federation as one value: every client's nodes lie end to end in flat arrays."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -17,23 +17,31 @@ UNLABELLED = -1
 
 
 class Role(IntEnum):
-    """What a node's label is used for. The two test roles are bits, so that one node can have both."""
+    """What a label is used for. The two test roles are bits, so that one node can have both.
+
+    `TEST_ELSEWHERE` marks an unlabelled copy of another client's test node, which training must not see either.
+    """
 
     UNUSED = 0
     TRAIN = 1
     VALIDATION = 2
     CLEAN_TEST = 4
     ATTACK_TEST = 8
+    TEST_ELSEWHERE = 16
 
 
 @dataclass(frozen=True, eq=False)
 class ClientGraphs:
-    """`labels` (int32, `UNLABELLED` where unknown) and `roles` (uint8) hold one value per node."""
+    """`labels` (int32, `UNLABELLED` where unknown) and `roles` (uint8) hold one value per row, as a model's outputs do.
+
+    A row is a node here, and a member graph in the subclass `WholeGraphs`, which alone has a `member_ptr`.
+    """
 
     graph: Graphs
     features: Features
     labels: Tensor
     roles: Tensor
+    member_ptr: Tensor | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         counts = (self.graph.num_nodes, self.features.num_nodes, len(self.labels), len(self.roles))
@@ -45,7 +53,16 @@ class ClientGraphs:
 
     @property
     def ptr(self) -> Tensor:
+        """Client k owns the rows `ptr[k]` to `ptr[k + 1] - 1`."""
         return self.graph.ptr
+
+    def owners(self) -> Tensor:
+        """The client (int64) of each row."""
+        return ragged.owners(self.ptr)
+
+    def batch(self) -> Tensor | None:
+        """Each node's member graph (int64), for a model that pools them."""
+        return None if self.member_ptr is None else ragged.owners(self.member_ptr)
 
     @property
     def device(self) -> torch.device:
@@ -58,11 +75,14 @@ class ClientGraphs:
     def select(self, clients: Tensor) -> "ClientGraphs":
         """The chosen clients, in that order."""
         nodes, ptr = ragged.gather(self.ptr, clients)
+        graph = Graphs(*self._edges_of_runs(nodes), ptr.int())
+        return ClientGraphs(graph, self.features.take(nodes), self.labels[nodes], self.roles[nodes])
+
+    def _edges_of_runs(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """The offsets and neighbours of `nodes`, which consist of runs that no edge leaves."""
         edges, offsets = ragged.gather(self.graph.offsets, nodes)
         moved_by = torch.arange(len(nodes), device=self.device) - nodes
-        neighbors = self.graph.neighbors[edges] + moved_by[ragged.owners(offsets)]
-        graph = Graphs(offsets.int(), neighbors.int(), ptr.int())
-        return ClientGraphs(graph, self.features.take(nodes), self.labels[nodes], self.roles[nodes])
+        return offsets.int(), (self.graph.neighbors[edges] + moved_by[ragged.owners(offsets)]).int()
 
     def subgraph(self, nodes: Tensor) -> "ClientGraphs":
         """One client that holds the distinct `nodes` and the edges among them."""
@@ -72,17 +92,17 @@ class ClientGraphs:
         graph = Graphs.from_edge_index(edges[:, (edges >= 0).all(0)], len(nodes))
         return ClientGraphs(graph, self.features.take(nodes), self.labels[nodes], self.roles[nodes])
 
-    def with_edges(self, edge_index: Tensor) -> "ClientGraphs":
-        return replace(self, graph=Graphs.from_edge_index(edge_index, self.graph.num_nodes, self.ptr))
+    def with_edges(self, edge_index: Tensor) -> Self:
+        return replace(self, graph=Graphs.from_edge_index(edge_index, self.graph.num_nodes, self.graph.ptr))
 
     def without_test(self) -> "ClientGraphs":
         """What clients train on: test nodes stay, but with no label, no role and no edges."""
-        test = self.has_role(Role.CLEAN_TEST | Role.ATTACK_TEST)
+        test = self.has_role(Role.CLEAN_TEST | Role.ATTACK_TEST | Role.TEST_ELSEWHERE)
         edges = self.graph.edge_index()
         hidden = replace(self, labels=self.labels.masked_fill(test, UNLABELLED), roles=self.roles.masked_fill(test, 0))
         return hidden.with_edges(edges[:, ~test[edges].any(0)])
 
-    def relabelled(self, nodes: Tensor, label: int) -> "ClientGraphs":
+    def relabelled(self, nodes: Tensor, label: int) -> Self:
         """With `nodes` made training nodes of class `label`."""
         labels, roles = self.labels.index_fill(0, nodes, label), self.roles.index_fill(0, nodes, Role.TRAIN)
         return replace(self, labels=labels, roles=roles)
@@ -104,11 +124,11 @@ class ClientGraphs:
             torch.cat([self.roles, self.roles.new_zeros(len(clients))])[order],
         )
 
-    def to(self, device: torch.device) -> "ClientGraphs":
+    def to(self, device: torch.device) -> Self:
         if device == self.device:
             return self
-        graph, features = self.graph.to(device), self.features.to(device)
-        return ClientGraphs(graph, features, self.labels.to(device), self.roles.to(device))
+        parts = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return replace(self, **{name: part.to(device) for name, part in parts.items() if part is not None})
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +137,8 @@ class GraphFederation:
 
     `settings` holds every `data.*` and `partition.*` setting as resolved, `notes` what a reader of the result must know
     (synthetic data, a subset), and `fingerprint` identifies the dataset as read. There is a name for every class;
-    features and clients have names only where the data give them.
+    features and clients have names only where the data give them. `edges_kept` is the percentage of a partitioned
+    graph's edges that some client holds.
     """
 
     kind: ClassVar[Kind] = "graph"
@@ -131,3 +152,4 @@ class GraphFederation:
     class_names: tuple[str, ...] = ()
     feature_names: tuple[str, ...] = ()
     client_names: tuple[str, ...] = ()
+    edges_kept: float | None = None
