@@ -95,7 +95,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--largest", type=int, default=10_000, choices=[100, 1000, 10_000, 100_000], help="clients")
-    parser.add_argument("--partition", default="louvain")
+    parser.add_argument("--partition", default="metis")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--plot", type=Path, help="an image file to draw")
     given = parser.parse_args()

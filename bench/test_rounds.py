@@ -25,7 +25,9 @@ class FirstRound:
 
     def __init__(self, data_root, dataset, clients, *, defense="fedavg", model="gcn", threads=1, **others):
         options = {"dataset": dataset, "clients": clients, "defense": defense, "model": model, "threads": threads}
-        fixed = {"data_root": data_root, "partition": "louvain", "attack": "none", "eval_every": 0}
+        # Louvain would leave thousands of clients almost no edges to pass messages over.
+        partition = "metis" if clients >= 1000 else "louvain"
+        fixed = {"data_root": data_root, "partition": partition, "attack": "none", "eval_every": 0}
         self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"} | others)
         self._federation = Federation(self.config)
         self._everyone = torch.arange(clients, device=self._federation.device)

@@ -47,6 +47,7 @@ PARTITIONS = Registry(
     {
         "iid": "partitions.even:Iid",
         "louvain": "partitions.louvain:Louvain",
+        "metis": "partitions.metis:Metis",
         "dirichlet": "partitions.skewed:Dirichlet",
         "classes": "partitions.skewed:Classes",
         "quantity": "partitions.skewed:Quantity",

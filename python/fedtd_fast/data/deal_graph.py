@@ -6,10 +6,11 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from fedtd_fast import memory
 from fedtd_fast.config import Config
-from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation
-from fedtd_fast.data.partitions.base import EVERYBODY, Deal, Partition
-from fedtd_fast.data.roles import draw_roles
+from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
+from fedtd_fast.data.partitions.base import EVERYBODY, NOBODY, Deal, Partition
+from fedtd_fast.data.roles import TEST, draw_roles
 from fedtd_fast.data.sources import Graph, GraphSource
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
@@ -50,6 +51,8 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
         torch.from_numpy(graph.labels[deal.items]),
         torch.from_numpy(roles),
     )
+    if partition.one_hop:
+        clients = with_one_hop(clients, graph, deal, node_bytes)
     return GraphFederation(
         clients,
         graph.classes,
@@ -59,6 +62,7 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
         class_names=graph.class_names,
         feature_names=graph.feature_names,
         client_names=deal.client_names,
+        edges_kept=edges_kept(graph.adjacency, deal.owner, partition.one_hop),
     )
 
 
@@ -100,6 +104,33 @@ def induced_subgraphs(adjacency: scipy.sparse.csr_array, deal: Deal) -> Graphs:
     neighbors = np.searchsorted(holders * total + deal.items, client[kept] * total + rows.indices[kept])
     offsets = np.searchsorted(kept, rows.indptr)
     return Graphs.unchecked(_int32(offsets), _int32(neighbors), _int32(deal.ptr))
+
+
+def with_one_hop(clients: ClientGraphs, graph: Graph, deal: Deal, node_bytes: int) -> ClientGraphs:
+    """Adds to each client the other clients' nodes that are joined to its own, with those edges and no label."""
+    total, rows = len(deal.owner), graph.adjacency[deal.items]
+    near = np.repeat(np.arange(len(deal.items)), np.diff(rows.indptr))
+    client, owner = deal.holders()[near], deal.owner[rows.indices]
+    outward = (owner >= 0) & (owner != client)
+    keys, copy = np.unique(client[outward] * total + rows.indices[outward], return_inverse=True)
+    memory.require(len(keys) * node_bytes, f"partition.one_hop, which copies {len(keys):,} nodes,")
+    holders, originals = np.divmod(keys, total)
+    edges = torch.from_numpy(np.stack([near[outward], len(deal.items) + copy]))
+    grown = clients.attach(torch.from_numpy(holders), Features.from_matrix(graph.features[originals]), edges)
+
+    tested = np.zeros(total, bool)
+    tested[deal.items] = clients.has_role(TEST).numpy()
+    # Each client's copies follow its own nodes, in the order of `keys`.
+    places = torch.from_numpy((np.arange(len(keys)) + deal.ptr[holders + 1])[tested[originals]])
+    return replace(grown, roles=grown.roles.index_fill(0, places, Role.TEST_ELSEWHERE))
+
+
+def edges_kept(adjacency: scipy.sparse.csr_array, owner: np.ndarray, one_hop: bool) -> float | None:
+    if not adjacency.nnz:
+        return None
+    near, far = np.repeat(owner, np.diff(adjacency.indptr)), owner[adjacency.indices]
+    together = one_hop | (near == far) | (near == EVERYBODY) | (far == EVERYBODY)
+    return 100 * float((together & (near != NOBODY) & (far != NOBODY)).mean())
 
 
 def _int32(array: np.ndarray) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What every partition is given and what it returns. Items are the nodes of a graph or the samples of a set."""
+"""What every partition is given and what it returns. Items are a graph's nodes, whole graphs or samples."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -54,11 +54,15 @@ class Deal:
 
 @dataclass
 class Partition(ABC):
-    """Its fields are the `partition.*` settings. `assign` fills in those that are `None`."""
+    """Its fields are the `partition.*` settings. `assign` fills in those that are `None`.
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
+    With `one_hop`, a client also gets unlabelled copies of its nodes' neighbours on other clients.
+    """
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
 
     overlap: ShareBelowOne = 0.0
+    one_hop: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:
@@ -79,6 +83,8 @@ class Partition(ABC):
         group_names: tuple[str, ...] = (),
     ) -> Deal:
         """Gives a share `overlap` of the items to every client, and each of the others to one."""
+        if self.one_hop and adjacency is None:
+            raise InputError("partition.one_hop is for the nodes of one graph: no edge joins these data's clients.")
         total, what = len(labels), "samples" if adjacency is None else "nodes"
         shared = seeds.numpy_rng(seed, "overlap").choice(total, int(self.overlap * total + 1e-9), replace=False)
         if clients > (left := total - len(shared)):
