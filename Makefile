@@ -4,7 +4,8 @@
 #   make test [ARGS=...]    the tests, on every instruction set and on the CUDA sources through the shim
 #   make sanitize           the native tests under AddressSanitizer and UBSan (Linux, GCC)
 #   make lint               ruff, mypy and clang-format
-#   make bench, bench-gpu   the benchmarks; `bench` saves its run in .benchmarks/
+#   make bench              the benchmarks; saves its run in .benchmarks/
+#   make gpu-check          on a GPU: tests, compute-sanitizer and benchmarks, into gpu-check.txt
 #   make bench-check        fail if a speed ratio has fallen since the saved runs
 #   make wheel              an sdist and a repaired Linux wheel, in dist/
 #   make dev                rebuild the extension in place, for the Python that is active
@@ -30,7 +31,7 @@ define compile
 	MAKEFLAGS= cmake --build $(2)
 endef
 
-.PHONY: run test sanitize lint bench bench-check bench-gpu wheel dev environment run-build test-build sanitize-build
+.PHONY: run test sanitize lint bench bench-check gpu-check bench-gpu wheel dev environment run-build test-build sanitize-build
 run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
 
 run: $(VENV)/.package run-build
@@ -58,11 +59,11 @@ bench: $(VENV)/.bench run-build
 bench-check: $(VENV)/.bench run-build
 	$(BIN)/python -m pytest bench --ignore bench/gpu --check-ratios .benchmarks $(ARGS)
 
-bench-gpu: CUDA = ON
-bench-gpu: environment run-build
-	$(BIN)/python -c "from fedtd_fast.ops.devices import choose_device; choose_device('cuda')"
-	$(INSTALL) "cupy-cuda$$($(BIN)/python -c "import torch; print(torch.version.cuda.split('.')[0])")x"
-	$(BIN)/python -m pytest bench/gpu $(ARGS)
+gpu-check: $(VENV)/.cupy
+	$(BIN)/python bench/gpu/check.py $(ARGS)
+
+bench-gpu: $(VENV)/.cupy
+	$(BIN)/python bench/gpu/check.py rounds kernels $(ARGS)
 
 # The wheel is built from the sdist. It leaves libgomp out, to share the one that torch loads.
 wheel: $(VENV)/.tools
@@ -107,4 +108,8 @@ $(VENV)/.dev: pyproject.toml $(VENV)/.tools
 
 $(VENV)/.bench: $(VENV)/.dev
 	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[bench]"
+	touch $@
+
+$(VENV)/.cupy: $(VENV)/.dev
+	$(INSTALL) "cupy-cuda$$($(BIN)/python -c "import torch; print(torch.version.cuda.split('.')[0])")x"
 	touch $@

@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU (automatic with the `gpu` and `device` fixtures)")
     if folder := config.getoption("--extension"):
         import torch  # noqa: F401  (its OpenMP runtime must load first)
 
@@ -33,6 +34,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"device", "instruction_set"} & set(getattr(item, "fixturenames", ())):
             item.add_marker(pytest.mark.native)
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "gpu" in getattr(item, "fixturenames", ()) or parameters.get("device") == "cuda":
+            item.add_marker(pytest.mark.gpu)
 
 
 @pytest.fixture(scope="session")

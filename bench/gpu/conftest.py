@@ -17,7 +17,7 @@ def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="small inputs on the CPU, with NumPy and SciPy as CuPy")
 
 
-@dataclass
+@dataclass(eq=False)
 class Hardware:
     """`arrays`, `sparse` and `fft` are CuPy's modules. Sizes are divided by `shrink`."""
 

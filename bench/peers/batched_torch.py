@@ -5,6 +5,7 @@ padded to one size so that their second layers form one batched product, and the
 """
 
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -83,7 +84,7 @@ class BatchedTorch:
         own_rows = first.repeat(count, 1, 1) if self._rows is None else first.index_select(0, self._rows)
         parameters = [value.requires_grad_() for value in (own_rows, *(part.repeat(count, 1, 1) for part in shared))]
         rate, decay = SCHEDULE.learning_rate, SCHEDULE.weight_decay
-        optimiser = torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+        optimiser = torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True, capturable=first.is_cuda)
         for _ in range(SCHEDULE.steps):
             optimiser.zero_grad()
             logits = self._logits(*parameters).index_select(0, self._train)
@@ -108,9 +109,28 @@ class BatchedTorch:
         by_client = (self._count, self._size)
         projected = (self._x.unflatten(0, by_client) if self._rows is None else self._x) @ weight1
         hidden = ((self._adjacency @ projected).unflatten(0, by_client) + bias1).relu_()
-        # Quicker on the CPU than `dropout`, which draws its mask one value at a time.
-        mask = torch.rand_like(hidden).ge_(self._dropout).div_(1 - self._dropout)
-        return ((self._adjacency @ ((hidden * mask) @ weight2)).unflatten(0, by_client) + bias2).flatten(0, 1)
+        if hidden.is_cuda:
+            hidden = functional.dropout(hidden, self._dropout)
+        else:  # There `dropout` draws its mask one value at a time.
+            hidden = hidden * torch.rand_like(hidden).ge_(self._dropout).div_(1 - self._dropout)
+        return ((self._adjacency @ (hidden @ weight2)).unflatten(0, by_client) + bias2).flatten(0, 1)
+
+
+def recorded(peer: BatchedTorch) -> Callable[[], dict[str, Tensor]]:
+    """The peer's whole round as one CUDA graph. Each replay draws new dropout masks and overwrites the last result."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        peer()  # The libraries make their handles now, which they cannot do while a graph is recorded.
+    with torch.cuda.graph(graph, stream=stream):
+        result = peer()
+
+    def replay() -> dict[str, Tensor]:
+        graph.replay()
+        return result
+
+    replay.peer = peer  # The graph reads its tensors.
+    return replay
 
 
 def _entries(clients: ClientGraphs) -> tuple[Tensor, Tensor, Tensor]:
