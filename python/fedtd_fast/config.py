@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ByteSize, Field
 
@@ -15,6 +15,14 @@ Kind = Literal["graph", "image", "table"]
 SECTIONS = ("data", "partition", "model", "train", "attack", "defense")
 MAX_CLIENTS = 1_000_000
 MAX_THREADS = 1024
+FIRST_DEFAULTS, PRESENT_DEFAULTS = 1, 2
+# The first release saved all of these in every config, and had no option `defaults`.
+_ALWAYS_SAVED = {
+    *("dataset", "partition", "clients", "malicious", "participation", "model", "attack", "defense", "rounds"),
+    *("local_epochs", "seed", "protocol", "eval_every", "device", "engine", "keep_features", "attack.first_round"),
+}
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,6 +49,7 @@ class Config:
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     keep_features: bool = False
     set: dict[str, Any] = field(default_factory=dict)
+    defaults: Annotated[int, Field(ge=FIRST_DEFAULTS, le=PRESENT_DEFAULTS)] = PRESENT_DEFAULTS
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Config":
@@ -53,7 +62,15 @@ class Config:
             if name.partition(".")[0] not in SECTIONS:
                 raise unknown_name("group of settings", name.partition(".")[0], SECTIONS)
         values = {name: _tidy(name, value) for name, value in given.items() if name not in dotted}
+        if given.keys() >= _ALWAYS_SAVED:
+            values.setdefault("defaults", FIRST_DEFAULTS)
         return settings.build(cls, values | {"set": dotted})
+
+    def build(self, cls: type[T], section: str, defaults: Mapping[str, Any] | None = None) -> T:
+        """The dataclass with the settings `section.*`. Those not given come from `defaults`, such as a protocol's,
+        and then from the class, as it is now or as the first release had it."""
+        earlier = settings.first_defaults(cls) if self.defaults == FIRST_DEFAULTS else {}
+        return settings.build(cls, {**earlier, **(defaults or {}), **self.section(section)}, section)
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings `name.*`, without that prefix."""

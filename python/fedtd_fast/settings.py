@@ -20,6 +20,16 @@ Index = Annotated[int, Field(ge=0, lt=2**31)]
 T = TypeVar("T")
 
 
+def changed(default: Any, *, was: Any) -> Any:
+    """The field of a setting that is `was` under the first release's defaults. A new setting passes the value that
+    gives the behaviour from before it. See `Config.build`."""
+    return dataclasses.field(default=default, metadata={"was": was})
+
+
+def first_defaults(cls: Any) -> dict[str, Any]:
+    return {field.name: field.metadata["was"] for field in dataclasses.fields(cls) if "was" in field.metadata}
+
+
 def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
     """An instance of the dataclass `cls`. Text is converted, and errors name the setting as `section.field`."""
     prefix = f"{section}." if section else ""

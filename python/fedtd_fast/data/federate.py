@@ -24,7 +24,7 @@ from fedtd_fast.errors import InputError, unknown_name
 def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFederation | SampleFederation:
     """The dataset dealt to the clients, on the CPU. `whole` spares reading it again."""
     source = source_of(config)
-    partition = settings.build(PARTITIONS.load(config.partition), config.section("partition"), "partition")
+    partition = config.build(PARTITIONS.load(config.partition), "partition")
     if source.kind not in partition.kinds:
         fitting = ", ".join(name for name in PARTITIONS.names() if source.kind in PARTITIONS.load(name).kinds)
         raise InputError(
@@ -59,7 +59,7 @@ def source_of(config: Config) -> Any:
     """The dataset's reader, with its settings."""
     reader = reader_of(config.dataset)
     defaults = reader.paper if config.protocol == "paper" else {}
-    return settings.build(reader, defaults | config.section("data"), "data")
+    return config.build(reader, "data", defaults)
 
 
 def _all_free_memory() -> AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedtd_fast import __version__, cache, memory, settings, threads
 from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack, NoAttack
-from fedtd_fast.config import Config, Kind
+from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
 from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
@@ -52,6 +52,8 @@ class Federation:
         data = federate(config)
         self._kind: Kind = data.kind
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
+        if config.defaults == FIRST_DEFAULTS:
+            self._notes.append("Settings that were not given have the first release's defaults (defaults=1).")
         self._describer = Describer(data)
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
         self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
@@ -72,7 +74,7 @@ class Federation:
             raise InputError(f"{section} must be a name or a subclass of {base.__name__}, but got {choice!r}.")
         if self._kind not in cls.kinds:  # type: ignore[attr-defined]
             raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data.")
-        return settings.build(cls, self.config.section(section), section)
+        return self.config.build(cls, section)
 
     def _defense_setup(self) -> Setup:
         clients, task = len(self._attacks), self.task

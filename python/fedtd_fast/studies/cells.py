@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtd_fast import settings
-from fedtd_fast.config import Config, flat_options
+from fedtd_fast.config import FIRST_DEFAULTS, Config, flat_options
 from fedtd_fast.data.federate import implied_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
@@ -70,18 +70,23 @@ class Planner:
                 _without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}
             )
             cells.setdefault(cell.key, cell)
+        if len({cell.get("defaults") for cell in cells.values()}) > 1:
+            raise InputError("a study's cells must all have the same `defaults`. Vary the settings themselves instead.")
         return list(cells.values())
 
     def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
         config, methods = self._resolve(options)
         for section, method in methods.items():
-            settings.build(method, config.section(section), section)
+            config.build(method, section)
         dealing = {name: value for name, value in options.items() if name.split(".")[0] in _DEALING}
         config = dataclasses.replace(config, **self._implied(canonical(dealing)))
         values = flat_options(settings.values_of(config))
         chosen = {name: value for name, value in values.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
         # Where the data lie does not matter: the store compares their contents.
-        identity = [_without(chosen, {"data_root"}), trial, [*filter(None, map(self._source, methods.values()))]]
+        named = _without(chosen, {"data_root", "defaults"})
+        # The first release's keys name no defaults, and stay valid for cells that have its own.
+        named |= {} if config.defaults == FIRST_DEFAULTS else {"defaults": config.defaults}
+        identity = [named, trial, [*filter(None, map(self._source, methods.values()))]]
         key = hashlib.sha256(canonical(identity).encode()).hexdigest()[:20]
         places = {axis: values[axis] if axis in options and options[axis] == at else at for axis, at in axes.items()}
         return Cell(key, chosen, places, trial)

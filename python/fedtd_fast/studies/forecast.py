@@ -30,6 +30,7 @@ SIZE_OPTIONS = ("dataset", "clients", "participation", "model", "local_epochs", 
 def forecast(definition: Definition, out: str | os.PathLike[str] | None, **execution: Any) -> dict[str, Any]:
     how, plan = settings.build(Execution, execution), Plan(definition)
     store = None if out is None else open_store(out)
+    plan = plan.continuing(store) if store else plan
     reported = plan.decided(store)[0] if store else plan.cells
     cells = plan.trials + reported
     with locations.offline():

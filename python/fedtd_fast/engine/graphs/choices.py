@@ -40,7 +40,7 @@ class TrainSettings:
 
 def choose_schedule(config: Config) -> tuple[Schedule, dict[str, Any]]:
     defaults = PAPER_PROTOCOL if config.protocol == "paper" else {}
-    chosen = settings.build(TrainSettings, defaults | config.section("train"), "train")
+    chosen = config.build(TrainSettings, "train", defaults)
     return Schedule(config.local_epochs, **settings.values_of(chosen)), settings.values_of(chosen, "train")
 
 
@@ -53,7 +53,7 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
             module, values = model.build([features], data.classes, given)
             return OwnGraphNet(module.cpu(), features, data.classes), model.name, values
     name, needs_norm = config.model or DEFAULT_MODEL, Needs.LAYER_NORM in defense.needs
-    chosen = settings.build(GRAPH_MODELS.load(name), {"layer_norm": needs_norm} | given, "model")
+    chosen = config.build(GRAPH_MODELS.load(name), "model", {"layer_norm": needs_norm})
     if needs_norm and not chosen.layer_norm:
         raise InputError("this defense tunes a LayerNorm, but the model has none. See model.layer_norm.")
     net = GraphNet(chosen.network(features, data.classes), seeds.torch_rng(config.seed, "model"))

@@ -40,7 +40,7 @@ class SampleTask(Task):
             raise InputError("the native engine trains only graph models. For images and tables use auto or torch.")
         if defense.needs & (Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.LAYER_NORM):
             raise InputError("the defense needs reports from clients or a layer norm, which only graph models offer.")
-        train = settings.build(TrainSettings, config.section("train"), "train")
+        train = config.build(TrainSettings, "train")
         if train.judge_statistics is None:
             train.judge_statistics = config.protocol == "paper"
         self._config, self._data, self.defense = config, data, defense
