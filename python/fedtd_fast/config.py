@@ -11,7 +11,7 @@ from fedtd_fast import settings
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.settings import Count, Index, Share
 
-Kind = Literal["graph", "image", "table"]
+Kind = Literal["graph", "whole-graph", "image", "table"]
 SECTIONS = ("data", "partition", "model", "train", "attack", "defense")
 MAX_CLIENTS = 1_000_000
 MAX_THREADS = 1024
@@ -45,7 +45,7 @@ class Config:
     eval_every: Index = 10
     device: str = "auto"
     threads: Annotated[int, Field(ge=1, le=MAX_THREADS)] | None = None
-    engine: Literal["auto", "native", "torch"] = "auto"
+    engine: Literal["auto", "native", "batched", "torch"] = "auto"
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     keep_features: bool = False
     set: dict[str, Any] = field(default_factory=dict)
