@@ -12,7 +12,8 @@ from fedtd_fast.defenses import DEFENSES
 PACKAGE = Path(fedtd_fast.__file__).parent
 # A package imports only from earlier lines, and from itself. The plain modules of the first line may use each other.
 LAYERS = [
-    {"errors", "settings", "registry", "seeds", "memory", "threads", "cache", "config", "_native", "__version__"},
+    {"errors", "settings", "registry", "seeds", "memory", "threads", "cache", "checksums", "config"}
+    | {"_native", "__version__"},
     {"ops"},
     {"updates"},
     {"data"},

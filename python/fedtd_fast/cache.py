@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,9 +12,10 @@ from typing import Any
 
 import filelock
 import platformdirs
-import safetensors.torch
 import torch
 from torch import Tensor
+
+from fedtd_fast import checksums
 
 
 def directory() -> Path:
@@ -50,10 +52,16 @@ def cached(
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
-        with contextlib.suppress(OSError, safetensors.SafetensorError):
-            return safetensors.torch.load(path.read_bytes())
+        try:
+            tensors, checked = checksums.read_tensors(path)
+            if checked:
+                return tensors
+        except checksums.Damaged as error:
+            logging.getLogger(__name__).warning("The cache entry %s is damaged (%s), and is made again.", path, error)
+        except OSError:
+            pass
         tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in compute().items()}
         with contextlib.suppress(OSError):
-            path.with_suffix(".partial").write_bytes(safetensors.torch.save(tensors))
+            path.with_suffix(".partial").write_bytes(checksums.encode_tensors(tensors))
             path.with_suffix(".partial").replace(path)
         return tensors

@@ -1,7 +1,6 @@
-import urllib.request
-
 import numpy as np
 import pytest
+import requests
 import scipy.sparse
 
 from fedtd_fast.config import Config
@@ -11,14 +10,14 @@ from fedtd_fast.data.federate import federate
 @pytest.fixture(autouse=True)
 def _loopback_only(monkeypatch):
     """A file that a test forgot to write must fail the test, not start a download."""
-    urlopen = urllib.request.urlopen
+    get = requests.get
 
     def guarded(url, **options):
         assert url.startswith("http://127.0.0.1:"), f"tried to download {url}"
-        return urlopen(url, **options)
+        return get(url, **options)
 
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(urllib.request, "urlopen", guarded)
+    monkeypatch.setattr(requests, "get", guarded)
 
 
 @pytest.fixture

@@ -1,12 +1,19 @@
+import hashlib
 import http.server
 import socket
 import threading
+import types
 
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.data import locations
+from fedtd_fast.data import download, formats, locations
 from fedtd_fast.errors import InputError
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    monkeypatch.setattr("pooch.core.time", types.SimpleNamespace(sleep=lambda _: None))
 
 
 @pytest.fixture
@@ -16,10 +23,13 @@ def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
-            self.send_response(404 if self.path == "/absent" else 200)
-            self.send_header("Content-Length", {"/short": 100, "/huge": 2**40}.get(self.path, 4))
+            busy = self.path == "/busy" and len(requests) < 3
+            ours = self.headers["User-Agent"].startswith("fedtd-fast/")
+            self.send_response(404 if self.path == "/absent" else 503 if busy else 200 if ours else 403)
+            if self.path != "/endless":
+                self.send_header("Content-Length", {"/short": 100, "/huge": 2**40}.get(self.path, 4))
             self.end_headers()
-            self.wfile.write(b"data")
+            self.wfile.write(b"data" * (2**15 + 1 if self.path == "/endless" else 1))
 
         def log_message(self, *_): ...
 
@@ -47,9 +57,17 @@ def test_the_root_comes_before_a_download(server, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("absent", "404"), ("short", "4 of 100 bytes"), ("huge", "past the limit")]
+    ("name", "cause"),
+    [
+        ("absent", "404"),
+        ("short", "4 bytes read"),
+        ("huge", "past the limit"),
+        ("endless", "past the limit"),
+        ("ind.cora.tx", "SHA256 hash"),
+    ],
 )
-def test_a_failed_download_leaves_nothing(server, tmp_path, private_cache, name, cause):
+def test_a_failed_download_leaves_nothing(server, tmp_path, private_cache, monkeypatch, name, cause):
+    monkeypatch.setattr(formats, "MAX_BYTES", 2**17)
     with pytest.raises(InputError, match=cause):
         locations.fetch(Config(data_root=str(tmp_path)), "Set", name, server[0])
     assert not list((private_cache / "datasets/Set").iterdir())
@@ -60,3 +78,23 @@ def test_offline_the_error_says_where_to_put_the_file(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         with pytest.raises(InputError, match=r"Set.file does not exist.*--data-root"):
             locations.fetch(Config(data_root=str(tmp_path)), "Set", "file", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+
+
+def test_a_busy_server_is_asked_again(server):
+    assert locations.fetch(Config(), "Set", "busy", server[0]).read_bytes() == b"data"
+    assert len(server[1]) == 3
+
+
+@pytest.mark.parametrize("damaged", [b"", b"da", b"da\0\0", b"dbta"])
+def test_a_damaged_download_is_fetched_again(server, caplog, damaged):
+    locations.fetch(Config(), "Set", "file", server[0]).write_bytes(damaged)
+    with locations.offline(), pytest.raises(InputError, match="file is damaged"):
+        locations.fetch(Config(), "Set", "file", server[0])
+    assert locations.fetch(Config(), "Set", "file", server[0]).read_bytes() == b"data"
+    assert len(server[1]) == 2 and "is damaged" in caplog.text
+
+
+def test_the_known_checksums_are_those_of_the_published_files(data_root):
+    for checksum, name in map(str.split, download.KNOWN.read_text().splitlines()):
+        (path,) = data_root.glob(f"*/raw/{name}")
+        assert hashlib.sha256(path.read_bytes()).hexdigest() == checksum

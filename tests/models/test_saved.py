@@ -139,7 +139,8 @@ def test_the_code_that_a_file_names_is_never_run(tmp_path, monkeypatch):
     ],
 )
 def test_a_false_description_is_refused(saved, change, message, tmp_path):
-    metadata = {"fedtd_fast": json.dumps(description(saved) | change)}
+    unchecked = {name: value for name, value in description(saved).items() if name != "checksum"}
+    metadata = {"fedtd_fast": json.dumps(unchecked | change)}
     safetensors.torch.save_file(safetensors.torch.load_file(saved), tmp_path / "changed", metadata)
     with pytest.raises(InputError, match=message):
         load_model(tmp_path / "changed")

@@ -11,6 +11,7 @@ import safetensors.torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
+from fedtd_fast import checksums
 from fedtd_fast.config import Kind
 from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Count, Finite, Positive
@@ -57,7 +58,9 @@ class Description:
 
 
 def encode(tensors: Mapping[str, Tensor], description: Description | None) -> bytes:
-    metadata = None if description is None else {METADATA_KEY: json.dumps(asdict(description))}
+    metadata = (
+        None if description is None else {METADATA_KEY: json.dumps(checksums.sealed(asdict(description), tensors))}
+    )
     return safetensors.torch.save(dict(tensors), metadata)
 
 
@@ -68,15 +71,13 @@ def read(name: str | os.PathLike[str]) -> tuple[dict[str, Tensor], Description]:
     if not path.is_file():
         raise InputError(f"there is no model at {path}. `fedtd run --out DIR` saves one.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            description = _description(path, file.metadata() or {})
-            # Copies, so that the model outlives a change to the file.
-            return {key: file.get_tensor(key).clone() for key in file.keys()}, description  # noqa: SIM118
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
+        tensors, metadata = checksums.read_safetensors(path)
+    except (OSError, checksums.Damaged) as error:
+        raise InputError(f"cannot read {path}: it is damaged, or no safetensors file ({error}).") from error
+    return tensors, _description(path, metadata, tensors)
 
 
-def _description(path: Path, metadata: Mapping[str, str]) -> Description:
+def _description(path: Path, metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Description:
     if METADATA_KEY not in metadata:
         raise InputError(f"{path} holds weights, but no description of their model. Save it again with `fedtd run`.")
     try:
@@ -90,4 +91,8 @@ def _description(path: Path, metadata: Mapping[str, str]) -> Description:
         raise InputError(f"the description in {path} is damaged: {place}: {first['msg']}.") from None
     if len(description.feature_names) not in (0, description.architecture.input_shape[0]):
         raise InputError(f"the description in {path} is damaged: it names more or fewer features than the model has.")
+    try:
+        checksums.unsealed(values, tensors)
+    except checksums.Damaged as error:
+        raise InputError(f"{path} is damaged: {error}. Restore it from a copy, or train it again.") from error
     return description

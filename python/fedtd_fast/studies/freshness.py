@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -34,7 +35,10 @@ def stale_cells(cells: list[Cell], store: Store, machine: Mapping[str, Any], oth
     stale, foreign, by_data = [], [], dict[str, list[tuple[Cell, Record]]]()
     for cell in (cell for cell in cells if cell.key in saved):
         record = store.record(cell.key)
-        if record is None or (record["code"] != code_version() and other_code == "rerun"):
+        if record is None or not record.keys() >= {"code", "data"} or store.is_damaged(cell.key):
+            logging.getLogger(__name__).warning("Cell %s in %s is damaged, and must run again.", cell.key, store.folder)
+            stale.append(cell)
+        elif record["code"] != code_version() and other_code == "rerun":
             stale.append(cell)
         else:
             source = {name: value for name, value in cell.options.items() if name.startswith("data")}

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import sys
 import time
 import traceback
@@ -11,9 +12,9 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 
+from fedtd_fast import checksums
 from fedtd_fast.config import Config
 from fedtd_fast.engine.controls import cautions
 from fedtd_fast.engine.federation import Federation
@@ -104,15 +105,18 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
 def _save_checkpoint(federation: Federation, path: Path, origin: Record) -> None:
     described = bytearray(json.dumps({"origin": origin, "history": federation.history}).encode())
     tensors = federation.state() | {"described": torch.frombuffer(described, dtype=torch.uint8)}
-    write_atomically(path, safetensors.torch.save(tensors))
+    write_atomically(path, checksums.encode_tensors(tensors))
 
 
 def _resume(federation: Federation, path: Path, origin: Record) -> None:
     """A checkpoint that is damaged, or of other code or data, is ignored."""
     try:
-        state = safetensors.torch.load(path.read_bytes())
+        state, _ = checksums.read_tensors(path)
         described = json.loads(state.pop("described").numpy().tobytes())
-    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+    except OSError:
+        return
+    except (KeyError, ValueError) as error:
+        logging.getLogger(__name__).warning("The checkpoint %s is damaged (%s), so its cell starts again.", path, error)
         return
     if described["origin"] == origin:
         federation.restore(state, described["history"])

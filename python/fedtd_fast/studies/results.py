@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import pandas
 
 FORMULA_STARTS = ("=", "+", "-", "@")
+PLAIN_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,11 @@ def csv_text(rows: list[Record]) -> str:
 
 def spreadsheet_text(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS) else value
+    return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip().startswith(FORMULA_STARTS) and not PLAIN_NUMBER.fullmatch(text)
 
 
 def _columns(key: str, axes: dict[str, Any], result: Record) -> tuple[Record, ...]:
@@ -110,5 +115,10 @@ def _saved_cell(store: Store, entry: Record) -> SavedCell:
     if not re.fullmatch("[0-9a-f]+", key):
         raise InputError(f"the study in {store.folder} is damaged: {key!r} is not a cell's key.")
     result = (store.record(key) or {}).get("result")
+    if not result and store.is_damaged(key):
+        raise InputError(
+            f"{store.folder / 'cells' / key}.json is damaged. Run the study again to replace it, or delete the file "
+            "to read the study without that cell."
+        )
     error = None if result else (store.failure(key) or {}).get("error")
     return SavedCell(key, entry["axes"], entry["options"], result, error)

@@ -6,6 +6,8 @@ cells/KEY.json         a finished cell's result, less its history
 details/KEY.json.gz    its history, attackers and label counts
 failed/KEY.json        why its last attempt failed
 work/                  locks and checkpoints
+
+All but results.csv, which is never read, carry a checksum.
 """
 
 import gzip
@@ -20,6 +22,7 @@ from typing import Any
 
 import filelock
 
+from fedtd_fast import checksums
 from fedtd_fast.engine.files import move_aside, write_atomically, writing
 from fedtd_fast.errors import InputError
 
@@ -43,7 +46,15 @@ class Store:
         return {path.stem for path in (self.folder / "cells").glob("*.json")}
 
     def record(self, key: str) -> Record | None:
-        return _read(self.folder / "cells" / f"{key}.json")
+        record = _read(self.folder / "cells" / f"{key}.json")
+        return record if record is not None and _is_whole(record) else None
+
+    def is_damaged(self, key: str) -> bool:
+        """Whether a cell that was finished has since lost its record or its details."""
+        if not (self.folder / "cells" / f"{key}.json").exists():
+            return False
+        has_details = (self.folder / "details" / f"{key}.json.gz").exists()
+        return self.record(key) is None or (has_details and self.details(key) is None)
 
     def details(self, key: str) -> Record | None:
         return _read(self.folder / "details" / f"{key}.json.gz")
@@ -99,7 +110,7 @@ def open_store(folder: str | os.PathLike[str]) -> Store:
 
 
 def _write(path: Path, content: Mapping[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, allow_nan=False).encode()
+    text = json.dumps(checksums.sealed({"format_version": FORMAT_VERSION, **content}), allow_nan=False).encode()
     write_atomically(path, gzip.compress(text, 1) if path.suffix == ".gz" else text)
 
 
@@ -107,6 +118,7 @@ def _read(path: Path) -> Record | None:
     """None for a file that is absent, or that something other than a study has damaged."""
     try:
         content = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
+        content = checksums.unsealed(content)
         newer = content["format_version"] > FORMAT_VERSION
     except (
         FileNotFoundError,
@@ -117,10 +129,22 @@ def _read(path: Path) -> Record | None:
         ValueError,
         LookupError,
         TypeError,
+        AttributeError,
+        RecursionError,
     ):
         return None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     if newer:
         raise InputError(f"{path} has format {content['format_version']}, from a later release. Upgrade fedtd-fast.")
-    return dict(content)
+    return content
+
+
+def _is_whole(record: Record) -> bool:
+    """The least that readers rely on, for a record that has no checksum."""
+    if "result" not in record:
+        return "validation" in record
+    parts = {"config": dict, "versions": dict, "notes": list, "warnings": list}
+    result = record["result"]
+    whole = isinstance(result, dict) and all(isinstance(result.get(name), kind) for name, kind in parts.items())
+    return whole and isinstance(result["config"].get("set"), dict)
