@@ -107,7 +107,7 @@ def test_a_model_of_samples_takes_raw_inputs(source, model, tmp_path):
 def test_the_file_describes_itself_and_a_seed_gives_the_same_bytes(saved, tmp_path):
     found = description(saved)
     assert (found["format_version"], found["class_names"], found["guard"]) == (1, ["0", "1", "2"], None)
-    settings = {"hidden": 32, "dropout": 0.5, "layer_norm": False}
+    settings = {"hidden": 32, "dropout": 0.5, "layer_norm": False, "layers": 2, "residual": False}
     assert found["architecture"] == {"name": "gcn", "settings": settings, "input_shape": [12]}
     fedtd_fast.run(**TINY, out=tmp_path)
     assert (tmp_path / saved.name).read_bytes() == saved.read_bytes()

@@ -3,7 +3,9 @@
 from fedtd_fast.registry import Registry
 
 GRAPH_MODELS = Registry(
-    "graph model", __name__, {"gcn": "graph_net:Gcn", "gat": "graph_net:Gat", "sage": "graph_net:Sage"}
+    "graph model",
+    __name__,
+    {"gcn": "graph_net:Gcn", "gat": "graph_net:Gat", "gin": "graph_net:Gin", "sage": "graph_net:Sage"},
 )
 SAMPLE_MODELS = Registry(
     "image or table model",

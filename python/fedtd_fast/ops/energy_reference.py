@@ -9,26 +9,30 @@ from torch import Tensor
 from fedtd_fast.ops import random
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
-from fedtd_fast.ops.objectives import Perturbation
+from fedtd_fast.ops.perturbation import Perturbation
 
 # The sub-streams of csrc/common/network/perturb.h.
 _DROPPED_EDGES, _ADDED_SOURCES, _ADDED_TARGETS, _FEATURES = range(4)
 _COPIES = 0
 
 
-def perturbed_copies(graph: Graphs, features: Features, how: Perturbation, key: int) -> list[tuple[Tensor, Tensor]]:
-    """Each copy's dense features and edge index. `key` is the client's."""
+def perturbed_copies(
+    graph: Graphs, features: Features, how: Perturbation, key: int, member_ptr: Tensor | None = None
+) -> list[tuple[Tensor, Tensor]]:
+    """Each copy's dense features and edge index. `key` is the client's; `member_ptr` cuts it into whole graphs."""
     added = int(how.edge_add * max(len(graph.neighbors) // 2, graph.num_nodes))
-    keys = [random.derive(key, _COPIES, copy) for copy in range(how.copies)]
     return [
-        (thinned(features, random.derive(key, _FEATURES), how.feature_drop), _rewired(graph, key, how.edge_drop, added))
-        for key in keys
+        (
+            thinned(features, random.derive(key, _COPIES, copy, _FEATURES), how.feature_drop),
+            _rewired(graph, random.derive(key, _COPIES, copy), how.edge_drop, added, member_ptr),
+        )
+        for copy in range(how.copies)
     ]
 
 
-def calibration_edges(graph: Graphs, key: int) -> Tensor:
+def calibration_edges(graph: Graphs, key: int, member_ptr: Tensor | None = None) -> Tensor:
     """FedTGE's perturbed graph: no real edges, and as many random pairs per node as the mean degree, rounded down."""
-    return _rewired(graph, key, 1.0, len(graph.neighbors) // max(1, graph.num_nodes) * graph.num_nodes)
+    return _rewired(graph, key, 1.0, len(graph.neighbors) // max(1, graph.num_nodes) * graph.num_nodes, member_ptr)
 
 
 def thinned(features: Features, key: int, rate: float) -> Tensor:
@@ -41,10 +45,14 @@ def thinned(features: Features, key: int, rate: float) -> Tensor:
     return replace(features, values=thin(features.values, 0), dense=thin(features.dense, 1)).to_dense()
 
 
-def _rewired(graph: Graphs, key: int, drop: float, added: int) -> Tensor:
+def _rewired(graph: Graphs, key: int, drop: float, added: int, member_ptr: Tensor | None) -> Tensor:
     count, edges = graph.num_nodes, graph.edge_index().cpu().numpy()
     kept = random.survives(random.derive(key, _DROPPED_EDGES), edges.min(0) * count + edges.max(0), drop)
-    ends = [random.below(random.derive(key, end), np.arange(added), count) for end in (_ADDED_SOURCES, _ADDED_TARGETS)]
+    sources = random.below(random.derive(key, _ADDED_SOURCES), np.arange(added), count)
+    bounds = np.array([0, count]) if member_ptr is None else member_ptr.cpu().numpy()
+    member = bounds.searchsorted(sources, "right") - 1
+    places = random.below(random.derive(key, _ADDED_TARGETS), np.arange(added), np.diff(bounds)[member])
+    ends = [sources, bounds[member] + places]
     return Graphs.from_edge_index(np.hstack([edges[:, kept], ends]), count).edge_index().to(graph.device)
 
 

@@ -26,8 +26,22 @@ def survives(key: int, counters: ArrayLike, rate: float) -> NDArray[np.bool_]:
     return (bits(key, counters) >> 8).astype(np.float32) * np.float32(2**-24) >= np.float32(rate)
 
 
-def below(key: int, counters: ArrayLike, limit: int) -> NDArray[np.int64]:
-    return (bits(key, counters).astype(np.int64) * limit) >> 32
+def below(key: int, counters: ArrayLike, limit: ArrayLike) -> NDArray[np.int64]:
+    return (bits(key, counters).astype(np.int64) * np.asarray(limit)) >> 32
+
+
+def permuted(key: int, places: ArrayLike, count: int) -> NDArray[np.int64]:
+    """Where a random permutation of 0 to `count` - 1 takes these places."""
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    values, mask = np.array(places, np.int64), (1 << half) - 1
+    outside = np.ones(values.shape, bool)
+    while outside.any():
+        left, right = values[outside] >> half, values[outside] & mask
+        for turn in range(4):
+            left, right = right, left ^ (bits(key, 4 * right + turn) & mask)
+        values[outside] = left << half | right
+        outside = values >= count
+    return values
 
 
 def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:

@@ -93,3 +93,8 @@ class Batch:
             "column_positions": (order - (entry_ptr - first)[client]).int(),
             "column_values": features.values[first:last][order],
         }
+
+
+def class_counts(labels: Tensor, training: Tensor, owners: Tensor, shape: tuple[int, int]) -> Tensor:
+    """`shape` is clients x classes. The others have a value per sample; `training` flags those to count."""
+    return (owners * shape[1] + labels)[training].bincount(minlength=shape[0] * shape[1]).view(shape)

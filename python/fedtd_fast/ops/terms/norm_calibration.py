@@ -1,0 +1,48 @@
+"""FedTGE's term."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.ops.schedule import run_key
+from fedtd_fast.ops.terms.base import KernelCall, Term
+
+
+@dataclass(frozen=True)
+class NormCalibration(Term):
+    """FedTGE's local phase: after training, `steps` sign-like steps on the LayerNorms alone, then an ordinary step.
+
+    With p the log-sum-exp of a node's logits and q the same under shuffled feature columns and random edges, the loss
+    is L_ESC's for the score p - q/p (`code`) or (p - q)/p (`paper`), with 1/p softened to p / (p² + `softening`).
+    """
+
+    steps: int = 30
+    score: Literal["code", "paper"] = "code"
+    softening: float = 0.01
+
+    def shuffles(self, seed: int, round: int, features: int) -> Tensor:
+        """For each step, where each feature column goes (int32). All clients use the same."""
+        columns = torch.arange(features, dtype=torch.int32).expand(self.steps, -1).numpy()
+        return torch.from_numpy(
+            seeds.numpy_rng(seed, "shuffled features", round).permuted(columns, axis=1)
+        ).contiguous()
+
+    @property
+    def touches_all_rows(self) -> bool:
+        return True
+
+    @property
+    def reads_all_nodes(self) -> bool:
+        return True
+
+    def kernel_fields(self, call: KernelCall) -> dict[str, dict[str, Any]]:
+        fields = {
+            "shuffles": self.shuffles(call.seed, call.round, call.batch.features.width).to(call.ids.device),
+            "softening": self.softening,
+            "bracketed": self.score == "paper",
+            "key": run_key(call.seed),
+        }
+        return {"norm_calibration": fields}
