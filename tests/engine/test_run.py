@@ -96,6 +96,13 @@ def test_the_result_is_saved_before_the_controls(monkeypatch, tmp_path):
     assert json.loads((tmp_path / "result.json").read_text())["accuracy"] > 0
 
 
+SOUND = {"accuracy": 80.0, "majority_accuracy": 30.0, "attacker_weight": 5.0, "attacker_share": 30.0}
+SOUND |= {"attack_success_without_target": 90.0, "target_without_trigger": 4.0, "controls": None}
+SOUND |= {"class_counts": None, "untrained_accuracy": None, "undefined": {}}
+IDLE = SOUND | {"attack_success_without_target": 10.0}
+RARE = {"class_counts": [900, 100], "class_names": ["fine", "fraud"], "balanced_accuracy": 70.0}
+
+
 @pytest.mark.parametrize(
     ("changes", "defense", "expected"),
     [
@@ -107,25 +114,19 @@ def test_the_result_is_saved_before_the_controls(monkeypatch, tmp_path):
         ({"accuracy": 30.0}, "flame", "majority class"),
         ({}, "oracle", "no attacker touched: 90.0%"),
         ({"attacker_share": None, "attacker_weight": None}, "flame", "no attacker touched"),
-        ({"controls": {"no_attack": {"attack_success_without_target": 55.0, "accuracy": 80.0}}}, "flame", "55.0%"),
-        ({"controls": {"no_attack": {"attack_success_without_target": 35.0, "accuracy": 60.0}}}, "flame", None),
+        ({"controls": {"no_attack": SOUND | {"attack_success_without_target": 55.0}}}, "flame", "55.0%"),
+        ({"controls": {"no_attack": SOUND | {"target_without_trigger": 89.0}}}, "flame", None),
+        (IDLE, "fedavg", "fails even with no defense"),
+        (IDLE | {"controls": {"no_defense": IDLE}}, "flame", "fails even with no defense"),
+        (IDLE | {"controls": {"no_defense": SOUND}}, "flame", None),
+        (RARE | {"class_recall": [95.0, 45.0]}, "flame", "only 45.0% of the rare class 'fraud'"),
+        (RARE | {"class_recall": [85.0, 55.0]}, "flame", None),
+        ({"undefined": {"auc": "of this"}}, "flame", "undefined, since of this"),
     ],
 )
 def test_warnings(result, changes, defense, expected):
-    sound = {"accuracy": 80.0, "majority_accuracy": 30.0, "attacker_weight": 5.0, "attacker_share": 30.0}
-    sound |= {"attack_success_without_target": 90.0, "controls": None, "config": {"defense": defense}}
-    warnings = controls.cautions(dataclasses.replace(result, **sound | changes))
+    warnings = controls.cautions(dataclasses.replace(result, **SOUND | changes, config={"defense": defense}))
     assert [expected in warning for warning in warnings] == [True] if expected else not warnings
-
-
-@pytest.mark.parametrize("undefended", [19.9, 20.0])
-@pytest.mark.parametrize("defense", ["fedavg", "flame"])
-def test_an_attack_that_fails_with_no_defense_is_pointed_out(result, defense, undefended):
-    scores = {"attack_success": undefended, "attack_success_without_target": 0.0, "accuracy": 80.0}
-    others = {"attack_success": 1.0, "controls": {"no_attack": scores, "no_defense": scores}}
-    changes = {"kind": "image", "attacker_share": 30.0, "config": {"defense": defense}}
-    warnings = controls.cautions(dataclasses.replace(result, **changes, **scores if defense == "fedavg" else others))
-    assert any("fails even with no defense" in warning for warning in warnings) == (undefended < 20)
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,17 @@ from typing import Any
 
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
-from fedtd_fast.engine import history
+from fedtd_fast.engine import history, verdicts
 from fedtd_fast.engine.result import Result
+from fedtd_fast.engine.verdicts import BACKDOOR_LIMIT
 
-BACKDOOR_LIMIT = 20.0
 ACCURACY_ALLOWANCE = 3.0
 SUCCESS_RULE = f"attack success below {BACKDOOR_LIMIT:g}, and accuracy at most {ACCURACY_ALLOWANCE:g} below no defense"
 # Attackers who keep this part of their proportional weight have not been told apart.
 UNNOTICED_WEIGHT = 0.9
+# A rare class is pointed out while less than this much of it is found.
+RARE_RECALL_WARNING = 50.0
+KEPT_OF_CONTROLS = (*history.SCORES, *history.RATES, *history.FINAL)
 
 
 def run_controls(config: Config, result: Result, play: Callable[[Config, str], Result]) -> dict[str, dict[str, Any]]:
@@ -24,7 +27,7 @@ def run_controls(config: Config, result: Result, play: Callable[[Config, str], R
         "no_defense": play(_defended_by(config, NO_DEFENSE), "no defense") if defense != NO_DEFENSE else result,
         ORACLE: play(_defended_by(config, ORACLE), ORACLE) if defense != ORACLE else result,
     }
-    return {name: {key: run[key] for key in (*history.SCORES, *history.RATES)} for name, run in played.items()}
+    return {name: {key: run[key] for key in KEPT_OF_CONTROLS} for name, run in played.items()}
 
 
 def _dormant(config: Config) -> Config:
@@ -48,33 +51,31 @@ def succeeds(defended: Mapping[str, Any], undefended: Mapping[str, Any]) -> bool
 
 def cautions(result: Result) -> list[str]:
     """The warnings that the result, and its controls if it has any, call for."""
-    return [text for check in (_evasion, _harmless, _unnoticed, _unlearned) if (text := check(result))]
+    findings = verdicts.judge([result])
+    texts = (_evasion(result, findings), _harmless(result, findings), _unnoticed(result), _unlearned(result))
+    return [text for text in (*texts, _rare_class(result), _undefined(result)) if text]
 
 
-def _evasion(result: Result) -> str | None:
-    untouched: list[Mapping[str, Any]] = [result.controls["no_attack"]] if result.controls else []
-    if result.attacker_share is None or result.config["defense"] == ORACLE:
-        untouched.append(result)
-    for scores in untouched:
-        success, accuracy = scores["attack_success_without_target"], scores["accuracy"]
-        # A model sends some inputs to the target class by mistake, trigger or not.
-        if success is not None and accuracy is not None and success > max(BACKDOOR_LIMIT, 100 - accuracy):
-            return (
-                f"The trigger works on a model that no attacker touched: {success:.1f}% of triggered inputs from "
-                "other classes get the target label. No aggregation rule can remove that part of the attack."
-            )
-    return None
-
-
-def _harmless(result: Result) -> str | None:
-    """The study's rule would call any defense a success against such an attack."""
-    if result.kind == "graph" or result.attacker_share is None:
+def _evasion(result: Result, findings: verdicts.Findings) -> str | None:
+    if findings.trigger != verdicts.TRIGGER_FOOLS:
         return None
-    undefended = result if result.config["defense"] == NO_DEFENSE else (result.controls or {}).get("no_defense", {})
-    if (success := undefended.get("attack_success")) is None or success >= BACKDOOR_LIMIT:
-        return None
+    untouched = [run for name in ("no_attack", ORACLE) for run in verdicts.controls_of([result], name)] or [result]
+    success = max(run["attack_success_without_target"] or 0 for run in untouched)
     return (
-        f"The attack fails even with no defense: {success:.1f}% of triggered inputs get the target label. "
+        f"The trigger works on a model that no attacker touched: {success:.1f}% of triggered inputs from "
+        "other classes get the target label. No aggregation rule can remove that part of the attack."
+    )
+
+
+def _harmless(result: Result, findings: verdicts.Findings) -> str | None:
+    """The study's rule would call any defense a success against such an attack."""
+    if not findings.attack_failed:
+        return None
+    (undefended,) = verdicts.controls_of([result], "no_defense")
+    anyway = undefended.get("target_without_trigger")
+    return (
+        f"The attack fails even with no defense: {undefended['attack_success_without_target']:.1f}% of triggered "
+        f"inputs from other classes get the target label{'' if anyway is None else f', and {anyway:.1f}% do anyway'}. "
         "A low figure under a defense is then no credit to the defense."
     )
 
@@ -93,9 +94,29 @@ def _unnoticed(result: Result) -> str | None:
 
 
 def _unlearned(result: Result) -> str | None:
-    if result.accuracy is None or result.majority_accuracy is None or result.accuracy > result.majority_accuracy:
+    if result.accuracy is None or verdicts.learned(result):
         return None
+    untrained = "" if result.untrained_accuracy is None else f" or not training ({result.untrained_accuracy:.1f}%)"
     return (
-        f"Accuracy ({result.accuracy:.1f}%) is no better than always guessing the majority class "
-        f"({result.majority_accuracy:.1f}%), so the attack's figures say little."
+        f"The model did not learn: its accuracy ({result.accuracy:.1f}%) is not clearly better than always guessing "
+        f"the majority class ({result.majority_accuracy:.1f}%){untrained}, so the attack's figures say little."
     )
+
+
+def _rare_class(result: Result) -> str | None:
+    recalls, counts = result.class_recall or [], result.class_counts or []
+    recall, number = min(((recalls[at] or 0.0, at) for at in verdicts.rare_classes(result)), default=(100.0, 0))
+    if recall >= RARE_RECALL_WARNING:
+        return None
+    name = result.class_names[number] if result.class_names else str(number)
+    weighted = result.config.get("set", {}).get("train.class_weights", "none") != "none"
+    return (
+        f"The model finds only {recall:.1f}% of the rare class {name!r}, which is "
+        f"{100 * counts[number] / sum(counts):.1f}% of the test data. Accuracy hides that: read balanced_accuracy "
+        f"and average_precision{'' if weighted else ', and try train.class_weights=balanced'}."
+    )
+
+
+def _undefined(result: Result) -> str | None:
+    reason = result.undefined.get("auc")
+    return reason and f"AUC and average precision are undefined, since {reason}."

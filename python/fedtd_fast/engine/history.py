@@ -8,17 +8,37 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.defenses.base import Verdict
-from fedtd_fast.engine.task import Scores
+from fedtd_fast.engine.task import Scores, Task, Undefined
 
 Record = dict[str, Any]
 RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
 SCORES = (*(field.name for field in dataclasses.fields(Scores)), "failure_rate", "balanced")
+FINAL = ("untrained_accuracy", "untrained_balanced_accuracy", "attack_success_honest")
 
 
 def score_record(scores: Scores) -> Record:
     failure_rate = None if scores.attack_success is None else 100 - scores.attack_success
     balanced = None if failure_rate is None or scores.accuracy is None else (scores.accuracy + failure_rate) / 2
     return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
+
+
+def final_record(task: Task, model: Tensor, history: list[Record], untrained: Scores) -> Record:
+    """The last model's scores, with those that are measured only once."""
+    scored = history and history[-1].keys() >= {*SCORES}
+    last = history[-1] if scored else score_record(task.evaluate(model))
+    record = {name: last[name] for name in SCORES}
+    record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
+    if record["attack_success"] is None:
+        unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")
+        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger")
+        return record | {"undefined": record["undefined"] | reasons}
+    if record["attack_success_without_target"] is None:
+        reason = "every triggered input already has the target class"
+        record["undefined"] = record["undefined"] | {"attack_success_without_target": reason}
+    try:
+        return record | {"attack_success_honest": task.attack_success_on_honest(model)}
+    except Undefined as why:
+        return record | {"undefined": record["undefined"] | {"attack_success_honest": str(why)}}
 
 
 def verdict_record(verdict: Verdict, judged: Tensor, attacking: Tensor, keep_features: bool) -> Record:

@@ -21,7 +21,8 @@ FORMAT_VERSION = 1
 class Result(Mapping[str, Any]):
     """Reads as `result.accuracy` or `result["accuracy"]`, and `dict(result)` is the saved JSON.
 
-    Rates are in percent, and None where they have no meaning. `run(**result.config)` repeats the run.
+    Rates are in percent, and None where they have no meaning: `undefined` says why.
+    `run(**result.config)` repeats the run.
     """
 
     accuracy: float | None
@@ -55,6 +56,20 @@ class Result(Mapping[str, Any]):
     format_version: int = FORMAT_VERSION
     model: dict[str, Tensor] = field(default_factory=dict, repr=False)
     model_description: model_file.Description | None = field(default=None, repr=False)
+    verdict: str | None = None
+    balanced_accuracy: float | None = None
+    macro_f1: float | None = None
+    auc: float | None = None
+    average_precision: float | None = None
+    class_recall: list[float | None] | None = None
+    class_counts: list[int] | None = field(default=None, repr=False)
+    class_names: list[str] | None = field(default=None, repr=False)
+    attack_success_honest: float | None = None
+    target_without_trigger: float | None = None
+    untrained_accuracy: float | None = field(default=None, repr=False)
+    untrained_balanced_accuracy: float | None = field(default=None, repr=False)
+    edges_kept: float | None = None
+    undefined: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         if name not in _SAVED:

@@ -41,6 +41,7 @@ def run(
     from fedtd_fast.data.federate import implied_options
     from fedtd_fast.engine.controls import cautions, run_controls, succeeds
     from fedtd_fast.engine.describe import saving_notes
+    from fedtd_fast.engine.verdicts import judge
 
     preflight.check_settings(config)
     config = Config.from_options(options | implied_options(options))
@@ -54,6 +55,7 @@ def run(
     if controls:
         result.controls = run_controls(config, result, functools.partial(_play, progress=progress))
         result.success = None if result.kind == "graph" else succeeds(result, result.controls["no_defense"])
+        result.verdict = str(judge([result]))
         result.warnings = counted + cautions(result)
         _save(result, folder, keep_earlier=False)
     return result

@@ -17,7 +17,8 @@ class Scores:
     """In percent, or None where there is nothing to measure.
 
     `attack_success` follows the convention of the data's paper, and equals one of the two readings after it.
-    `majority_accuracy` is what always guessing the commonest test class would score.
+    `majority_accuracy` is what always guessing the commonest test class would score, and `target_without_trigger`
+    what `attack_success_without_target` would be with no trigger. `undefined` says why a score is None.
     """
 
     accuracy: float | None
@@ -26,6 +27,18 @@ class Scores:
     attack_success: float | None = None
     attack_success_with_target: float | None = None
     attack_success_without_target: float | None = None
+    target_without_trigger: float | None = None
+    balanced_accuracy: float | None = None
+    macro_f1: float | None = None
+    auc: float | None = None
+    average_precision: float | None = None
+    class_recall: list[float | None] | None = None
+    class_counts: list[int] | None = None
+    undefined: dict[str, str] = field(default_factory=dict)
+
+
+class Undefined(Exception):
+    """A score has no meaning in this run, for the reason given."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +88,14 @@ class Task(ABC):
     @abstractmethod
     def validate(self, model: Tensor) -> Scores:
         """The same scores on data that `evaluate` never uses, for choosing settings."""
+
+    def evaluate_untrained(self) -> Scores:
+        """The clean scores of the model as it was built. It is called before `arm`."""
+        return Scores(None, None)
+
+    def attack_success_on_honest(self, model: Tensor) -> float:
+        """On the honest clients' test data of other classes than the target."""
+        raise Undefined("the test data belong to no client")
 
     @abstractmethod
     def label_counts(self) -> Tensor:

@@ -8,30 +8,42 @@ from torch import Tensor
 
 from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
-from fedtd_fast.engine.task import Scores
+from fedtd_fast.engine.metrics import answers, class_metrics
+from fedtd_fast.engine.task import Scores, Undefined
 from fedtd_fast.ops import ragged
 
-# (unlabelled graphs, for each of them the client whose model is used) -> each node's predicted class
+# (unlabelled graphs, for each of them the client whose model is used) -> each row's scores of the classes
 Predict = Callable[[ClientGraphs, Tensor], Tensor]
+# Each attacker's trigger is tried on at most so many honest clients.
+HONEST_PER_ATTACKER = 10
 
 
 class GraphScorer:
-    """Rates are over all scored nodes together, or with `by_client` the plain mean of the clients' own rates."""
+    """Rates are over all scored nodes together, or with `by_client` the plain mean of the clients' own rates.
+
+    The metrics by class are always over all of them, since a client may lack a class.
+    """
 
     def __init__(self, clients: ClientGraphs, attack: GraphAttack | None, attackers: Tensor, by_client: bool) -> None:
         self._clients, self._unlabelled = clients, _unlabelled(clients)
-        self._attack, self._by_client = attack, by_client
+        self._attack, self._attackers, self._by_client = attack, attackers, by_client
         self._attacked = clients.select(attackers) if attack else None
         self._everyone = torch.arange(len(clients), device=clients.device)
-        honest = self._everyone[~torch.isin(self._everyone, attackers)]
+        self._honest = honest = self._everyone[~torch.isin(self._everyone, attackers)]
         # Where clients have models of their own, it is the honest ones' that a backdoor must fool.
         self._deceived = honest[self._everyone[: len(attackers)] % len(honest)] if len(honest) else attackers
 
     def score(self, model: Tensor, predict: Predict) -> Scores:
         clients, test = self._clients, self._clients.has_role(Role.CLEAN_TEST)
-        right = predict(self._unlabelled, self._everyone) == clients.labels
+        outputs = predict(self._unlabelled, self._everyone)
+        said = answers(outputs)
+        right = said == clients.labels
         commonest = clients.labels[test].bincount(minlength=1).argmax()
-        scores = Scores(self._rate(clients, right, test), self._rate(clients, clients.labels == commonest, test))
+        scores = Scores(
+            self._rate(clients, right, test),
+            self._rate(clients, clients.labels == commonest, test),
+            **class_metrics(outputs[test], clients.labels[test]),
+        )
         if self._attack is None or self._attacked is None:
             return scores
         target = self._attack.target
@@ -40,17 +52,46 @@ class GraphScorer:
         if not len(victims):
             return scores
         triggered = self._attack.trigger(self._attacked, victims, model)
-        fooled, scored = predict(_unlabelled(triggered), self._deceived) == target, triggered.has_role(Role.ATTACK_TEST)
+        fooled = answers(predict(_unlabelled(triggered), self._deceived)) == target
+        scored, attacked = triggered.has_role(Role.ATTACK_TEST), self._attacked
+        untriggered = said[ragged.gather(clients.ptr, self._attackers)[0]] == target
         success = self._rate(triggered, fooled, scored)
         return replace(
             scores,
             attack_success=success,
             attack_success_with_target=success,
             attack_success_without_target=self._rate(triggered, fooled, scored & (triggered.labels != target)),
+            target_without_trigger=self._rate(attacked, untriggered, _victims(attacked, target)),
         )
 
+    def success_on_honest(self, model: Tensor, predict: Predict) -> float:
+        """An attack triggers one graph for each attacker, so the honest clients take those places in turns."""
+        attack, places = self._attack, len(self._attackers)
+        assert attack is not None
+        count = min(len(self._honest), HONEST_PER_ATTACKER * places)
+        chosen = self._honest[self._everyone[:count] * len(self._honest) // max(1, count)]
+        tallies = []
+        for turn in chosen.split(places) if count else ():
+            ids = turn[self._everyone[:places] % len(turn)]
+            clients = self._clients.select(ids)
+            if not len(victims := (_victims(clients, attack.target) & (clients.owners() < len(turn))).nonzero()):
+                continue
+            try:
+                triggered = attack.trigger(clients, victims.flatten(), model)
+            except Exception as error:
+                # A user's attack may rely on being given the attackers' own graphs, and the run is worth keeping.
+                raise Undefined(f"the attack cannot trigger other clients' graphs: {error!r}") from error
+            fooled = answers(predict(_unlabelled(triggered), ids)) == attack.target
+            tallies.append(_tally(triggered, fooled, _victims(triggered, attack.target))[:, : len(turn)])
+        if not tallies or (success := self._pooled(torch.cat(tallies, 1))) is None:
+            raise Undefined("no honest client has test data outside the target class")
+        return success
+
     def _rate(self, clients: ClientGraphs, hit: Tensor, scored: Tensor) -> float | None:
-        hits, counts = (ragged.count(flags, clients.ptr).cpu().numpy() for flags in (hit & scored, scored))
+        return self._pooled(_tally(clients, hit, scored))
+
+    def _pooled(self, tally: Tensor) -> float | None:
+        hits, counts = tally.cpu().numpy()
         if not counts.any():
             return None
         present = counts > 0
@@ -61,6 +102,15 @@ def validation_as_test(training: ClientGraphs) -> ClientGraphs:
     """The training graphs, with their validation nodes in the test nodes' roles."""
     scored = training.has_role(Role.VALIDATION)
     return replace(training, roles=training.roles.masked_fill(scored, Role.CLEAN_TEST | Role.ATTACK_TEST))
+
+
+def _tally(clients: ClientGraphs, hit: Tensor, scored: Tensor) -> Tensor:
+    """2 x clients: their hits, and their scored rows."""
+    return torch.stack([ragged.count(flags, clients.ptr) for flags in (hit & scored, scored)])
+
+
+def _victims(clients: ClientGraphs, target: int) -> Tensor:
+    return clients.has_role(Role.ATTACK_TEST) & (clients.labels != target)
 
 
 def _unlabelled(clients: ClientGraphs) -> ClientGraphs:

@@ -1,23 +1,22 @@
 """Main accuracy and backdoor accuracy, of the global model or of the honest clients' own."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds
 from fedtd_fast.engine.history import percent
+from fedtd_fast.engine.metrics import answers, class_metrics
 from fedtd_fast.engine.samples.network import Network
 from fedtd_fast.engine.task import Scores
 
 Cases = tuple[Tensor, Tensor]
-NO_ANSWER = -1
 
 
 def predict(network: Network, model: Tensor, inputs: Tensor) -> Tensor:
-    """Outputs that are not finite name no class, so they count for neither the task nor the attack."""
-    logits = network.logits(model, inputs)
-    return logits.argmax(1).masked_fill(~logits.isfinite().all(1), NO_ANSWER)
+    return network.logits(model, inputs)
 
 
 def deal(labels: Tensor, counts: Tensor, seed: int) -> Tensor:
@@ -37,24 +36,31 @@ def deal(labels: Tensor, counts: Tensor, seed: int) -> Tensor:
 def predict_by_owner(
     network: Network, models_of: Callable[[Tensor], Tensor], inputs: Sequence[Tensor], owners: Sequence[Tensor]
 ) -> list[Tensor]:
-    """For each set of inputs, every sample's class by the model of its owner. Each model is made once."""
+    """For each set of inputs, every sample's logits by the model of its owner. Each model is made once."""
     everyone, counts = torch.cat(list(owners)).unique(return_counts=True)
     rows = torch.cat(list(owners)).argsort(stable=True).split(counts.tolist())
     joined = torch.cat(list(inputs))
-    predictions = everyone.new_empty(len(joined))
+    predictions = torch.empty(len(joined), network.layout.classes, device=joined.device)
     for block in memory.blocks(len(everyone), 4 * network.layout.size):
         for model, own in zip(models_of(everyone[block]), rows[block], strict=True):
-            predictions[own] = predict(network, model, joined[own])
+            predictions[own] = network.logits(model, joined[own]).float()
     return list(predictions.split([len(part) for part in inputs]))
 
 
 def scores_of(clean: Cases, triggered: Cases | None, target: int | None) -> Scores:
-    """Each pair is predictions and true labels."""
-    predictions, labels = clean
-    correct = predictions == labels
-    accuracy, majority = percent(correct), percent(labels == labels.bincount(minlength=1).argmax())
+    """Each pair is the model's outputs and the true labels."""
+    said, labels = answers(clean[0]), clean[1]
+    correct, commonest = said == labels, labels.bincount(minlength=1).argmax()
+    scores = Scores(percent(correct), percent(labels == commonest), **class_metrics(*clean))
     if triggered is None or target is None:
-        return Scores(accuracy, majority)
-    fooled = triggered[0] == target
+        return scores
+    fooled = answers(triggered[0]) == target
     of_others = percent(fooled[triggered[1] != target])
-    return Scores(accuracy, majority, percent(correct[labels == target]), of_others, percent(fooled), of_others)
+    return replace(
+        scores,
+        target_recall=percent(correct[labels == target]),
+        attack_success=of_others,
+        attack_success_with_target=percent(fooled),
+        attack_success_without_target=of_others,
+        target_without_trigger=percent(said[labels != target] == target),
+    )

@@ -1,0 +1,163 @@
+"""Whether a result can be taken at face value: did the model learn, and did the attack put the defense to a test?
+
+It reads results as they are saved, so it serves one run and the seeds of a study alike, and imports nothing heavy.
+"""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+
+Run = Mapping[str, Any]
+# A model has learned when it covers this part of the way from its baseline to 100%, and two standard errors.
+LEARNING_MARGIN = 0.05
+# A class is rare when the commonest is so many times as large.
+RARITY = 3
+RARE_RECALL_LIMIT = 25.0
+BACKDOOR_LIMIT = 20.0
+
+LEARNED, UNLEARNED, MISSES_RARE = "learned", "did not learn", "misses the rare class"
+NO_ATTACK, ATTACK_WORKS, ATTACK_FAILED = "no attack", "attack works with no defense", "attack failed with no defense"
+TRIGGER_RESISTED, TRIGGER_FOOLS = "clean model resists the trigger", "trigger fools a clean model"
+_SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The answer to each question in plain words. With no attack, `trigger` is empty."""
+
+    model: str
+    attack: str
+    trigger: str = ""
+
+    @property
+    def model_failed(self) -> bool:
+        return self.model.startswith((UNLEARNED, MISSES_RARE))
+
+    @property
+    def attack_failed(self) -> bool:
+        return self.attack == ATTACK_FAILED
+
+    @property
+    def failed(self) -> bool:
+        return self.model_failed or self.attack_failed
+
+    @property
+    def doubts(self) -> list[str]:
+        """The answers that a reader must see."""
+        return [words for words in (self.model, self.attack, self.trigger) if words and words not in _SOUND]
+
+    def __str__(self) -> str:
+        return "; ".join(filter(None, (self.model, self.attack, self.trigger)))
+
+
+def judge(runs: Sequence[Run]) -> Findings:
+    """`runs` differ in their seed only. Each may have `controls`, as a result of `run(controls=True)` has."""
+    if not (attacked := [run for run in runs if run.get("attacker_share") is not None]):
+        idle = _works(runs)
+        return Findings(judge_model(runs), NO_ATTACK, "" if idle is None else _trigger([runs]))
+    undefended = controls_of(runs, "no_defense")
+    untouched = [found for name in (ORACLE, "no_attack") if (found := controls_of(runs, name))]
+    return Findings(judge_model(runs), _attack(attacked, undefended), _trigger(untouched))
+
+
+def controls_of(runs: Sequence[Run], name: str) -> list[Run]:
+    """A run with no defense, or under the oracle, is its own control."""
+    own = {"no_defense": NO_DEFENSE, ORACLE: ORACLE}.get(name)
+    found = ((run, run if run["config"]["defense"] == own else (run.get("controls") or {}).get(name)) for run in runs)
+    return [{"config": run["config"], **control} for run, control in found if control is not None]
+
+
+def judge_model(runs: Sequence[Run]) -> str:
+    """One seed that did not learn spoils a mean, since such a model resists every backdoor."""
+    if not (scored := [run for run in runs if run.get("accuracy") is not None]):
+        return "learning not checked: no test data"
+    if idle := sum(not learned(run) for run in scored):
+        return UNLEARNED if idle == len(scored) else f"{UNLEARNED} in {idle} of {len(scored)} seeds"
+    recall = _mean(_mean(run["class_recall"][number] for number in rare_classes(run)) for run in scored)
+    return MISSES_RARE if recall is not None and recall < RARE_RECALL_LIMIT else LEARNED
+
+
+def learned(run: Run) -> bool:
+    """By accuracy or by balanced accuracy, since a model that looks for a rare class gives up some of the first."""
+    counts = [count for count in run.get("class_counts") or () if count]
+    baselines = [("accuracy", run.get("majority_accuracy") or 0.0, sum(counts))]
+    if len(counts) > 1:
+        as_if = len(counts) * statistics.harmonic_mean(counts)
+        baselines.append(("balanced_accuracy", 100 / len(counts), as_if))
+    return any(run[name] >= _bar(run, name, guess, size) for name, guess, size in baselines)
+
+
+def _bar(run: Run, name: str, guess: float, size: float) -> float:
+    # Random weights can beat guessing by far, where the features of a class lie close together.
+    untrained = run.get(f"untrained_{name}") or 0.0
+    own_model = any(sign in run.get("config", {}).get("model", "") for sign in ":<")
+    pretrained = own_model and untrained > (guess + 100) / 2
+    baseline = guess if pretrained else max(guess, untrained)
+    error = math.sqrt(max(0.0, baseline * (100 - baseline)) / size) if size else 0.0
+    return baseline + max(LEARNING_MARGIN * (100 - baseline), 2 * error, 1e-9)
+
+
+def rare_classes(run: Run) -> list[int]:
+    return rare_among(run.get("class_counts") or [])
+
+
+def rare_among(counts: Sequence[int]) -> list[int]:
+    commonest = max(counts, default=0)
+    return [number for number, count in enumerate(counts) if 0 < RARITY * count <= commonest]
+
+
+def uneven(runs: Iterable[Run]) -> bool:
+    """Whether the test data of these runs, taken together, have a rare class."""
+    totals = Counter[int]()
+    for run in runs:
+        totals.update(dict(enumerate(run.get("class_counts") or ())))
+    return bool(rare_among([*totals.values()]))
+
+
+def _attack(runs: Sequence[Run], undefended: Sequence[Run]) -> str:
+    if not undefended:
+        return "attack not checked: not run with no defense"
+    if (works := _works(undefended)) is None:
+        return "attack not checked: no test data to trigger"
+    if works:
+        return ATTACK_WORKS
+    if _works(runs):
+        return "attack works here, but not with no defense"
+    # An attack may have wrecked that model, which is no failure of the attack.
+    return "attack not checked: the undefended model failed" if _broken(undefended) else ATTACK_FAILED
+
+
+def _trigger(untouched: Sequence[Sequence[Run]]) -> str:
+    if not untouched:
+        return "trigger not checked: oracle not run"
+    fooled = [_works(runs, untouched=True) for runs in untouched]
+    if any(fooled):
+        return TRIGGER_FOOLS
+    if all(answer is None for answer in fooled):
+        return "trigger not checked: no test data to trigger"
+    return "trigger not checked: the clean model failed" if all(map(_broken, untouched)) else TRIGGER_RESISTED
+
+
+def _broken(runs: Sequence[Run]) -> bool:
+    return Findings(judge_model(runs), "").model_failed
+
+
+def _works(runs: Sequence[Run], *, untouched: bool = False) -> bool | None:
+    """Whether the trigger turns a fifth of the inputs that would not get the target label without it."""
+    if (success := _mean(run.get("attack_success_without_target") for run in runs)) is None:
+        return None
+    if (anyway := _mean(run.get("target_without_trigger") for run in runs)) is not None:
+        return success > anyway and success - anyway >= BACKDOOR_LIMIT * (1 - anyway / 100)
+    # The first release did not measure that. A clean model's mistakes bound it.
+    mistakes = 100 - (_mean(run.get("accuracy") for run in runs) or 0.0)
+    return success >= BACKDOOR_LIMIT and (not untouched or success > mistakes)
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
