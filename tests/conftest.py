@@ -73,6 +73,14 @@ def gpu():
     return devices.choose_device("cuda")[0]
 
 
+@pytest.fixture
+def waits(gpu):
+    """`with waits() as found:` lists the places where the host has waited for the GPU."""
+    from tests.shim import mock_gpu, real_gpu
+
+    return (mock_gpu if gpu.type == "mock" else real_gpu).counting_waits
+
+
 @pytest.fixture(params=["cpu", "shim", "cuda"])
 def device(request):
     """One test body for every back end. Under `shim` the tensors are on the CPU and the CUDA sources run on them."""

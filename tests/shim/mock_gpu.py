@@ -5,6 +5,7 @@ Registering a device changes torch for the whole process, so it is only done und
 """
 
 from collections import Counter
+from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
@@ -14,16 +15,21 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 from fedtd_fast import seeds
 from fedtd_fast.engine.samples import network, training
 from fedtd_fast.ops import _extension, devices
+from tests.shim.real_gpu import callers
 
 aten = torch.ops.aten
 # CUDA takes their second argument, the indices, from the CPU too.
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 # CUDA has them for floating point only.
 PRODUCTS = {aten.mm, aten.bmm, aten.mv, aten.dot, aten.addmm}
+# On CUDA the host reads a value, or the size of the result, before it goes on.
+READ_BY_HOST = {aten._local_scalar_dense, aten.equal, aten.allclose, aten.nonzero, aten.masked_select, aten.bincount}
+READ_BY_HOST |= {aten._unique2, aten.unique_consecutive, aten.unique_dim, aten.isin, aten._linalg_check_errors}
 
 work = Counter()
 """How often each torch operation and each kernel has run on the device."""
 
+_waits = None  # within `counting_waits`
 _mock_generators = {}  # by address, which is all that survives a trip through torch's dispatcher
 
 
@@ -84,6 +90,8 @@ def _run(operation, args, kwargs):
     work[kind.__name__] += 1
     _refuse_what_cuda_does(kind, args, kwargs)
     destination = kwargs.get("device") or (args[0].device if kind is aten.copy_ else torch.device("mock"))
+    if _waits is not None and _makes_the_host_wait(kind, args, kwargs, destination):
+        _waits.append(f"{callers()} > {kind.__name__}")
     inner_args, inner_kwargs = tree_map_only(MockTensor, lambda tensor: tensor.inner, (args, kwargs))
     out = operation(*inner_args, **inner_kwargs | ({"device": torch.device("cpu")} if kwargs.get("device") else {}))
     if not _is_mock(destination):
@@ -101,6 +109,33 @@ def _refuse_what_cuda_does(kind, args, kwargs):
         raise RuntimeError(f"{kind} was given the CPU's generator")
     if kind in PRODUCTS and not args[0].is_floating_point():
         raise RuntimeError(f"{kind} is not implemented for integers on CUDA")
+
+
+def _makes_the_host_wait(kind, args, kwargs, destination):
+    if kind in (aten._to_copy, aten.copy_):
+        source = args[1] if kind is aten.copy_ else args[0]
+        if _is_mock(source.device):
+            return not _is_mock(destination)
+        is_queued = kwargs.get("non_blocking") or args[2:] == (True,)
+        return not is_queued and (kind is aten._to_copy or source.dim() > 0)
+    if kind in INDEXING:
+        operands = [operand for operand in (*args[1], *args[2:3]) if isinstance(operand, torch.Tensor)]
+        masks = [index for index in args[1] if index is not None and index.dtype == torch.bool]
+        return bool(masks) or not all(_is_mock(operand.device) for operand in operands)
+    if kind is aten.repeat_interleave:
+        return kwargs.get("output_size") is None
+    return kind in READ_BY_HOST or (kind is aten.segment_reduce and not kwargs.get("unsafe"))
+
+
+@contextmanager
+def counting_waits():
+    """Yields a list, to which it adds each place where the host would have waited for a real GPU."""
+    global _waits
+    _waits = []
+    try:
+        yield _waits
+    finally:
+        _waits = None
 
 
 def install():

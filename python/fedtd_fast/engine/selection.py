@@ -1,5 +1,6 @@
 """Who attacks, and who takes part in a round."""
 
+import functools
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
+from fedtd_fast.ops.mirror import mirrored, on_host
 
 
 def share_of(count: int, share: float) -> int:
@@ -27,13 +29,19 @@ def attackers_per_round(clients: int, participants: int, attackers: int) -> int:
 
 def draw_participants(attacks: Tensor, count: int, seed: int, round: int, *, stratified: bool) -> Tensor:
     """Client numbers, ascending. A stratified draw has exactly `attackers_per_round` attackers, if that is not 0."""
-    flags, rng = attacks.cpu().numpy(), seeds.numpy_rng(seed, "participants", round)
+    if count == len(attacks):
+        return _everyone(count, attacks.device)
+    flags, rng = on_host(attacks).numpy(), seeds.numpy_rng(seed, "participants", round)
     attackers = attackers_per_round(len(flags), count, int(flags.sum())) if stratified else 0
-    if count == len(flags):
-        chosen = np.arange(count)
-    elif attackers:
+    if attackers:
         sides = ((flags, attackers), (~flags, count - attackers))
         chosen = np.concatenate([rng.choice(np.flatnonzero(side), size, replace=False) for side, size in sides])
     else:
         chosen = rng.choice(len(flags), count, replace=False)
-    return torch.from_numpy(np.sort(chosen)).to(attacks.device)
+    return mirrored(torch.from_numpy(np.sort(chosen)), attacks.device)
+
+
+@functools.lru_cache(maxsize=4)
+def _everyone(count: int, device: torch.device) -> Tensor:
+    """The same tensor in every round, so that what is worked out from it can be kept."""
+    return mirrored(torch.arange(count), device)

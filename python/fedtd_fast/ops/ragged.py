@@ -9,9 +9,9 @@ def ptr_of(lengths: Tensor) -> Tensor:
     return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
 
 
-def owners(ptr: Tensor) -> Tensor:
-    """The run (int64) that each element belongs to."""
-    return torch.repeat_interleave(ptr.diff().long())
+def owners(ptr: Tensor, total: int | None = None) -> Tensor:
+    """The run (int64) that each element belongs to. Given the number of elements, the host need not wait for a GPU."""
+    return torch.repeat_interleave(ptr.diff().long(), output_size=total)
 
 
 def gather(ptr: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +36,7 @@ def quantiles(values: Tensor, ptr: Tensor, levels: int) -> Tensor:
         return values.new_zeros(len(ptr) - 1, levels)
     # One sort of integers: the run in the high half, and the value's bits, made monotonic, in the low half.
     bits = values.contiguous().view(torch.int32).long()
-    keys = sort_keys((owners(ptr) << 32) + _monotonic(bits) + 2**31)
+    keys = sort_keys((owners(ptr, len(values)) << 32) + _monotonic(bits) + 2**31)
     last = (ptr.diff()[:, None] - 1).clamp(min=0)
     position = last * torch.arange(levels, dtype=torch.float64, device=ptr.device) / (levels - 1)
     ranks = torch.stack([position.floor(), position.ceil()]).long()

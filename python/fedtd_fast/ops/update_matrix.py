@@ -22,7 +22,8 @@ class Head:
     row_ids: Tensor  # int32 [ptr[-1]]
     values: Tensor  # float32 [ptr[-1], D]
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        """The kernels trust these indices. On a GPU, checking them makes the host wait."""
         ptr, ids = self.ptr, self.row_ids
         if len(ptr) != len(self.shared_scale) + 1 or self.values.shape != (len(ids), self.shared.shape[1]):
             raise InputError("sparse updates: ptr, shared_scale, row_ids and values differ in size")

@@ -1,6 +1,6 @@
 """The fused trainer's updates, in which each client stores only the rows of W₁ that its features touch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -16,7 +16,8 @@ class RowSparseUpdates(NativeUpdates):
     """Update k is [W₁ part, `tail[k]`], and its W₁ part is `shared_scale[k]`·`shared` plus the client's own rows.
 
     `shared` (F x D) is what weight decay alone does to W₁. Client k's own rows are `values[ptr[k]:ptr[k + 1]]` (each D
-    long), to be added at the ascending `row_ids`. `ptr` is int64, `row_ids` int32, and the rest float32.
+    long), to be added at the ascending `row_ids`. `ptr` is int64, `row_ids` int32, and the rest float32. `trusted` says
+    that our own code made `ptr` and `row_ids`, so that they need no check.
     """
 
     shared: Tensor
@@ -25,6 +26,7 @@ class RowSparseUpdates(NativeUpdates):
     row_ids: Tensor
     values: Tensor
     tail: Tensor
+    trusted: bool = False
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -38,6 +40,8 @@ class RowSparseUpdates(NativeUpdates):
     def stored(self) -> UpdateMatrix:
         parts = self.shared, self.shared_scale, self.ptr, self.row_ids, self.values
         head = Head(*(part.contiguous() for part in parts)) if self.shared.numel() else None
+        if head and not self.trusted:
+            head.check()
         return UpdateMatrix(self.tail.contiguous(), head)
 
     def rows(self, positions: Tensor) -> Tensor:
@@ -51,19 +55,21 @@ class RowSparseUpdates(NativeUpdates):
         start, stop, _ = rows.indices(len(self))
         ptr = self.ptr[start : stop + 1]
         own = slice(*ptr[[0, -1]].tolist())
-        return RowSparseUpdates(
-            self.shared, self.shared_scale[rows], ptr - own.start, self.row_ids[own], self.values[own], self.tail[rows]
-        )
+        return self._of_clients(rows, ptr - own.start, self.row_ids[own], self.values[own])
 
     def select(self, positions: Tensor) -> "RowSparseUpdates":
         own, ptr = ragged.gather(self.ptr, positions)
         ids, values = self.row_ids.index_select(0, own), self.values.index_select(0, own)
-        return RowSparseUpdates(self.shared, self.shared_scale[positions], ptr, ids, values, self.tail[positions])
+        return self._of_clients(positions, ptr, ids, values)
+
+    def _of_clients(self, clients: slice | Tensor, ptr: Tensor, ids: Tensor, values: Tensor) -> "RowSparseUpdates":
+        scale, tail = self.shared_scale[clients], self.tail[clients]
+        return RowSparseUpdates(self.shared, scale, ptr, ids, values, tail, self.trusted)
 
     def scaled(self, factors: Tensor) -> "RowSparseUpdates":
         factors = factors.float()
-        values, tail = self.values * factors[ragged.owners(self.ptr), None], self.tail * factors[:, None]
-        return RowSparseUpdates(self.shared, self.shared_scale * factors, self.ptr, self.row_ids, values, tail)
+        values = self.values * factors[ragged.owners(self.ptr, len(self.values)), None]
+        return replace(self, shared_scale=self.shared_scale * factors, values=values, tail=self.tail * factors[:, None])
 
     def replaced(self, positions: Tensor, rows: Tensor) -> "RowSparseUpdates":
         count, (features, width) = len(positions), self.shared.shape
@@ -75,6 +81,7 @@ class RowSparseUpdates(NativeUpdates):
             torch.cat([self.row_ids, every_row.repeat(count)]),
             torch.cat([self.values, rows[:, : features * width].float().reshape(-1, width)]),
             torch.cat([self.tail, rows[:, features * width :].float()]),
+            self.trusted,
         )
         order = torch.arange(len(self) + count, device=self.device)
         return extended.select(order[: len(self)].index_copy(0, positions, order[len(self) :]))
@@ -84,4 +91,4 @@ class RowSparseUpdates(NativeUpdates):
         inside = (self.row_ids >= first) & (self.row_ids < last)
         own, ptr = inside.nonzero()[:, 0], ragged.ptr_of(inside)[self.ptr]
         ids, values = self.row_ids[own] - first, self.values.index_select(0, own)
-        return RowSparseUpdates(self.shared[first:last], self.shared_scale, ptr, ids, values, self.tail[:, :0])
+        return replace(self, shared=self.shared[first:last], ptr=ptr, row_ids=ids, values=values, tail=self.tail[:, :0])
