@@ -119,6 +119,25 @@ def test_other_modules_and_partial_participation(grid, module):
     assert_same_model(result, federation)
 
 
+def test_the_servers_optimiser_is_the_simulators(grid):
+    module = Net(nn.BatchNorm1d)
+    federation = simulator("fedavg", module, **{"train.server_optimizer": "adam"})
+    _, result = deployed(grid, "fedavg", module, graphs_of(federation), one_step, server_optimizer="adam")
+    federation.step(), federation.step()
+    assert_same_model(result, federation)
+
+
+@pytest.mark.parametrize("name", ["fedtd", "fedtd-guard", "fedtge", "fedgta"])
+def test_declared_reports_are_those_that_a_subclass_is_found_to_send(name):
+    class Undeclared(DEFENSES.load(name)):
+        def report(self, local):
+            return super().report(local) | {"more": local.ids}
+
+    sizes = {"clients": CLIENTS, "classes": CLASSES, "features": FEATURES, "max_examples": 99}
+    declared, found = (DefenseStrategy(defense, Net(), **sizes)._report for defense in (name, Undeclared))
+    assert found.pop("more").dtype == "int64" and found == declared
+
+
 def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
     """The fused kernels share no code with the client, beyond the report's summary."""
     federation = simulator("fedtd", "gcn", **{"model.dropout": 0, "model.hidden": 8, "local_epochs": 3})

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.task import Upload
+from fedtd_fast.engine.server import Upload
 from fedtd_fast.updates import DenseUpdates
 
 EXAMPLE = Path(__file__).parents[2] / "examples/flower"

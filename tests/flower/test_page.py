@@ -28,7 +28,7 @@ def test_its_server_and_client_train_a_model(grid, tmp_path, monkeypatch):
 
 
 def test_it_lists_every_option_and_every_defense_that_is_refused():
-    assert all(f"| `{option.name}` |" in PAGE for option in dataclasses.fields(Options))
+    assert all(f" `{option.name}`" in PAGE for option in dataclasses.fields(Options))
     table = PAGE.partition("### Which defenses")[2].partition("###")[0]
     refused = {name for name in DEFENSES.names() if any(need in DEFENSES.load(name)().needs for need in UNAVAILABLE)}
     assert set(re.findall(r"`([\w-]+)`", table)) - {"composed", "root-update"} == refused

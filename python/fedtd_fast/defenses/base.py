@@ -39,6 +39,24 @@ class Needs(Flag):
     TRUE_ATTACKERS = auto()
 
 
+class Acts(Flag):
+    """Where a defense has work. `ON_CLIENT_MODELS` is for one that keeps a model per client, and no global one."""
+
+    NOWHERE = 0
+    ON_CLIENTS = auto()
+    ON_SERVER = auto()
+    ON_CLIENT_MODELS = auto()
+    IN_PREDICTION = auto()
+
+
+HOOKS = {
+    Acts.ON_CLIENTS: ("training_graphs", "objective", "local_loss", "report"),
+    Acts.ON_SERVER: ("aggregate",),
+    Acts.ON_CLIENT_MODELS: ("client_models",),
+    Acts.IN_PREDICTION: ("guard", "predict"),
+}
+
+
 class Site(Protocol):
     """Clean labelled samples, or nodes, on which the server may have models run. `models` is M x P."""
 
@@ -117,23 +135,38 @@ class Round:
 @dataclass(frozen=True)
 class Verdict:
     """The new model, and per participant, where the defense has such a notion: its share of the aggregate (any
-    non-negative scale), whether it was accepted, and the features that it was judged by (K x few)."""
+    non-negative scale), whether it was accepted, and the features that it was judged by (K x few).
+
+    With `restart`, training begins anew from `model`: the running statistics and the server's optimiser are reset.
+    """
 
     model: Tensor
     weights: Tensor | None = None
     accepted: Tensor | None = None
     features: Tensor | None = None
+    restart: bool = False
 
 
 @dataclass
 class Defense(AddsLoss, ABC):
-    """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed."""
+    """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed.
+
+    A class that does not declare `acts` acts wherever its parents do, and wherever it has overridden one of `HOOKS`.
+    """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
     needs: ClassVar[Needs] = Needs.NOTHING
+    acts: ClassVar[Acts] = Acts.NOWHERE
 
     setup: Setup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        if "acts" not in vars(cls):
+            for place, hooks in HOOKS.items():
+                if any(getattr(cls, hook) is not getattr(Defense, hook) for hook in hooks):
+                    cls.acts |= place
 
     def prepare(self, setup: Setup) -> None:
         """Raises `InputError` if a precondition fails, before any training."""
@@ -154,6 +187,11 @@ class Defense(AddsLoss, ABC):
     def report(self, local: Local) -> Reports:
         """With `Needs.REPORTS`: what clients send beside their updates, one row per client in `local.ids`."""
         return {}
+
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]] | None:
+        """The shape of one client's float32 reports, with None for an axis of its nodes. A deployment checks replies
+        against these. If the class that defines `report` gives none, it learns them from made-up graphs."""
+        return None
 
     def aggregate(self, round: Round) -> Verdict:
         """FedAvg's plain mean."""

@@ -62,6 +62,10 @@ class FedGTA(Defense):
             sums.append(_client_sums(power.mul_(base), graph))
         return (torch.cat(sums, 1) / sizes).float()
 
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        kinds = 2 if self.moments == "hybrid" else 1
+        return {"moments": (kinds * self.orders * self.setup.layout.classes,), "confidence": ()}
+
     def aggregate(self, round: Round) -> Verdict:
         if "models" not in self.state:
             self.state["models"] = round.model.repeat(self.setup.clients, 1)

@@ -76,6 +76,9 @@ class FedTD(Defense):
             summary = torch.cat([energies * self.energies, topology[local.ids] * self.topology], 1)
             return {"estimate": summary @ self._projection(summary), "homophily": homophily[local.ids]}
 
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {"estimate": (self.estimate_size,), "homophily": ()}
+
     def aggregate(self, round: Round) -> Verdict:
         estimates, homophily = round.reports["estimate"], round.reports["homophily"]
         known = homophily.masked_fill((homophily < 0) | (homophily > 1) | (not self.homophily), math.nan)

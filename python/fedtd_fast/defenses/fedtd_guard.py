@@ -62,6 +62,9 @@ class FedTDGuard(Defense):
             self._reports[clients] = {"homophily": label_homophily(clients), "shares": shares}
         return {name: values[local.ids] for name, values in self._reports[clients].items()}
 
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {"homophily": (), "shares": (self.setup.layout.classes,)}
+
     def aggregate(self, round: Round) -> Verdict:
         # Every client's latest report counts, because attackers can be the majority of one small round. An unknown
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.

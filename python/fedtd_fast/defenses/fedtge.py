@@ -53,6 +53,9 @@ class FedTGE(Defense):
         energies = local.logits.new_zeros(present.shape).masked_scatter_(present, local.logits.logsumexp(1))
         return {"energies": energies}
 
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {"energies": (None,)}
+
     def aggregate(self, round: Round) -> Verdict:
         with threads.limited_to(1):
             energies = self._of_equal_length(round.reports["energies"].double())

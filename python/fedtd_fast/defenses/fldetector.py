@@ -63,7 +63,7 @@ class FLDetector(Defense):
                 state["removed"] = ~accepted
         verdict = combiners.mean(round, accepted[clients], scores[clients])
         if self.restart and state["removed"].any():
-            return Verdict(state["first_model"].clone(), None, verdict.accepted, verdict.features)
+            return Verdict(state["first_model"].clone(), None, verdict.accepted, verdict.features, restart=True)
         self._remember(round, verdict.model - round.model)
         # Rounds spent gathering scores pass no verdict, and so do not count towards the detection rates.
         return verdict if judging else replace(verdict, accepted=None)

@@ -17,11 +17,12 @@ from fedtd_fast.attacks.base import Attack, NoAttack
 from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
 from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
-from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
+from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
 from fedtd_fast.engine import history, selection
 from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.result import Result
-from fedtd_fast.engine.task import Task, Upload
+from fedtd_fast.engine.server import Server, Upload
+from fedtd_fast.engine.task import Task
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.devices import choose_device, repeatable
 from fedtd_fast.registry import Registry
@@ -67,6 +68,8 @@ class Federation:
         self._participants = selection.share_of(len(self._attacks), config.participation)
         self.defense.prepare(self._defense_setup())
         self.model = self.task.arm(self.attack if self._attacks.any() else None, self._attacks.nonzero().flatten())
+        task = self.task
+        self._server = Server(self.defense, task.server_optimizer, task.layout, self.model, task.private)
 
     def _build(self, registry: Registry, base: type, choice: Any, section: str) -> Any:
         cls: Any = registry.load(choice) if isinstance(choice, str) else choice
@@ -118,25 +121,9 @@ class Federation:
 
     def _aggregate(self, number: int, ids: Tensor, upload: Upload) -> tuple[Verdict, Tensor]:
         """Sets the new model. Returns the verdict, and which participants it covers: those with finite uploads."""
-        updates, sizes, reports = upload.updates, upload.sizes, upload.reports
-        judged = updates.norms().isfinite()
-        for values in reports.values():
-            judged &= values.reshape(len(ids), -1).isfinite().all(1)
-        if not judged.any():
-            return Verdict(self.model), judged
-        if not judged.all():
-            kept = judged.nonzero().flatten()
-            ids, updates, sizes = ids[kept], updates.select(kept), sizes[kept]
-            reports = {name: values[kept] for name, values in reports.items()}
-        verdict = self.defense.aggregate(Round(number, self.model[: updates.shape[1]], updates, ids, sizes, reports))
-        model = self.task.adopt(verdict.model.float(), ids, verdict.weights)
-        if model.shape != self.model.shape:
-            raise InputError(f"the defense returned a model of shape {tuple(model.shape)}, not ({len(self.model)},).")
-        if not torch.stack(model.aminmax()).isfinite().all():
-            # Finite updates can still overflow in a sum. The round is then void.
-            return Verdict(self.model), torch.zeros_like(judged)
-        self.model = model
-        return verdict, judged
+        decision = self._server.step(number, self.model, ids, upload)
+        self.model = decision.model
+        return decision.verdict, decision.judged
 
     def validate(self) -> history.Record:
         """The present model's scores on validation data, for choosing settings."""
@@ -162,7 +149,7 @@ class Federation:
             engine_reason=self.task.engine_reason,
             device=str(self.device),
             device_reason=self.device_reason,
-            notes=[*self._notes, *self.task.notes],
+            notes=[*self._notes, *self.task.notes, *self._server.notes],
             warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
             history=self.history,
             config=config,
@@ -206,8 +193,8 @@ class Federation:
             own = {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
             owner.state = {key: value.to(self.device, copy=True) for key, value in own.items()}
 
-    def _stateful(self) -> dict[str, Attack | Defense | Task]:
-        return {"attack": self.attack, "defense": self.defense, "task": self.task}
+    def _stateful(self) -> dict[str, Attack | Defense | Task | Server]:
+        return {"attack": self.attack, "defense": self.defense, "task": self.task, "server": self._server}
 
     @contextlib.contextmanager
     def _limits(self) -> Iterator[None]:

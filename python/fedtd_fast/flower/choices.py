@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +27,8 @@ BYTES_PER_REPORTED_VALUE = 32
 # Two sizes, to tell the axes of a report that grow with the graph.
 PROBE_NODES = (23, 37)
 
+Forms = dict[str, tuple[torch.dtype, tuple[int | None, ...]]]
+
 
 def choose_defense(choice: str | type[Defense], values: Mapping[str, Any]) -> tuple[Defense, str]:
     """The defense, and the name that clients know it by."""
@@ -43,21 +44,30 @@ def choose_defense(choice: str | type[Defense], values: Mapping[str, Any]) -> tu
     return defense, name
 
 
-def involves_clients(defense: Defense) -> bool:
-    hooks = ("training_graphs", "objective", "report")
-    return any(getattr(type(defense), hook) is not getattr(Defense, hook) for hook in hooks)
-
-
 def expected_report(defense: Defense, model: GraphModel, features: int, max_nodes: int) -> dict[str, Expected]:
-    """Learnt by reporting on made-up graphs, so that no client has a say in what counts as well formed."""
-    small, large = (_probe(copy.deepcopy(defense), model, features, nodes) for nodes in PROBE_NODES)
+    """From the defense alone, so that no client has a say in what counts as well formed."""
+    longest = min(max_nodes, memory.budget() // (BYTES_PER_REPORTED_VALUE * defense.setup.participants))
     expected = {}
-    for name, values in large.items():
-        ragged = tuple(axis for axis, size in enumerate(values.shape) if size != small[name].shape[axis])
-        longest = min(max_nodes, memory.budget() // (BYTES_PER_REPORTED_VALUE * defense.setup.participants))
-        shape = tuple(longest if axis in ragged else size for axis, size in enumerate(values.shape))
-        expected[name] = replace(Expected.like(values), shape=shape, ragged=ragged)
+    for name, (dtype, shape) in (_declared(defense) or _learnt(defense, model, features)).items():
+        ragged = tuple(axis for axis, size in enumerate(shape) if size is None)
+        sizes = tuple(longest if size is None else size for size in shape)
+        expected[name] = Expected(torch.empty(0, dtype=dtype).numpy().dtype, sizes, ragged)
     return expected
+
+
+def _declared(defense: Defense) -> Forms:
+    """A parent's shapes say nothing about a report that a subclass has rewritten."""
+    latest = next(cls for cls in type(defense).__mro__ if vars(cls).keys() & {"report", "report_shapes"})
+    shapes = defense.report_shapes() if "report_shapes" in vars(latest) else None
+    return {name: (torch.float32, shape) for name, shape in (shapes or {}).items()}
+
+
+def _learnt(defense: Defense, model: GraphModel, features: int) -> Forms:
+    small, large = (_probe(copy.deepcopy(defense), model, features, nodes) for nodes in PROBE_NODES)
+    return {
+        name: (values.dtype, tuple(a if a == b else None for a, b in zip(values.shape, small[name].shape, strict=True)))
+        for name, values in large.items()
+    }
 
 
 def _probe(defense: Defense, model: GraphModel, features: int, nodes: int) -> Reports:

@@ -43,6 +43,8 @@ class GraphClient:
 
     def train(self, local_epochs: int = 5, **train_settings: Any) -> None:
         """Trains as the simulator does. The keywords are its `train.*` settings, such as `learning_rate`."""
+        if stray := [name for name in train_settings if name.startswith("server_")]:
+            raise InputError(f"{stray[0]} is the server's to set: give it to DefenseStrategy.")
         options = Config.from_options({"local_epochs": local_epochs, "train": train_settings})
         self._model.train(self._data, self._briefing.number, self._lesson(choose_schedule(options)[0]))
 

@@ -1,6 +1,7 @@
 """A defense as a strategy for Flower's `ServerApp`."""
 
 import copy
+import itertools
 import os
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,11 +18,13 @@ from torch import Tensor, nn
 
 from fedtd_fast import memory
 from fedtd_fast.config import MAX_CLIENTS
-from fedtd_fast.defenses.base import Defense, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.defenses.base import Acts, Defense, Needs, Reports, Setup
 from fedtd_fast.engine import describe
 from fedtd_fast.engine.files import write_atomically
 from fedtd_fast.engine.graphs.choices import vet
 from fedtd_fast.engine.selection import share_of
+from fedtd_fast.engine.server import Decision, Server, Upload
+from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import arrays, choices, graphs, protocol
 from fedtd_fast.flower.graph_model import GraphModel
@@ -36,7 +39,7 @@ Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 
 
 @dataclass
-class Options:
+class Options(ServerOptimizer):
     clients: Clients
     classes: Count
     features: Count | None = None
@@ -102,7 +105,7 @@ class DefenseStrategy(Strategy):
             if Needs.REPORTS in self.defense.needs:
                 self._report = choices.expected_report(self.defense, graph_model, features, self._options.max_examples)
         # The seed also draws a defense's noise and samples, so clients learn it only if they must, or if it is given.
-        shared = self._options.seed is not None or choices.involves_clients(self.defense)
+        shared = self._options.seed is not None or Acts.ON_CLIENTS in self.defense.acts
         self._clients_seed = self._setup.seed if shared else secrets.randbits(63)
 
     def _first_setup(self) -> Setup:
@@ -128,6 +131,7 @@ class DefenseStrategy(Strategy):
         self._setup, self.defense.state = replace(self._setup, rounds=rounds), {}
         self.outcomes: list[Outcome] = []
         self.defense.prepare(self._setup)
+        self._server = Server(self.defense, self._options, self._weights.layout, self._weights.vector())
 
     @property
     def client_numbers(self) -> dict[int, int]:
@@ -138,8 +142,11 @@ class DefenseStrategy(Strategy):
         self, grid: Grid, initial_arrays: ArrayRecord | None = None, num_rounds: int = 3, *args: Any, **kwargs: Any
     ) -> Result:
         """Flower's `Strategy.start`, from `module` unless arrays are given. The defense starts with no history."""
-        self._prepare(num_rounds)
         initial = self._weights.record() if initial_arrays is None else initial_arrays
+        self._weights.load(initial)
+        self._prepare(num_rounds)
+        for note in self._server.notes:
+            log.warning(note)
         return super().start(grid, initial, num_rounds, *args, **kwargs)
 
     def predict(self, graph: Any) -> Tensor:
@@ -184,17 +191,14 @@ class DefenseStrategy(Strategy):
         uploads, left_out = sort_out(replies, self._asked, self._upload, server_round)
         outcome = Outcome(server_round, left_out=left_out)
         if uploads:
-            verdict = self._judge(server_round, uploads)
-            model = torch.cat([verdict.model.float(), self._statistics(list(uploads.values()), verdict.weights)])
-            if model.isfinite().all():
-                self._model = model
-                weights, accepted = (
-                    None if values is None else dict(zip(uploads, values.tolist(), strict=True))
-                    for values in (verdict.weights, verdict.accepted)
-                )
-                outcome = Outcome(server_round, list(uploads), weights, accepted, left_out)
-            else:
-                left_out |= dict.fromkeys(uploads, "the round's updates overflowed in the aggregate.")
+            decision = self._step(server_round, list(uploads.values()), list(uploads))
+            self._model, judged = decision.model, list(itertools.compress(uploads, decision.judged.tolist()))
+            left_out |= dict.fromkeys(uploads.keys() - set(judged), "the round's updates overflowed.")
+            weights, accepted = (
+                None if values is None else dict(zip(judged, values.tolist(), strict=True))
+                for values in (decision.verdict.weights, decision.verdict.accepted)
+            )
+            outcome = Outcome(server_round, judged, weights, accepted, left_out)
         if not outcome.judged:
             log.warning(
                 "Round %d: no usable %s, so the model stays.", server_round, "aggregate" if uploads else "reply"
@@ -235,7 +239,7 @@ class DefenseStrategy(Strategy):
         guard, own_rule = describe.described_guard(self.defense), describe.predicts_by_own_rule(self.defense)
         sizes = setup.layout.classes, setup.clients, setup.participants, setup.rounds
         briefing = protocol.Briefing(0, round, self._clients_seed, *sizes, guard=guard, own_rule=own_rule)
-        if not choices.involves_clients(self.defense):
+        if Acts.ON_CLIENTS not in self.defense.acts:
             return briefing
         return replace(briefing, attackers=setup.attacker_count, defense=self._name, settings=values_of(self.defense))
 
@@ -253,27 +257,15 @@ class DefenseStrategy(Strategy):
         arrays.require_finite(report, "report")
         return _Upload(update, trained[judged:].clone(), report, metrics)
 
-    def _judge(self, round: int, uploads: dict[int, _Upload]) -> Verdict:
-        model, rows = self._model[: self._setup.layout.size], uploads.values()
-        updates = DenseUpdates(torch.stack([upload.update for upload in rows]))
-        numbers = torch.tensor([self._roster.numbers[node] for node in uploads])
-        sizes = torch.tensor([upload.metrics.size for upload in rows])
-        verdict = self.defense.aggregate(
-            Round(round, model, updates, numbers, sizes, stacked([u.report for u in rows]))
+    def _step(self, round: int, uploads: list[_Upload], nodes: list[int]) -> Decision:
+        upload = Upload(
+            DenseUpdates(torch.stack([own.update for own in uploads])),
+            torch.tensor([own.metrics.size for own in uploads]),
+            stacked([own.report for own in uploads]),
+            torch.stack([own.statistics for own in uploads]),
         )
-        if verdict.model.shape != model.shape:
-            raise InputError(
-                f"the defense returned a model of shape {tuple(verdict.model.shape)}, not ({len(model)},)."
-            )
-        return verdict
-
-    def _statistics(self, uploads: list[_Upload], weights: Tensor | None) -> Tensor:
-        """A convex combination by the verdict, so that neither clipping nor noise can make a variance negative."""
-        shares = torch.tensor([upload.metrics.size > 0 for upload in uploads], dtype=torch.float64)
-        shares = shares if weights is None else shares * weights
-        if not shares.any():
-            return self._model[self._setup.layout.size :]
-        return ((shares / shares.sum()) @ torch.stack([upload.statistics for upload in uploads]).double()).float()
+        numbers = torch.tensor([self._roster.numbers[node] for node in nodes])
+        return self._server.step(round, self._model, numbers, upload)
 
 
 def _names(given: Sequence[str], count: int, what: str) -> list[str]:

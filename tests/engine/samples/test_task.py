@@ -59,19 +59,13 @@ def test_validation_never_reads_the_test_set(share):
 
 
 @pytest.mark.parametrize("judged", [False, True])
-def test_statistics_are_the_weighted_mean_of_the_finite_ones_measured(judged):
+def test_statistics_are_the_mean_of_those_measured(judged):
     seen = updates_of(toy(Table, {"train.judge_statistics": True}, model=normed()), range(6))
-    federation = toy(Table, {"train.judge_statistics": judged}, model=normed())
-    task, start = federation.task, federation.model
+    federation = toy(Table, {"train.judge_statistics": judged}, model=normed(), defense="median")
+    start = federation.model
     assert updates_of(federation, range(6)).shape[1] == len(start) - (0 if judged else 10)
-    aggregate, ids = torch.full((task.judged.size,), -7.0), torch.tensor([1, 2, 4])
-
-    model = task.adopt(aggregate, ids, torch.tensor([3.0, 0.0, 1.0]))
-    assert (model[:-10] == -7).all()
-    torch.testing.assert_close(model[-10:], (start + 0.75 * seen[1] + 0.25 * seen[4])[-10:])
-    assert torch.equal(task.adopt(aggregate, ids, torch.zeros(3))[-10:], start[-10:])
-    task._measured[1, 0] = torch.inf
-    torch.testing.assert_close(task.adopt(aggregate, ids, None)[-10:], (start + (seen[2] + seen[4]) / 2)[-10:])
+    federation.step()
+    torch.testing.assert_close(federation.model[-10:], (start + seen.mean(0))[-10:])
 
 
 @pytest.mark.parametrize("defense", ["fedavg", "weak-dp", "flshield"])

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
 from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Trainer
+from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import GRAPH_MODELS, own
 from fedtd_fast.models.graph_net import GraphNet
@@ -29,7 +30,7 @@ PAPER_PROTOCOL = {"optimizer": "adam", "upload": "best"}
 
 
 @dataclass
-class TrainSettings:
+class TrainSettings(ServerOptimizer):
     """AdamW is the default because under Adam's L2 decay the many clients that lack a feature erase its weights."""
 
     optimizer: Literal["adamw", "adam"] = "adamw"
@@ -38,10 +39,11 @@ class TrainSettings:
     upload: Literal["last", "best"] = "last"
 
 
-def choose_schedule(config: Config) -> tuple[Schedule, dict[str, Any]]:
+def choose_schedule(config: Config) -> tuple[Schedule, TrainSettings]:
     defaults = PAPER_PROTOCOL if config.protocol == "paper" else {}
     chosen = config.build(TrainSettings, "train", defaults)
-    return Schedule(config.local_epochs, **settings.values_of(chosen)), settings.values_of(chosen, "train")
+    local = {field.name: getattr(chosen, field.name) for field in fields(Schedule) if hasattr(chosen, field.name)}
+    return Schedule(config.local_epochs, **local), chosen
 
 
 def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tuple[Net, str, dict[str, Any]]:

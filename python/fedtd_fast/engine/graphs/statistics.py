@@ -16,7 +16,7 @@ class RunningStatistics:
     def __init__(self, layout: Layout, model: Tensor) -> None:
         self._start, self._stop = layout.without_statistics().size, layout.size
         self._present = model[self._start :]
-        self._measured: dict[int, Tensor] = {}
+        self._measured: list[Tensor] = []
 
     def weights_of(self, model: Tensor) -> Tensor:
         """The trainable part of the global model, whose statistics are from now on those that `complete` adds."""
@@ -28,19 +28,14 @@ class RunningStatistics:
             return models
         return torch.cat([models.float(), self._present.expand(*models.shape[:-1], -1)], -1)
 
-    def withhold(self, ids: Tensor, updates: Updates) -> Updates:
-        """The updates without their statistics, which are kept for `adopt`."""
+    def withhold(self, updates: Updates) -> Updates:
+        """The updates without their statistics, which are kept for `measured`."""
         if self._start == self._stop:
             return updates
-        self._measured.update(zip(ids.tolist(), self._present + updates.columns(self._start, self._stop), strict=True))
+        self._measured.append(self._present + updates.columns(self._start, self._stop))
         return DenseUpdates(updates.columns(0, self._start).contiguous())
 
-    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
-        """With the mean of what the clients `ids` measured, by the defense's weights if it has any."""
-        if self._start == self._stop:
-            return aggregate
-        measured = torch.stack([self._measured[client] for client in ids.tolist()]).double()
-        shares = measured.new_ones(len(ids)) if weights is None else weights.to(measured)
-        usable = measured.isfinite().all(1) & (shares > 0)
-        mean = (shares[usable] / shares[usable].sum()) @ measured[usable] if usable.any() else self._present
-        return torch.cat([aggregate, mean.float()])
+    def measured(self) -> Tensor | None:
+        """A row for each update withheld from since the last call."""
+        rows, self._measured = self._measured, []
+        return torch.cat(rows) if rows else None

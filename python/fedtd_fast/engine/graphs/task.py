@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fedtd_fast import seeds
+from fedtd_fast import seeds, settings
 from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
@@ -16,7 +16,8 @@ from fedtd_fast.engine.graphs import choices, sites
 from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
 from fedtd_fast.engine.graphs.statistics import RunningStatistics
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
-from fedtd_fast.engine.task import Scores, Task, Upload
+from fedtd_fast.engine.server import Upload
+from fedtd_fast.engine.task import Scores, Task
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
@@ -26,8 +27,10 @@ from fedtd_fast.updates import Updates, collect
 
 
 class GraphTask(Task):
+    private = None
+
     def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
-        schedule, train_settings = choices.choose_schedule(config)
+        schedule, self.server_optimizer = choices.choose_schedule(config)
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
         self.layout = Layout.of(module, data.classes)
         self.judged = self.layout.without_statistics()
@@ -36,7 +39,8 @@ class GraphTask(Task):
         self._statistics = RunningStatistics(self.layout, self.layout.flatten(self._module))
         self.trainer, self.engine_reason = choices.choose_trainer(config, self._module, self.layout, defense)
         self.engine = self.trainer.name
-        self.settings, self.state, self.defense = model_settings | train_settings, {}, defense
+        self.settings = model_settings | settings.values_of(self.server_optimizer, "train")
+        self.state, self.defense = {}, defense
         self._plain_lesson = Lesson(config.seed, 0, schedule)
         self._by_client = data.average_over_clients
         self._with_test = data.clients.to(device)
@@ -75,7 +79,7 @@ class GraphTask(Task):
             reports = attack.forge(round, reports, mine, on_clean_data)
             updates = attack.tamper(round, weights, updates, mine)
         # The clean counts: an attacker would not give itself away by counting its victims.
-        return Upload(updates, self._sizes[ids], reports)
+        return Upload(updates, self._sizes[ids], reports, self._statistics.measured())
 
     def _train(self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int) -> tuple[Updates, Outputs | None]:
         lesson = replace(
@@ -92,16 +96,13 @@ class GraphTask(Task):
                 clients, ids[some], models[some] if len(models) > 1 else models, lesson
             )
             parts.extend([outputs] if outputs else [])
-            return self._statistics.withhold(ids[some], updates)
+            return self._statistics.withhold(updates)
 
         updates = collect(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
         return updates, Outputs.joined(parts) if parts else None
 
     def _report(self, round: int, clients: ClientGraphs, ids: Tensor, outputs: Outputs | None) -> Reports:
         return self.defense.report(Local(round, clients, ids, outputs.logits, outputs.hidden)) if outputs else {}
-
-    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
-        return self._statistics.adopt(aggregate, ids, weights)
 
     def _models(self, weights: Tensor, ids: Tensor) -> Tensor:
         own = self.defense.client_models()

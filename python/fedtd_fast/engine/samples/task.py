@@ -20,7 +20,8 @@ from fedtd_fast.engine.samples.network import Network
 from fedtd_fast.engine.samples.personal import Personalisation
 from fedtd_fast.engine.samples.training import Trainer, TrainSettings
 from fedtd_fast.engine.samples.warmup import warmed_up
-from fedtd_fast.engine.task import Scores, Task, Upload
+from fedtd_fast.engine.server import Upload
+from fedtd_fast.engine.task import Scores, Task
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import SAMPLE_MODELS
 from fedtd_fast.models.layout import Layout
@@ -56,14 +57,14 @@ class SampleTask(Task):
         network = Network(self._module, self.layout)
         self._trainer = Trainer(clients, network, mlp, train, config.local_epochs, config.seed, data.augment)
         self._personal = Personalisation(train.personalize, self._module, self.layout, device)
+        self.server_optimizer, self.private = train, self._personal.private
         self.state = self._personal.initial_state(len(clients))
 
         self._is_variance = torch.zeros(self.layout.size, dtype=torch.bool, device=device)
         for entry in self.layout.entries:
             self._is_variance[entry.start : entry.stop] = entry.name.endswith("running_var")
-        # These three describe the round in play, and are set again by every `train`.
+        # That of the round in play.
         self._model = self.layout.flatten(self._module)
-        self._ids, self._measured = clients.ptr[:0], self._model[:0]
 
     def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:
         clients, data = self._trainer.samples, self._data
@@ -87,19 +88,19 @@ class SampleTask(Task):
             attack.observe(model)
             if mine.any():
                 attack.adapt(round, model, ids[mine], trainer)
-        self._model, self._ids, self._measured = model, ids, model.new_empty(len(ids), len(model) - trainable)
+        self._model, measured = model, model.new_empty(len(ids), len(model) - trainable)
 
         def train_block(block: slice) -> Updates:
             trained = self._local_models(round, model, ids[block], mine[block])
             self._personal.withhold(self.state, model, ids[block], trained)
-            self._measured[block] = trained[:, trainable:]
+            measured[block] = trained[:, trainable:]
             return DenseUpdates(trained.sub_(model)[:, : self.judged.size].contiguous())
 
         updates = collect(train_block, torch.full((len(ids),), 4 * len(model)))
         self._personal.train_own(self.state, model, ids[~self._attacks[ids]], round, trainer)
         if attack is not None and mine.any():
             updates = attack.tamper(round, model[: self.judged.size], updates, mine)
-        return Upload(updates, trainer.samples.ptr.diff()[ids])
+        return Upload(updates, trainer.samples.ptr.diff()[ids], statistics=measured)
 
     def _local_models(self, round: int, model: Tensor, ids: Tensor, mine: Tensor) -> Tensor:
         starts = functools.partial(self._personal.starts, self.state, model)
@@ -109,23 +110,6 @@ class SampleTask(Task):
         trained[~mine] = self._trainer.train(starts(ids[~mine]), ids[~mine], round, Recipe())
         trained[mine] = self._attack.train(round, starts(ids[mine]), ids[mine], self._trainer)
         return trained
-
-    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
-        """Running statistics are a convex combination of those that clients measured, whatever the defense returned."""
-        if aggregate.shape != (self.judged.size,):
-            raise InputError(
-                f"the defense returned a model of shape {tuple(aggregate.shape)}, not ({self.judged.size},)."
-            )
-        trainable = self._trainer.network.trainable
-        model = torch.cat([aggregate[:trainable], self._model[trainable:]])
-        if trainable < len(model):
-            measured = self._measured[torch.searchsorted(self._ids, ids)].double()
-            shares = measured.new_ones(len(ids)) if weights is None else weights.to(measured)
-            usable = measured.isfinite().all(1) & (shares > 0) & (self._trainer.samples.ptr.diff()[ids] > 0)
-            if usable.any():
-                model[trainable:] = (shares[usable] / shares[usable].sum()) @ measured[usable]
-        model[self._personal.private] = self._model[self._personal.private]
-        return model
 
     def evaluate(self, model: Tensor) -> Scores:
         return self._score(model, self._test, validating=False)

@@ -16,6 +16,7 @@ from fedtd_fast.data import sample_draws
 from fedtd_fast.data.client_samples import ClientSamples
 from fedtd_fast.engine.samples import stacked_mlp
 from fedtd_fast.engine.samples.network import Network
+from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne
 
@@ -24,7 +25,7 @@ GROUP_BYTES = {"cpu": 2**23, "cuda": 2**29}
 
 
 @dataclass
-class TrainSettings:
+class TrainSettings(ServerOptimizer):
     """The `train.*` settings for images and tables."""
 
     learning_rate: Positive = 0.01
