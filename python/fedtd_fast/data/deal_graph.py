@@ -10,8 +10,9 @@ from fedtd_fast import memory
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.data.partitions.base import EVERYBODY, NOBODY, Deal, Partition
-from fedtd_fast.data.roles import TEST, draw_roles
+from fedtd_fast.data.roles import draw_roles
 from fedtd_fast.data.sources import Graph, GraphSource
+from fedtd_fast.data.splits import TEST
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES, Graphs
@@ -37,14 +38,10 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     )
 
     notes = [*graph.notes, *(graph.dropped if source.own else ()), *deal.notes]
-    roles = draw_roles(deal, graph.labels, source, config.seed)
-    if source.rounding == "random":
+    roles = draw_roles(deal, graph.labels, source, config.seed, graph.split)
+    if source.split == source.rounding == "random":
         notes.append("Clients round the sizes of their splits at random, as tiny ones must (data.rounding).")
-    if partition.overlap and source.shared_roles == "independent":
-        notes.append(
-            "Clients split the shared nodes independently, so one's test nodes are another's training nodes and "
-            "accuracy is inflated (data.shared_roles)."
-        )
+    notes += split_notes(source, partition)
     clients = ClientGraphs(
         induced_subgraphs(graph.adjacency, deal),
         Features.from_matrix(graph.features[deal.items]),
@@ -66,6 +63,18 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     )
 
 
+def split_notes(source: GraphSource, partition: Partition) -> list[str]:
+    if source.split == "given":
+        return ["The data's own training, validation and test split is used, and not the shares (data.split)."]
+    if not partition.overlap or source.shared_roles == "same":
+        return []
+    items = f"{source.item}s"
+    return [
+        f"Clients split the shared {items} independently, so one's test {items} are another's training {items} and "
+        "accuracy is inflated (data.shared_roles)."
+    ]
+
+
 def largest_component(graph: Graph) -> Graph:
     from scipy.sparse.csgraph import connected_components
 
@@ -82,6 +91,7 @@ def largest_component(graph: Graph) -> Graph:
         ids=None if graph.ids is None else graph.ids.take(kept),
         groups=None if graph.groups is None else graph.groups[kept],
         dropped=(*graph.dropped, lost),
+        split=None if graph.split is None else graph.split[kept],
     )
 
 

@@ -16,9 +16,12 @@ from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.client_samples import SampleFederation
 from fedtd_fast.data.deal_graph import deal_graph, largest_component
 from fedtd_fast.data.deal_samples import deal_samples
+from fedtd_fast.data.graph_sets import deal_graph_set
 from fedtd_fast.data.own import folders
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
 from fedtd_fast.errors import InputError, unknown_name
+
+DEALERS = {"graph": deal_graph, "whole-graph": deal_graph_set}
 
 
 def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFederation | SampleFederation:
@@ -31,7 +34,7 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
             f"the partition {config.partition!r} does not work on {source.kind} data. These do: {fitting}."
         )
     with _all_free_memory():
-        deal: Any = deal_graph if source.kind == "graph" else deal_samples
+        deal: Any = DEALERS.get(source.kind, deal_samples)
         federation = deal(whole or source.read(config), source, partition, config)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
     notes = federation.notes
@@ -48,7 +51,7 @@ def read_whole(config: Config) -> Graph | Samples:
 def read_graph(config: Config) -> Graph:
     """The whole graph as its files give it, before any preparation. It need have no labels."""
     source = source_of(config)
-    if source.kind != "graph":
+    if not isinstance(source, GraphSource):
         raise InputError(f"a graph is needed, but {config.dataset} holds {source.kind} data.")
     source.needs_labels = False
     with _all_free_memory():
@@ -92,10 +95,11 @@ def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
 def implied_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """What the user's own clients imply for the options that are not given. Counting them reads the data.
 
-    A list of graphs is partitioned naturally, and a natural partition has as many clients as the data name.
+    A list of graphs with labelled nodes is partitioned naturally, which takes as many clients as the data name.
     """
     given, config = flat_options(options), Config.from_options(options)
-    implied = {"partition": "natural"} if isinstance(config.dataset, list | tuple) and "partition" not in given else {}
+    one_each = isinstance(config.dataset, list | tuple) and reader_of(config.dataset).kind == "graph"
+    implied = {"partition": "natural"} if one_each and "partition" not in given else {}
     if "clients" in given or implied.get("partition", config.partition) != "natural":
         return implied
     if not (source := source_of(config)).own:

@@ -7,12 +7,23 @@ import scipy.sparse
 
 from fedtd_fast.data.client_graphs import UNLABELLED, GraphFederation, Role
 from fedtd_fast.data.client_samples import SampleFederation
+from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.data.sources import Graph, Samples, numbered
 
 
 def describe_data(whole: Graph | Samples) -> dict[str, Any]:
     """`homophily` is the share of edges between labelled nodes whose ends have one label."""
-    if isinstance(whole, Graph):
+    if isinstance(whole, GraphSet):
+        labels = whole.labels
+        facts: dict[str, Any] = {
+            "graphs": len(labels),
+            "nodes": whole.adjacency.shape[0],
+            "largest_graph": int(np.diff(whole.member_ptr).max()),
+            "isolated": int((np.diff(whole.adjacency.indptr) == 0).sum()),
+            "edges": whole.adjacency.nnz // 2,
+            "features": whole.features.shape[1],
+        }
+    elif isinstance(whole, Graph):
         labels = whole.labels
         source, target = (labels[end] for end in whole.adjacency.nonzero())
         labelled = (source != UNLABELLED) & (target != UNLABELLED)
@@ -52,7 +63,9 @@ def describe_clients(federation: GraphFederation | SampleFederation) -> list[dic
     columns["size"] = sizes.tolist()
     if isinstance(federation, GraphFederation):
         graphs = federation.clients
-        columns["edges"] = (np.diff(graphs.graph.offsets.numpy()[graphs.ptr.numpy()]) // 2).tolist()
+        if graphs.member_ptr is not None:
+            columns["nodes"] = graphs.graph.ptr.diff().tolist()
+        columns["edges"] = (np.diff(graphs.graph.offsets.numpy()[graphs.graph.ptr.numpy()]) // 2).tolist()
         roles = {"train": Role.TRAIN, "validation": Role.VALIDATION, "test": Role.CLEAN_TEST | Role.ATTACK_TEST}
         for name, role in roles.items():
             columns[name] = np.bincount(owner[graphs.has_role(role).numpy()], minlength=len(sizes)).tolist()
@@ -77,14 +90,16 @@ def lost_in_dealing(whole: Graph | Samples, federation: GraphFederation | Sample
     """Counted against the whole dataset, which copies under `partition.overlap` would hide."""
     if not isinstance(whole, Graph) or not isinstance(federation, GraphFederation):
         return []
-    clients, lost = federation.clients, []
-    if not federation.settings["partition.overlap"]:
-        nodes, edges = len(whole.labels), whole.adjacency.nnz // 2
-        if left_out := nodes - len(clients.labels):
-            cause = "data.largest_component" if federation.settings["data.largest_component"] else "the partition"
-            lost.append(f"{left_out:,} of the {nodes:,} nodes go to no client ({cause}).")
-        if cut := edges - len(clients.graph.neighbors) // 2:
+    clients, chosen, lost = federation.clients, federation.settings, []
+    items = "graphs" if isinstance(whole, GraphSet) else "nodes"
+    if not chosen["partition.overlap"] and not chosen["partition.one_hop"]:
+        total, edges = len(whole.labels), whole.adjacency.nnz // 2
+        if left_out := total - len(clients.labels):
+            cause = "data.largest_component" if chosen.get("data.largest_component") else "the partition"
+            lost.append(f"{left_out:,} of the {total:,} {items} go to no client ({cause}).")
+        if items == "nodes" and (cut := edges - len(clients.graph.neighbors) // 2):
             lost.append(f"{cut:,} of the {edges:,} edges are cut, since no client holds both of their ends.")
     if idle := int(((clients.roles == Role.UNUSED) & (clients.labels != UNLABELLED)).sum()):
-        lost.append(f"{idle:,} labelled nodes are left over by the shares of the split, so their labels are unused.")
+        cause = "the given split" if chosen["data.split"] == "given" else "the shares of the split"
+        lost.append(f"{idle:,} labelled {items} are left over by {cause}, so their labels are unused.")
     return lost

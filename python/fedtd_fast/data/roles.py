@@ -1,4 +1,4 @@
-"""Splits each client's labelled nodes into training, validation and test nodes."""
+"""Splits each client's labelled nodes, or graphs, into those for training, validation and test."""
 
 import numpy as np
 
@@ -6,16 +6,44 @@ from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.data.partitions.base import EVERYBODY, Deal, ranks_within
 from fedtd_fast.data.sources import GraphSource
+from fedtd_fast.data.splits import TEST
 from fedtd_fast.errors import InputError
 
-TEST = Role.CLEAN_TEST | Role.ATTACK_TEST
 _IN_ORDER = np.array([Role.TRAIN, Role.VALIDATION, TEST, Role.UNUSED], np.uint8)
 
 
-def draw_roles(deal: Deal, labels: np.ndarray, source: GraphSource, seed: int) -> np.ndarray:
-    """One role per entry of `deal.items`. Fills in `source.rounding` if it is `None`."""
+def draw_roles(
+    deal: Deal, labels: np.ndarray, source: GraphSource, seed: int, given: np.ndarray | None = None
+) -> np.ndarray:
+    """One role per entry of `deal.items`. `given` is the dataset's own split. Fills in `source.rounding`."""
+    holders, labelled, item = deal.holders(), labels[deal.items] != UNLABELLED, source.item
+    if source.split == "random":
+        roles, advice = (
+            _drawn(deal, labelled, source, seed),
+            f"Use fewer clients, more labelled {item}s, or data.rounding=random.",
+        )
+    elif given is None:
+        raise InputError("data.split is 'given', but these data have no split of their own that we can read.")
+    elif given.shape != labels.shape:
+        raise InputError(f"the split must have one value for each of {len(labels):,} {item}s, not shape {given.shape}.")
+    else:
+        roles, advice = given[deal.items] * labelled, "The given split must name some that have labels."
+
+    test = np.flatnonzero(roles == TEST)
+    if not len(test) or Role.TRAIN not in roles:
+        raise InputError(f"no client has a {'training' if len(test) else 'test'} {item}. {advice}")
+    if source.test_split == "halves":
+        lower = ranks_within(holders[test]) < (np.bincount(holders[test]) // 2)[holders[test]]
+        if not lower.any():
+            raise InputError(
+                f"data.test_split=halves needs a client with two test {item}s. Use fewer clients, or 'all'."
+            )
+        roles[test] = np.where(lower, Role.CLEAN_TEST, Role.ATTACK_TEST)
+    return roles
+
+
+def _drawn(deal: Deal, labelled: np.ndarray, source: GraphSource, seed: int) -> np.ndarray:
     rng, holders = seeds.numpy_rng(seed, "roles"), deal.holders()
-    labelled = labels[deal.items] != UNLABELLED
     # The nodes that all clients hold are split once, as if they were one more client's.
     common = labelled & (deal.owner[deal.items] == EVERYBODY) & (source.shared_roles == "same")
     own, block = labelled & ~common, np.count_nonzero(common[: deal.ptr[1]])
@@ -23,18 +51,6 @@ def draw_roles(deal: Deal, labels: np.ndarray, source: GraphSource, seed: int) -
     drawn = _split(np.concatenate([np.full(block, clients), holders[own]]), source, rng)
     roles = np.zeros(len(holders), np.uint8)
     roles[common], roles[own] = np.tile(drawn[:block], clients), drawn[block:]
-
-    test = np.flatnonzero(roles == TEST)
-    if not len(test) or Role.TRAIN not in roles:
-        raise InputError(
-            f"no client has a {'training' if len(test) else 'test'} node. Use fewer clients, more labelled nodes, "
-            "or data.rounding=random."
-        )
-    if source.test_split == "halves":
-        lower = ranks_within(holders[test]) < (np.bincount(holders[test]) // 2)[holders[test]]
-        if not lower.any():
-            raise InputError("data.test_split=halves needs a client with two test nodes. Use fewer clients, or 'all'.")
-        roles[test] = np.where(lower, Role.CLEAN_TEST, Role.ATTACK_TEST)
     return roles
 
 

@@ -18,6 +18,8 @@ from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.settings import Count, Share
 
 MAX_CLASSES = 10_000
+# The lowest degree of each column of made-up features. They are fixed, so that a model fits any other graph.
+DEGREE_STEPS = (*range(16), *(2**power for power in range(4, 20)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +27,7 @@ class Graph:
     """A whole dataset. `adjacency` is symmetric, with sorted rows and no self-loops.
 
     `ids` is an Arrow array of texts, where the format has ids. `groups` numbers each node's client in `group_names`.
-    `dropped` says what the files hold and the graph does not.
+    `dropped` says what the files hold and the graph does not. `split` has each node's role under `data.split=given`.
     """
 
     adjacency: scipy.sparse.csr_array
@@ -39,6 +41,7 @@ class Graph:
     groups: np.ndarray | None = None
     group_names: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
+    split: np.ndarray | None = None
 
     @classmethod
     def from_arrays(cls, edge_index: np.ndarray, features: Any, labels: np.ndarray, *notes: str) -> "Graph":
@@ -61,7 +64,7 @@ class Graph:
     def fingerprint(self) -> str:
         edges, features = self.adjacency, self.features
         parts = edges.indptr, edges.indices, features.indptr, features.indices, features.data, self.labels
-        return digest(*parts) if self.groups is None else digest(*parts, self.groups)
+        return digest(*parts, *(part for part in (self.groups, self.split) if part is not None))
 
 
 def checked_features(features: Any, nodes: int) -> scipy.sparse.csr_array:
@@ -78,6 +81,14 @@ def checked_features(features: Any, nodes: int) -> scipy.sparse.csr_array:
         row, column = np.searchsorted(features.indptr, finite.argmin(), "right"), features.indices[finite.argmin()] + 1
         raise InputError(f"row {row}, column {column} of the features is NaN or infinite, not a finite float32.")
     return features
+
+
+def degree_codes(adjacency: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, tuple[str, ...]]:
+    """One-hot features for nodes that have none, and the columns' names."""
+    columns = np.searchsorted(DEGREE_STEPS, np.diff(adjacency.indptr), side="right").astype(np.int32) - 1
+    entries = np.ones(len(columns), np.float32), columns, np.arange(len(columns) + 1, dtype=np.int32)
+    codes = scipy.sparse.csr_array(entries, shape=(len(columns), len(DEGREE_STEPS)))
+    return codes, tuple(f"degree from {step}" for step in DEGREE_STEPS)
 
 
 def _lost_edges(edge_index: np.ndarray, kept: int) -> tuple[str, ...]:
@@ -188,6 +199,7 @@ class GraphSource(ABC):
     rounding: Literal["down", "random"] | None = None
     test_split: Literal["all", "halves"] = "all"
     shared_roles: Literal["same", "independent"] = "same"
+    split: Literal["random", "given"] = field(default="random", kw_only=True)
     needs_labels: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
@@ -197,6 +209,11 @@ class GraphSource(ABC):
             )
         if not (self.train_share and self.test_share):
             raise InputError("data.train_share and data.test_share must be above 0.")
+
+    @property
+    def item(self) -> str:
+        """What has a label."""
+        return "node" if self.kind == "graph" else "graph"
 
     @abstractmethod
     def read(self, config: Config) -> Graph: ...

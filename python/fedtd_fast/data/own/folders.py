@@ -15,6 +15,7 @@ SIGNS = {
     "linqs": ["*.content", "*.cites"],
     "geom-gcn": ["out1_*.txt"],
     "ogb": ["edge.csv.gz", "edge.csv"],
+    "tu": ["*_a.txt", "*_graph_indicator.txt", "*_graph_labels.txt"],
 }
 
 
@@ -35,8 +36,8 @@ def format_of(folder: Path) -> str:
     if any(path.is_dir() for path in visible(folder)):
         return "images"
     raise InputError(
-        f"cannot read {folder}: a folder must hold the tables nodes and edges (CSV, TSV or Parquet), LINQS, Geom-GCN "
-        "or OGB files, or a folder of images for each class. For one .npz graph or one table, name the file itself."
+        f"cannot read {folder}: a folder must hold the tables nodes and edges (CSV, TSV or Parquet), LINQS, Geom-GCN, "
+        "OGB or TU files, or a folder of images for each class. For one .npz graph or one table, name the file itself."
     )
 
 

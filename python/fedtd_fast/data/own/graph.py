@@ -14,11 +14,9 @@ from fedtd_fast.data import formats
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.own.labels import Coded, Labelling, first_class_note
 from fedtd_fast.data.own.table_file import Table
-from fedtd_fast.data.sources import Graph, GraphSource
+from fedtd_fast.data.sources import Graph, GraphSource, degree_codes
 from fedtd_fast.errors import InputError
 
-# The lowest degree of each column of made-up features. They are fixed, so that a model fits any other graph.
-DEGREE_STEPS = (*range(16), *(2**power for power in range(4, 20)))
 # Past this, features are probably in their raw units.
 LARGE_FEATURE = 1000
 
@@ -36,6 +34,7 @@ class Parts:
     feature_names: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    split: np.ndarray | None = None
 
 
 @dataclass
@@ -67,6 +66,7 @@ class OwnGraph(Labelling, GraphSource):
             class_names=labels.names,
             feature_names=parts.feature_names,
             ids=parts.ids,
+            split=parts.split,
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
             dropped=(*parts.dropped, *graph.dropped),
@@ -80,16 +80,13 @@ class OwnGraph(Labelling, GraphSource):
         return (note,) if largest > LARGE_FEATURE and not self.row_normalize else ()
 
     def _with_made_up_features(self, graph: Graph) -> Graph:
-        nodes = len(graph.labels)
         if self.featureless == "degree":
-            columns = np.searchsorted(DEGREE_STEPS, np.diff(graph.adjacency.indptr), side="right") - 1
-            names, what = [f"degree from {step}" for step in DEGREE_STEPS], "its degree in the whole graph"
+            (features, names), what = degree_codes(graph.adjacency), "its degree in the whole graph"
         else:
-            columns, names, what = np.arange(nodes), [f"node {name}" for name in graph.node_ids()], "its own id"
-        entries = np.ones(nodes, np.float32), columns.astype(np.int32), np.arange(nodes + 1, dtype=np.int32)
+            features = scipy.sparse.eye_array(len(graph.labels), dtype=np.float32, format="csr")
+            names, what = tuple(f"node {name}" for name in graph.node_ids()), "its own id"
         note = f"The graph has no features, so each node gets a one-hot code of {what} (data.featureless)."
-        features = scipy.sparse.csr_array(entries, shape=(nodes, len(names)))
-        return replace(graph, features=features, feature_names=tuple(names), notes=(*graph.notes, note))
+        return replace(graph, features=features, feature_names=names, notes=(*graph.notes, note))
 
 
 @dataclass

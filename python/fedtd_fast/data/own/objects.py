@@ -10,17 +10,20 @@ import scipy.sparse
 import torch
 
 from fedtd_fast.config import Config
+from fedtd_fast.data import splits
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.own.columns import Roles
 from fedtd_fast.data.own.graph import OwnGraph, Parts
 from fedtd_fast.data.own.labels import Coded, texts_of
+from fedtd_fast.data.own.pyg_graphs import PygGraphs, has_graph_labels
 from fedtd_fast.data.own.table_file import as_text, listed
-from fedtd_fast.data.sources import Graph, checked_features, numbered
+from fedtd_fast.data.own.tensors import array_of, matrix_of
+from fedtd_fast.data.sources import Graph, GraphSource, checked_features, numbered
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.graphs import Graphs
 
 
-def reader_of_object(dataset: Any) -> type[OwnGraph]:
+def reader_of_object(dataset: Any) -> type[GraphSource]:
     if _is(dataset, "networkx", "Graph"):
         return NetworkX
     if _is(dataset, "torch_geometric.data", "Data"):
@@ -30,8 +33,12 @@ def reader_of_object(dataset: Any) -> type[OwnGraph]:
         and dataset
         and all(_is(one, "torch_geometric.data", "Data") for one in dataset)
     ):
-        return PygList
-    hint = " Pass its graph, dataset[0]." if _is(dataset, "torch_geometric.data", "Dataset") else ""
+        return PygGraphs if has_graph_labels(dataset) else PygList
+    hint = ""
+    if _is(dataset, "torch_geometric.data", "Dataset"):
+        if has_graph_labels(dataset):
+            return PygGraphs
+        hint = " Pass its graph, dataset[0]."
     raise InputError(
         "dataset must be a name or a path, a PyTorch Geometric Data or a list of them, or a NetworkX graph, but got a "
         f"{type(dataset).__name__}.{hint}"
@@ -47,28 +54,41 @@ def _is(value: Any, module: str, name: str) -> bool:
 class Pyg(OwnGraph):
     label_column: str = "y"
     client_column: str = "client"
+    split_column: str = "split"
 
     def read(self, config: Config) -> Graph:
         data = config.dataset
         edges, features, labels = self._arrays(data)
         clients = None
         if self.client_column in data or self.client_column != Pyg.client_column:
-            clients = self.values_of_texts(texts_of(_array(_attribute(data, self.client_column, "client"))), "clients")
+            clients = self.values_of_texts(
+                texts_of(array_of(_attribute(data, self.client_column, "client"))), "clients"
+            )
         coded = None if labels is None else self.classes_of_array(labels)
         unused = self._unused([data], self.client_column)
-        return self.assemble(Parts(data.num_nodes or 0, edges, features, coded, clients, dropped=unused))
+        parts = Parts(data.num_nodes or 0, edges, features, coded, clients, dropped=unused, split=self._split(data))
+        return self.assemble(parts)
+
+    def _split(self, data: Any) -> np.ndarray | None:
+        if self.split != "given":
+            return None
+        if self.split_column in data or self.split_column != Pyg.split_column:
+            return splits.of_words(array_of(_attribute(data, self.split_column, "split")))
+        return splits.of_masks({name: array_of(data[name]) for name in splits.MASKS if name in data}, data.num_nodes)
 
     def _arrays(self, data: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
         if data.edge_index is None and ("adj_t" in data or "adj" in data):
             raise InputError("the Data object must hold its edges as edge_index.")
-        edges = np.zeros((2, 0), int) if data.edge_index is None else _array(data.edge_index)
-        features = None if data.x is None else checked_features(_matrix(data.x), data.num_nodes)
+        edges = np.zeros((2, 0), int) if data.edge_index is None else array_of(data.edge_index)
+        features = None if data.x is None else checked_features(matrix_of(data.x), data.num_nodes)
         labelled = self.label_column in data or self.needs_labels
-        return edges, features, _array(_attribute(data, self.label_column, "label")) if labelled else None
+        return edges, features, array_of(_attribute(data, self.label_column, "label")) if labelled else None
 
     def _unused(self, graphs: Any, *used: str) -> tuple[str, ...]:
         names = {name for data in graphs for name in data.keys()}  # noqa: SIM118  (iterating gives pairs)
         names -= {"x", "edge_index", "num_nodes", self.label_column, *used}
+        if self.split == "given":
+            names -= {self.split_column, *splits.MASKS}
         return (f"These attributes are unused: {listed(sorted(names))}.",) if names else ()
 
 
@@ -77,7 +97,7 @@ class PygList(Pyg):
 
     def read(self, config: Config) -> Graph:
         features: list[Any] = []
-        edges, labels, sizes, start = [], [], [], 0
+        edges, labels, sizes, roles, start = [], [], [], [], 0
         for number, data in enumerate(config.dataset):
             try:
                 ends, matrix, classes = self._arrays(data)
@@ -91,6 +111,10 @@ class PygList(Pyg):
                     raise InputError(
                         f"it has {matrix.shape[1]:,} features, but the first has {features[0].shape[1]:,}."
                     )
+                if (split := self._split(data)) is not None:
+                    if split.shape != (size,):
+                        raise InputError(f"it has {size:,} nodes and a split of shape {split.shape}.")
+                    roles.append(split)
             except InputError as error:
                 raise InputError(f"dataset[{number}]: {error}") from error
             edges.append(ends.astype(np.int64) + start)
@@ -106,6 +130,7 @@ class PygList(Pyg):
             Coded(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), numbered(len(sizes))),
             pa.array([f"{client}:{node}" for client, size in enumerate(sizes) for node in range(size)]),
             dropped=self._unused(config.dataset),
+            split=np.concatenate(roles) if roles else None,
         )
         return self.assemble(parts)
 
@@ -113,6 +138,8 @@ class PygList(Pyg):
 @dataclass
 class NetworkX(Roles, OwnGraph):
     """Node attributes are as a table's columns, and a feature may be a vector."""
+
+    split_column: str = "split"
 
     def read(self, config: Config) -> Graph:
         graph = config.dataset
@@ -125,6 +152,10 @@ class NetworkX(Roles, OwnGraph):
             if name not in names:
                 raise InputError(f"no node has the attribute {name!r} (data.{setting}). They have: {listed(names)}.")
         names = [name for name in names if name not in self.ignore_columns]
+        split = None
+        if self.split == "given":
+            split = self._split(graph, names)
+            names = [name for name in names if name != self.split_column and name not in splits.MASKS]
         labels = self.classes_of_texts(_texts(graph, self.label_column))
         clients = (
             self.values_of_texts(_texts(graph, self.client_column), "clients") if self.client_column in names else None
@@ -143,35 +174,20 @@ class NetworkX(Roles, OwnGraph):
             pa.array([str(node) for node in graph], pa.large_string()),
             _feature_names(blocks),
             tuple(dropped),
+            split=split,
         )
         return self.assemble(parts)
+
+    def _split(self, graph: Any, names: list[Any]) -> np.ndarray:
+        if self.split_column in names:
+            return splits.of_words(_texts(graph, self.split_column).to_pylist())
+        return splits.of_masks({name: _numbers(graph, name) for name in names if name in splits.MASKS}, len(graph))
 
 
 def _attribute(data: Any, name: str, role: str) -> Any:
     if name not in data:
         raise InputError(f"the Data object has no {name!r} (data.{role}_column), only {listed(sorted(data.keys()))}.")
     return data[name]
-
-
-def _array(values: Any) -> np.ndarray:
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise InputError(f"needed an array, but got rows of different lengths: {error}") from error
-    if array.dtype.kind not in "biufUS":
-        raise InputError(f"needed an array of numbers or texts, but got one of {array.dtype}.")
-    return array
-
-
-def _matrix(x: Any) -> Any:
-    if isinstance(x, torch.Tensor) and x.layout != torch.strided:
-        entries = x.detach().cpu().to_sparse_coo().coalesce()
-        return scipy.sparse.coo_array((_array(entries.values().float()), tuple(entries.indices().numpy())), x.shape)
-    matrix = x.copy() if scipy.sparse.issparse(x) else _array(x)
-    return matrix[:, None] if matrix.ndim == 1 else matrix
 
 
 def _texts(graph: Any, name: str) -> Any:
@@ -186,7 +202,7 @@ def _numbers(graph: Any, name: Any) -> np.ndarray:
     for node, attributes in graph.nodes.items():
         value = attributes.get(name)
         try:
-            row = _array(value).ravel()
+            row = array_of(value).ravel()
         except InputError:
             row = np.array([""])
         if row.dtype.kind in "US" or not np.isfinite(row).all() or (rows and len(row) != len(rows[0])):

@@ -81,11 +81,12 @@ class Partition(ABC):
         groups: np.ndarray | None = None,
         adjacency: scipy.sparse.csr_array | None = None,
         group_names: tuple[str, ...] = (),
+        what: str = "samples",
     ) -> Deal:
         """Gives a share `overlap` of the items to every client, and each of the others to one."""
         if self.one_hop and adjacency is None:
             raise InputError("partition.one_hop is for the nodes of one graph: no edge joins these data's clients.")
-        total, what = len(labels), "samples" if adjacency is None else "nodes"
+        total, what = len(labels), what if adjacency is None else "nodes"
         shared = seeds.numpy_rng(seed, "overlap").choice(total, int(self.overlap * total + 1e-9), replace=False)
         if clients > (left := total - len(shared)):
             have = f"{left:,} {what}" + (" outside the overlap" if len(shared) else "")

@@ -1,6 +1,7 @@
-"""The citation graphs of Yang, Cohen and Salakhutdinov (ICML 2016). Their fixed split is not used."""
+"""The citation graphs of Yang, Cohen and Salakhutdinov (ICML 2016)."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,11 +11,14 @@ import scipy.sparse
 
 from fedtd_fast.config import Config
 from fedtd_fast.data import formats, locations
-from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.data.sources import Graph, GraphSource
+from fedtd_fast.data.splits import TEST
 from fedtd_fast.errors import InputError
 
 URL = "https://github.com/kimiyoung/planetoid/raw/master/data"
+# The published split takes the first nodes for training and the next for validation.
+TRAINING_PER_CLASS, VALIDATION_NODES = 20, 500
 
 
 class Planetoid(GraphSource):
@@ -41,7 +45,13 @@ class Planetoid(GraphSource):
             labels[node_of_row] = np.concatenate(one_hot).argmax(1)
             stacked = scipy.sparse.vstack(rows).tocoo()
             entries = stacked.data, (node_of_row[stacked.row].astype(np.int32), stacked.col)
-            return Graph.from_arrays(edges, scipy.sparse.csr_array(entries, shape=(nodes, stacked.shape[1])), labels)
+            graph = Graph.from_arrays(edges, scipy.sparse.csr_array(entries, shape=(nodes, stacked.shape[1])), labels)
+        if self.split == "random":
+            return graph
+        split, training = np.zeros(nodes, np.uint8), TRAINING_PER_CLASS * graph.classes
+        split[:training], split[training : training + VALIDATION_NODES] = Role.TRAIN, Role.VALIDATION
+        split[node_of_row[len(one_hot[0]) :]] = TEST
+        return replace(graph, split=split)
 
 
 class Cora(Planetoid): ...
