@@ -38,7 +38,7 @@ class SpillFile:
         weakref.finalize(self, self._file.close)
 
     def write(self, part: Part) -> Record:
-        tensors = [getattr(part, field.name) for field in fields(part)]
+        tensors = [getattr(part, field.name) for field in fields(part) if field.type is torch.Tensor]
         with _disk_errors():
             offset = self._file.seek(0, 2)
             for tensor in tensors:
