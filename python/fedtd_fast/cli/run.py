@@ -31,9 +31,10 @@ def command(
     eval_every: Annotated[int | None, option("N", "Rounds between scores; 0: only at the end. [default: 10]")] = None,
     device: shared.Device = None,
     threads: Annotated[str | None, option("N", "[default: auto]")] = None,
-    engine: Annotated[str | None, option("NAME", "auto, native or torch. [default: auto]")] = None,
+    engine: Annotated[str | None, option("NAME", "auto, native, batched or torch. [default: auto]")] = None,
     memory_budget: shared.MemoryBudget = None,
     keep_features: Annotated[bool, typer.Option("--keep-features", help="Record what clients were judged by.")] = False,
+    defaults: Annotated[int | None, option("N", "1 gives the first release's defaults. [default: 2]")] = None,
     assignments: shared.Assignments = None,
     controls: Annotated[
         bool, typer.Option("--controls", help="Also run no attack, no defense and the oracle.")
