@@ -120,13 +120,15 @@ class ResidualBlock(nn.Module):
             convs = [(inputs, width, 3, stride), (width, width, 3, 1)]
         self.convs = nn.ModuleList(_normed_conv(*conv) for conv in convs)
         same_shape = stride == 1 and inputs == self.channels
-        self.shortcut = nn.Identity() if same_shape else _normed_conv(inputs, self.channels, 1, stride)
+        self.shortcut = nn.Identity() if same_shape else _normed_conv(inputs, self.channels, 1)
+        self.stride = stride
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.convs[0](x)
         for conv in itertools.islice(self.convs, 1, None):
             branch = conv(branch.relu())
-        return (branch + self.shortcut(x)).relu()
+        # Not a strided 1 x 1 convolution: with few channels, stored last, torch's backward pass corrupts the heap.
+        return (branch + self.shortcut(x[..., :: self.stride, :: self.stride])).relu()
 
 
 def _pool(x: Tensor) -> Tensor:
