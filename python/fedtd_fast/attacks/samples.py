@@ -41,7 +41,7 @@ class Recipe:
 
     `steer(gradients, weights, starts)` changes the gradients in place before a step, and `project(weights, starts)`
     the weights after it. Each has a row of trainable parameters per client. The learning rate falls tenfold after
-    each share of the epochs in `drops`. Another `stream` gives other shuffles.
+    each share of the epochs in `drops`. Another `stream` gives other shuffles. With a `momentum`, the optimiser is SGD.
     """
 
     poison: Callable[[Batch], Batch] | None = None

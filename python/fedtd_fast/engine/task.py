@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from fedtd_fast.attacks.base import Attack
-from fedtd_fast.defenses.base import Defense, Reports, Site
+from fedtd_fast.defenses.base import Defense, Site
+from fedtd_fast.engine.server import Upload
+from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.updates import Updates
 
 
 @dataclass(frozen=True)
@@ -41,20 +42,11 @@ class Undefined(Exception):
     """A score has no meaning in this run, for the reason given."""
 
 
-@dataclass(frozen=True)
-class Upload:
-    """What the round's participants send. `sizes` counts their training samples."""
-
-    updates: Updates
-    sizes: Tensor
-    reports: Reports = field(default_factory=dict)
-
-
 class Task(ABC):
     """Built as `Task(config, data, defense, device)`, which must be quick: slow work belongs in `arm`.
 
     `settings` holds every `model.*` and `train.*` setting as resolved, and `state` whatever changes between rounds.
-    `judged` is the leading part of `layout` that defenses see. They never set running statistics: see `adopt`.
+    `judged` is the leading part of `layout` that defenses see. The columns `private` never leave a client.
     """
 
     engine: str
@@ -66,6 +58,8 @@ class Task(ABC):
     settings: dict[str, Any]
     state: dict[str, Tensor]
     defense: Defense
+    server_optimizer: ServerOptimizer
+    private: Tensor | None = None
 
     @abstractmethod
     def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:
@@ -77,10 +71,6 @@ class Task(ABC):
 
         The updates have the width of `judged`.
         """
-
-    def adopt(self, aggregate: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
-        """The whole new model from the defense's. `ids` are the clients it judged and `weights` its verdict."""
-        return aggregate
 
     @abstractmethod
     def evaluate(self, model: Tensor) -> Scores: ...

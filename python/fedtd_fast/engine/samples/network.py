@@ -2,15 +2,17 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedtd_fast.attacks.samples import Batch
+from fedtd_fast.engine.samples.losses import Slopes
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.step import Pass
 
 # How many input values pass through a model at once outside training. On a CPU the activations then stay in cache.
 VALUES_PER_PASS = {"cpu": 2**16, "cuda": 2**22}
@@ -20,7 +22,8 @@ class Network:
     """A private copy of the module, whose parameters and running statistics are views of the vector `weights`."""
 
     def __init__(self, module: nn.Module, layout: Layout) -> None:
-        self._module = copy.deepcopy(module)
+        self._original, self._module = module, copy.deepcopy(module)
+        self._linear_layers = [layer for layer in self._module.modules() if isinstance(layer, nn.Linear)]
         self.layout = layout
         self.weights = layout.flatten(module)
         self.trainable = layout.without_statistics().size
@@ -51,13 +54,37 @@ class Network:
         finally:
             generator.set_state(before)
 
-    def gradients(self, batch: Batch, out: Tensor) -> None:
-        """Writes the gradient of the mean cross-entropy of one client's batch, and moves the running statistics."""
-        inputs, labels = batch.inputs[0], batch.labels[0]
-        with self._allowing_one_sample() if len(inputs) == 1 else contextlib.nullcontext():
-            loss = functional.cross_entropy(self._module(inputs), labels)
-        parts = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+    def gradients(self, batch: Batch, loss: Slopes, out: Tensor) -> None:
+        """Writes the gradient of the loss of one client's batch, and moves the running statistics."""
+        with self._allowing_one_sample() if batch.labels.numel() == 1 else contextlib.nullcontext():
+            outputs = self._forward(batch.inputs[0])
+        slopes = loss(batch, Pass(*(part.detach() for part in outputs)), outputs.hidden.requires_grad)
+        ends, slopes_there = zip(
+            *(pair for pair in zip(outputs, slopes, strict=True) if pair[1] is not None), strict=True
+        )
+        parts = torch.autograd.grad(ends, self._parameters, slopes_there, materialize_grads=True)
         torch.cat([part.reshape(1, -1) for part in parts], 1, out=out)
+
+    @torch.no_grad()
+    def run(self, models: Tensor, inputs: Tensor) -> Pass:
+        """One client's outputs without dropout, by a second copy, so that it may be called while this one trains."""
+        self._twin.load(models[0])
+        self._twin._module.eval()
+        return self._twin._forward(inputs[0])
+
+    @functools.cached_property
+    def _twin(self) -> "Network":
+        return Network(self._original, self.layout)
+
+    def _forward(self, inputs: Tensor) -> Pass:
+        """With an axis for the one client. The hidden units enter the last linear layer to run, or are the logits."""
+        entering: list[Tensor] = []
+        with contextlib.ExitStack() as hooks:
+            for layer in self._linear_layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, given: entering.extend(given[:1])))
+            logits = self._module(inputs)
+        hidden = entering[-1] if entering and entering[-1].dim() > 1 and len(entering[-1]) == len(inputs) else logits
+        return Pass(logits[None], hidden.flatten(1)[None])
 
     @torch.no_grad()
     def logits(self, model: Tensor, inputs: Tensor) -> Tensor:

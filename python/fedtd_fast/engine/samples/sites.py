@@ -31,7 +31,8 @@ class SampleSite:
         if mlp is None:
             return torch.stack([network.logits(self.complete(model), inputs) for model in models])
         blocks = memory.blocks(len(models), 8 * len(inputs) * max(mlp.widths))
-        return torch.cat([stacked_mlp.logits(network.layout, models[block].float(), inputs) for block in blocks])
+        passes = (stacked_mlp.run(network.layout, models[block].float(), inputs.flatten(1)) for block in blocks)
+        return torch.cat([outputs.logits for outputs in passes])
 
     def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
         inputs = self.read()[samples]

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from fedtd_fast.attacks.samples import Batch
 from fedtd_fast.data import sample_draws
+from fedtd_fast.engine.samples.losses import Slopes
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.sample_nets import MlpNet
+from fedtd_fast.ops.step import Pass
 
 
 def dropout_factors(net: MlpNet, keys: Tensor) -> tuple[Tensor, ...]:
@@ -19,17 +21,17 @@ def dropout_factors(net: MlpNet, keys: Tensor) -> tuple[Tensor, ...]:
     return kept.div_(1 - net.dropout).split(list(hidden), -1)
 
 
-def logits(layout: Layout, models: Tensor, inputs: Tensor) -> Tensor:
-    """Every model's output for the same inputs, without dropout."""
-    own = list(layout.split(models).values())
-    units = inputs.flatten(1)
+def run(layout: Layout, models: Tensor, inputs: Tensor) -> Pass:
+    """Every model's outputs without dropout, for flat inputs that all share, or for a row of them each."""
+    own, units = list(layout.split(models).values()), inputs
     for layer, (matrix, bias) in enumerate(zip(own[::2], own[1::2], strict=True)):
-        units = (units.relu() if layer else units) @ matrix.mT + bias[:, None]
-    return units
+        hidden = units.relu() if layer else units
+        units = hidden @ matrix.mT + bias[:, None]
+    return Pass(units, hidden)
 
 
-def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: Batch, out: Tensor) -> None:
-    """Row k of `out` becomes the gradient of the mean cross-entropy of row k of the batch, at row k of `weights`."""
+def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: Batch, loss: Slopes, out: Tensor) -> None:
+    """Row k of `out` becomes the gradient of the loss of row k of the batch, at row k of `weights`."""
     own, results = list(layout.split(weights).values()), list(layout.split(out).values())
     matrices, biases = own[::2], own[1::2]
     slopes = dropout_factors(net, batch.keys)
@@ -40,11 +42,13 @@ def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: Batch, out: T
         inputs.append(units.mul_(slope))
         slope.mul_(units.sign())
 
-    errors = torch.bmm(inputs[-1], matrices[-1].mT).add_(biases[-1][:, None]).softmax(2)
-    errors.scatter_add_(2, batch.labels[..., None], errors.new_full((*batch.labels.shape, 1), -1))
-    errors.mul_((batch.first(batch.sizes) / batch.sizes[:, None])[..., None])
+    logits = torch.bmm(inputs[-1], matrices[-1].mT).add_(biases[-1][:, None])
+    errors, at_hidden = loss(batch, Pass(logits, inputs[-1]), len(inputs) > 1)
     for layer in reversed(range(len(matrices))):
         results[2 * layer].copy_(torch.bmm(errors.mT, inputs[layer]))
         results[2 * layer + 1].copy_(errors.sum(1))
         if layer:
-            errors = torch.bmm(errors, matrices[layer]).mul_(slopes[layer - 1])
+            errors = torch.bmm(errors, matrices[layer])
+            if at_hidden is not None and layer == len(matrices) - 1:
+                errors += at_hidden
+            errors *= slopes[layer - 1]

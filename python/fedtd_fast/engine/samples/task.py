@@ -5,7 +5,7 @@ import functools
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedtd_fast import memory, settings
 from fedtd_fast.attacks.base import Attack
@@ -15,10 +15,11 @@ from fedtd_fast.data import sample_draws
 from fedtd_fast.data.client_samples import ClientSamples, SampleFederation
 from fedtd_fast.defenses.base import Defense, Needs, Site
 from fedtd_fast.engine.samples import scoring, sites
+from fedtd_fast.engine.samples.lesson import Lesson, state_for_moments, state_for_previous
 from fedtd_fast.engine.samples.modules import build_module
 from fedtd_fast.engine.samples.network import Network
 from fedtd_fast.engine.samples.personal import Personalisation
-from fedtd_fast.engine.samples.training import Trainer, TrainSettings
+from fedtd_fast.engine.samples.training import AttackersTrainer, Trainer, TrainSettings
 from fedtd_fast.engine.samples.warmup import warmed_up
 from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.task import Scores, Task
@@ -27,6 +28,8 @@ from fedtd_fast.models import SAMPLE_MODELS
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.ops import ragged
+from fedtd_fast.ops.schedule import Schedule
+from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.updates import DenseUpdates, Updates, collect
 
 # Without a held-out share, `validate` scores this many training samples.
@@ -34,11 +37,11 @@ TRAINING_SAMPLES_SCORED = 10_000
 
 
 class SampleTask(Task):
-    engine = "torch"
-
     def __init__(self, config: Config, data: SampleFederation, defense: Defense, device: torch.device) -> None:
         if config.engine == "native":
-            raise InputError("the native engine trains only graph models. For images and tables use auto or torch.")
+            raise InputError(
+                "the native engine trains only graph models. For images and tables use auto, batched or torch."
+            )
         if defense.needs & (Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.LAYER_NORM):
             raise InputError("the defense needs reports from clients or a layer norm, which only graph models offer.")
         train = config.build(TrainSettings, "train")
@@ -53,12 +56,16 @@ class SampleTask(Task):
         self.layout = Layout.of(self._module, data.classes)
         self.judged = self.layout if train.judge_statistics else self.layout.without_statistics()
         mlp = self._module if train.batched and type(self._module) is MlpNet else None
-        self.engine_reason = "clients train one at a time" if mlp is None else "clients train in batches"
+        self.engine, self.engine_reason = _choose_engine(config, train, self._module)
         network = Network(self._module, self.layout)
-        self._trainer = Trainer(clients, network, mlp, train, config.local_epochs, config.seed, data.augment)
+        self._trainer = Trainer(
+            clients, network, mlp, train, config.local_epochs, config.seed, data.augment, self.engine == "batched"
+        )
         self._personal = Personalisation(train.personalize, self._module, self.layout, device)
         self.server_optimizer, self.private = train, self._personal.private
         self.state = self._personal.initial_state(len(clients))
+        if Schedule(optimizer=train.optimizer).keeps_moments:
+            self.state |= state_for_moments(len(clients), network.trainable, device)
 
         self._is_variance = torch.zeros(self.layout.size, dtype=torch.bool, device=device)
         for entry in self.layout.entries:
@@ -77,6 +84,8 @@ class SampleTask(Task):
             attack.prepare(SampleSetup(clients, attackers, data.classes, module, self.layout, seed, data.edge_cases))
         if isinstance(attack, SampleAttack) and (withheld := attack.withheld()) is not None:
             self._trainer = replace(self._trainer, samples=_without(clients, withheld))
+        if any(method is not None and method.keeps_previous_model for method in (self.defense, attack)):
+            self.state |= state_for_previous(len(clients), self._model)
         described = [self.model_name, self._model_settings] if self.model_name in SAMPLE_MODELS else None
         self._model = warmed_up(self._model, self._trainer, self._config, data, described)
         return self._model
@@ -89,9 +98,11 @@ class SampleTask(Task):
             if mine.any():
                 attack.adapt(round, model, ids[mine], trainer)
         self._model, measured = model, model.new_empty(len(ids), len(model) - trainable)
+        lesson = Lesson(_losses_of(self.defense), self.defense.broadcast(), self.state)
 
         def train_block(block: slice) -> Updates:
-            trained = self._local_models(round, model, ids[block], mine[block])
+            trained = self._local_models(round, model, ids[block], mine[block], lesson)
+            lesson.remember(ids[block], trained)
             self._personal.withhold(self.state, model, ids[block], trained)
             measured[block] = trained[:, trainable:]
             return DenseUpdates(trained.sub_(model)[:, : self.judged.size].contiguous())
@@ -102,13 +113,17 @@ class SampleTask(Task):
             updates = attack.tamper(round, model[: self.judged.size], updates, mine)
         return Upload(updates, trainer.samples.ptr.diff()[ids], statistics=measured)
 
-    def _local_models(self, round: int, model: Tensor, ids: Tensor, mine: Tensor) -> Tensor:
-        starts = functools.partial(self._personal.starts, self.state, model)
-        if not (isinstance(self._attack, SampleAttack) and mine.any()):
-            return self._trainer.train(starts(ids), ids, round, Recipe())
+    def _local_models(self, round: int, model: Tensor, ids: Tensor, mine: Tensor, lesson: Lesson) -> Tensor:
+        starts, attack = functools.partial(self._personal.starts, self.state, model), self._attack
+        if not mine.any():
+            return self._trainer.train(starts(ids), ids, round, Recipe(), lesson)
         trained = model.new_empty(len(ids), len(model))
-        trained[~mine] = self._trainer.train(starts(ids[~mine]), ids[~mine], round, Recipe())
-        trained[mine] = self._attack.train(round, starts(ids[mine]), ids[mine], self._trainer)
+        trained[~mine] = self._trainer.train(starts(ids[~mine]), ids[~mine], round, Recipe(), lesson)
+        theirs = AttackersTrainer(self._trainer, replace(lesson, losses=lesson.losses + _losses_of(attack)))
+        if isinstance(attack, SampleAttack):
+            trained[mine] = attack.train(round, starts(ids[mine]), ids[mine], theirs)
+        else:
+            trained[mine] = theirs.train(starts(ids[mine]), ids[mine], round, Recipe())
         return trained
 
     def evaluate(self, model: Tensor) -> Scores:
@@ -181,6 +196,25 @@ class SampleTask(Task):
 
     def _take(self, rows: Tensor) -> scoring.Cases:
         return self._trainer.samples.inputs[rows], self._trainer.samples.labels[rows]
+
+
+def _choose_engine(config: Config, train: TrainSettings, module: nn.Module) -> tuple[str, str]:
+    """Its name, and the reason for it."""
+    if config.engine == "torch":
+        reason = "as asked"
+    elif type(module) is not MlpNet:
+        reason = "on images and tables only the MLP is batched"
+    elif not train.batched:
+        reason = "train.batched is off"
+    else:
+        return "batched", "clients train in batches"
+    if config.engine == "batched":
+        raise InputError(f"the batched engine cannot train this job: {reason}. Use engine=auto or torch.")
+    return "torch", reason
+
+
+def _losses_of(method: Attack | Defense | None) -> tuple[LocalLoss, ...]:
+    return () if (loss := LocalLoss.of(method)) is None else (loss,)
 
 
 def _hold_out(clients: ClientSamples, share: float, seed: int) -> tuple[ClientSamples, scoring.Cases | None]:

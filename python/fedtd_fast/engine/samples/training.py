@@ -1,10 +1,10 @@
-"""Local SGD for any set of clients: one at a time for a torch module, in groups for the MLP."""
+"""Local training for any set of clients: one at a time for a torch module, in groups for the MLP."""
 
 import bisect
 import contextlib
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -15,9 +15,15 @@ from fedtd_fast.attacks.samples import Batch, Recipe
 from fedtd_fast.data import sample_draws
 from fedtd_fast.data.client_samples import ClientSamples
 from fedtd_fast.engine.samples import stacked_mlp
+from fedtd_fast.engine.samples.lesson import Lesson
+from fedtd_fast.engine.samples.losses import GroupLoss
 from fedtd_fast.engine.samples.network import Network
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.sample_nets import MlpNet
+from fedtd_fast.ops.descent import Descent
+from fedtd_fast.ops.objectives import ClassWeights, LabelPrior
+from fedtd_fast.ops.schedule import Optimizer, Schedule
+from fedtd_fast.ops.step import Pass
 from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne
 
 # The working set of a group of clients. On a CPU it should stay in cache.
@@ -39,11 +45,14 @@ class TrainSettings(ServerOptimizer):
     personalize: Literal["fine-tune", "fedper", "fedbn", "ditto"] | None = None
     personal_epochs: Count | None = None
     ditto_lambda: NonNegative = 0.1
+    optimizer: Optimizer = "sgd"
+    label_prior: bool = False
+    class_weights: Literal["none", "balanced"] = "none"
 
 
 @dataclass(frozen=True, eq=False)
 class Trainer:
-    """`mlp` is the model, if its clients are to train in groups. Momentum starts from zero every time."""
+    """`mlp` is the model, if it is to train by stacked products: in groups, or else one client at a time."""
 
     samples: ClientSamples
     network: Network
@@ -52,6 +61,7 @@ class Trainer:
     epochs: int
     seed: int
     augment: bool
+    in_groups: bool = True
 
     @functools.cached_property
     def _sizes(self) -> list[int]:
@@ -62,13 +72,15 @@ class Trainer:
         return bool(self.samples.noise.any())
 
     @torch.no_grad()
-    def train(self, starts: Tensor, clients: Tensor, round: int, recipe: Recipe) -> Tensor:
+    def train(
+        self, starts: Tensor, clients: Tensor, round: int, recipe: Recipe, lesson: Lesson | None = None
+    ) -> Tensor:
         """Row k is the model of `clients[k]` after it has trained from `starts[k]`."""
         ids = clients.tolist()
         order = sorted(range(len(ids)), key=lambda row: -self._sizes[ids[row]])
         sizes, rows = [self._sizes[ids[row]] for row in order], clients.new_tensor(order)
         trained = starts.new_empty(starts.shape)
-        for group in self._groups(sizes):
+        for group in self._groups(sizes, in_step=bool(lesson and lesson.losses)):
             members = rows[group]
             context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             own_starts = starts[members]
@@ -78,11 +90,9 @@ class Trainer:
                 context = self.network.training(seeds.key(self.seed, f"{recipe.stream} dropout", round, client))
             else:
                 weights = own_starts.clone()
-            trainable = slice(self.network.trainable)
+            loss = GroupLoss(lesson or Lesson(), round, weights[:, : self.network.trainable], own_starts, self._run)
             with context:
-                self._descend(
-                    weights[:, trainable], own_starts[:, trainable], clients[members], sizes[group], round, recipe
-                )
+                self._descend(loss, clients[members], sizes[group], recipe)
             trained[members] = weights
         return trained
 
@@ -90,49 +100,72 @@ class Trainer:
         """One pass over a client's clean data."""
         return self._epoch(self.samples.ptr.new_tensor([client]), [self._sizes[client]], round, epoch, stream)
 
-    def _groups(self, sizes: list[int]) -> Iterator[slice]:
-        """Cuts descending sizes into runs that fit the cache, and of which less than half is padding."""
+    def _groups(self, sizes: list[int], *, in_step: bool) -> Iterator[slice]:
+        """Cuts descending sizes into runs that fit the cache, and of which less than half is padding.
+
+        With `in_step`, a run's clients have as many batches, so that what a loss sees does not depend on their company.
+        """
         start, limit = 0, min(GROUP_BYTES[self.samples.device.type], memory.budget() // 8)
         while start < len(sizes):
             stop = start + 1
-            if self.mlp is not None:
+            if self.mlp is not None and self.in_groups:
                 floats = 4 * self.network.trainable + 2 * min(sizes[start], self.settings.batch_size) * sum(
                     self.mlp.widths
                 )
                 similar = bisect.bisect_right(sizes, -sizes[start], start, key=lambda size: -2 * size)
+                if in_step:
+                    full = (sizes[start] - 1) // self.settings.batch_size * self.settings.batch_size
+                    similar = min(similar, bisect.bisect_left(sizes, -full, start, key=lambda size: -size))
                 stop = max(stop, min(similar, start + limit // (4 * floats + 24 * sizes[start])))
             yield slice(start, stop)
             start = stop
 
-    def _descend(
-        self, weights: Tensor, starts: Tensor, clients: Tensor, sizes: list[int], round: int, recipe: Recipe
-    ) -> None:
-        epochs = recipe.epochs or self.epochs
-        momentum = self.settings.momentum if recipe.momentum is None else recipe.momentum
-        decay = self.settings.weight_decay if recipe.weight_decay is None else recipe.weight_decay
-        all_gradients, all_velocities = weights.new_empty(weights.shape), weights.new_zeros(weights.shape)
-        for epoch in range(epochs):
-            drops = sum(epoch >= share * epochs - 1e-9 for share in recipe.drops)
-            rate = (recipe.learning_rate or self.settings.learning_rate) * 0.1**drops
-            for batch in self._epoch(clients, sizes, round, epoch, recipe.stream):
+    def _descend(self, loss: GroupLoss, clients: Tensor, sizes: list[int], recipe: Recipe) -> None:
+        schedule, weights = self._schedule(recipe), loss.weights
+        descent = Descent(schedule, weights, clients, loss.lesson.moments)
+        all_gradients = weights.new_empty(weights.shape)
+        for epoch in range(schedule.steps):
+            drops = sum(epoch >= share * schedule.steps - 1e-9 for share in recipe.drops)
+            batches: Iterable[Batch] = self._epoch(clients, sizes, loss.round, epoch, recipe.stream)
+            batches = map(recipe.poison, batches) if recipe.poison else batches
+            if self.settings.label_prior or self.settings.class_weights != "none":
+                self._balance(loss, batches := list(batches))
+            for batch in batches:
                 # Sizes descend, so the clients that still have a batch come first.
                 active = slice(len(batch.clients))
-                own, gradients, velocities = weights[active], all_gradients[active], all_velocities[active]
-                self._gradients(own, recipe.poison(batch) if recipe.poison else batch, gradients)
-                if decay:
-                    gradients.add_(own, alpha=decay)
-                if recipe.steer:
-                    recipe.steer(gradients, own, starts[active])
-                torch.add(gradients, velocities, alpha=momentum, out=velocities)
-                own.sub_(velocities, alpha=rate)
+                own, starts, gradients = weights[active], loss.starts[active, : weights.shape[1]], all_gradients[active]
+                if self.mlp is None:
+                    self.network.gradients(batch, loss.slopes, gradients)
+                else:
+                    stacked_mlp.gradients(self.mlp, self.network.layout, own, batch, loss.slopes, gradients)
+                loss.add_distance_gradients(gradients)
+                descent.step(gradients, schedule.learning_rate * 0.1**drops, _steering(recipe, own, starts))
                 if recipe.project:
-                    recipe.project(own, starts[active])
+                    recipe.project(own, starts)
+        descent.finish()
 
-    def _gradients(self, weights: Tensor, batch: Batch, out: Tensor) -> None:
+    def _schedule(self, recipe: Recipe) -> Schedule:
+        usual = self.settings
+        return Schedule(
+            recipe.epochs or self.epochs,
+            usual.optimizer if recipe.momentum is None else "sgd",
+            recipe.learning_rate or usual.learning_rate,
+            usual.weight_decay if recipe.weight_decay is None else recipe.weight_decay,
+            momentum=usual.momentum if recipe.momentum is None else recipe.momentum,
+        )
+
+    def _balance(self, loss: GroupLoss, epoch: list[Batch]) -> None:
+        """By the labels as they are trained on, since an attacker's own data may hold none of its target."""
+        counts = self.samples.labels.new_zeros(len(loss.weights), self.network.layout.classes)
+        for batch in epoch:
+            counts.scatter_add_(1, batch.labels, batch.first(batch.sizes).long())
+        loss.offsets = LabelPrior.of_counts(counts) if self.settings.label_prior else None
+        loss.class_weights = ClassWeights.of_counts(counts) if self.settings.class_weights == "balanced" else None
+
+    def _run(self, models: Tensor, inputs: Tensor) -> Pass:
         if self.mlp is None:
-            self.network.gradients(batch, out)
-        else:
-            stacked_mlp.gradients(self.mlp, self.network.layout, weights, batch, out)
+            return self.network.run(models, inputs)
+        return stacked_mlp.run(self.network.layout, models, inputs.flatten(2))
 
     def _epoch(self, clients: Tensor, sizes: list[int], round: int, epoch: int, stream: str) -> Iterator[Batch]:
         """A client's order is that of its samples' keys, which do not depend on the other clients."""
@@ -154,3 +187,28 @@ class Trainer:
                 inputs = sample_draws.add_noise(inputs, own_keys, samples.noise[clients[:active], None])
             lengths = (counts[:active, 0] - start).clamp(max=step)
             yield Batch(inputs, samples.labels[rows], clients[:active], lengths, own, own_keys)
+
+
+@dataclass(frozen=True, eq=False)
+class AttackersTrainer:
+    """The trainer that an attack is handed in a round. However often it trains one, each try starts from the
+    moments that the client had kept, and the last try's are kept."""
+
+    trainer: Trainer
+    lesson: Lesson
+    _kept: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def train(self, starts: Tensor, clients: Tensor, round: int, recipe: Recipe) -> Tensor:
+        if (moments := self.lesson.moments) is not None:
+            for client in clients.tolist():
+                present = moments.values[client].clone(), moments.steps[client].clone()
+                moments.values[client], moments.steps[client] = self._kept.setdefault(client, present)
+        return self.trainer.train(starts, clients, round, recipe, self.lesson)
+
+    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[Batch]:
+        return self.trainer.batches(client, round, epoch, stream)
+
+
+def _steering(recipe: Recipe, weights: Tensor, starts: Tensor) -> Callable[[Tensor], object] | None:
+    steer = recipe.steer
+    return None if steer is None else lambda gradients: steer(gradients, weights, starts)

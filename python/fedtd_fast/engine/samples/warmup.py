@@ -11,7 +11,10 @@ from fedtd_fast.engine import selection
 from fedtd_fast.engine.samples.training import Trainer
 from fedtd_fast.errors import InputError
 
-SHAPING_SETTINGS = ("learning_rate", "momentum", "weight_decay", "batch_size", "batched", "warmup_rounds")
+SHAPING_SETTINGS = (
+    *("optimizer", "learning_rate", "momentum", "weight_decay", "batch_size", "batched", "warmup_rounds"),
+    *("label_prior", "class_weights"),
+)
 
 
 def warmed_up(model: Tensor, trainer: Trainer, config: Config, data: SampleFederation, described: object) -> Tensor:
@@ -32,7 +35,7 @@ def warmed_up(model: Tensor, trainer: Trainer, config: Config, data: SampleFeder
         "warm-up",
         inputs,
         lambda: {"model": _train(model, trainer, config.participation)},
-        code=("data", "models", "engine/samples", "engine/selection.py", "seeds.py"),
+        code=("ops", "data", "models", "engine/samples", "engine/selection.py", "seeds.py"),
     )
     return saved["model"].to(model.device)
 
