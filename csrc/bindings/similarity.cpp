@@ -15,13 +15,12 @@ ScaledRows rows_of(Floats values, Floats scale, int64_t depth) {
 
 FEDTD_BINDINGS(module) {
     module.def("gram", [](const Context& context, Floats a, Floats a_scale, Floats b, Floats b_scale, int64_t depth,
-                          Span<double> partial, Span<float> out32, Span<double> out64) {
+                          Span<float> out32, Span<double> out64) {
         const int64_t pairs = a_scale.size * b_scale.size;
         require(out32.size + out64.size == pairs && (out32.empty() || out64.empty()), "gram: one output for each pair");
-        require(partial.empty() || (pairs && partial.size % pairs == 0), "gram: whole slices of partial sums");
         const bool symmetric = a.data == b.data && a_scale.data == b_scale.data && a.size == b.size;
-        dispatch(FEDTD_KERNEL(gram), context,
-                 {rows_of(a, a_scale, depth), rows_of(b, b_scale, depth), depth, symmetric, partial, out32, out64});
+        dispatch(FEDTD_CPU_KERNEL(gram), context,
+                 {rows_of(a, a_scale, depth), rows_of(b, b_scale, depth), depth, symmetric, out32, out64});
     });
     module.def("virtual_degrees", [](const Context& context, Floats z, Floats scale, int64_t depth, Floats homophily,
                                      float tau, Span<int32_t> out) {

@@ -48,7 +48,9 @@ FEDTD_BINDINGS(module) {
     module.def("weighted_sum", [](const Context& context, int64_t sums, Span<const double> weights, Span<double> out,
                                   const py::kwargs& fields) {
         const UpdateMatrix updates = matrix_of(fields);
-        require(weights.size == sums * updates.clients && out.size == sums * updates.columns(), "weighted_sum: sizes");
+        const int64_t each = sums * updates.columns();
+        const bool is_sliced = context.target >= Target::cuda && each > 0 && out.size > each && out.size % each == 0;
+        require(weights.size == sums * updates.clients && (out.size == each || is_sliced), "weighted_sum: sizes");
         dispatch(FEDTD_KERNEL(weighted_sum), context, {updates, sums, weights, out});
     });
     module.def("row_products", [](const Context& context, Floats vector, Span<double> dots, Span<double> squares,
@@ -81,21 +83,19 @@ FEDTD_BINDINGS(module) {
         const UpdateMatrix updates = matrix_of(fields);
         require(0 <= first && first <= last && last <= updates.clients, "sparse_gram: no such rows");
         require(scale.size == updates.clients && out.size == (last - first) * updates.clients, "sparse_gram: sizes");
-        dispatch(FEDTD_CPU_KERNEL(sparse_gram), context, {updates, scale, first, last, out});
+        dispatch(FEDTD_KERNEL(sparse_gram), context, {updates, scale, first, last, out});
     });
     module.def("dct", [](const Context& context, Floats row_basis, int64_t rows_kept, Floats column_basis,
-                         int64_t columns_kept, int64_t diagonal, Floats of_shared, Span<float> workspace,
-                         Span<float> out, const py::kwargs& fields) {
-        const UpdateMatrix updates = dense_on_cuda(context, fields);
+                         int64_t columns_kept, int64_t diagonal, Floats of_shared, Span<float> out,
+                         const py::kwargs& fields) {
+        const UpdateMatrix updates = matrix_of(fields);
         const DctAxis rows = axis_of(row_basis, rows_kept), columns = axis_of(column_basis, columns_kept);
-        const DctArgs args{updates, rows, columns, diagonal, of_shared, workspace, out};
+        const DctArgs args{updates, rows, columns, diagonal, of_shared, out};
         const int64_t each = args.row_start(rows.kept);
         require(diagonal + 1 >= std::max(rows.kept, columns.kept), "dct: the diagonal would empty a row or column");
         require(updates.columns() <= rows.length * columns.length, "dct: the updates do not fit the matrix");
         require(out.size == updates.clients * each && of_shared.size == (updates.features ? each : 0), "dct: sizes");
-        require(context.target < Target::cuda || workspace.size == updates.clients * columns.length * rows.kept,
-                "dct: workspace's size");
-        dispatch(FEDTD_KERNEL(dct), context, args);
+        dispatch(FEDTD_CPU_KERNEL(dct), context, args);
     });
 }
 

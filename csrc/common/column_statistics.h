@@ -1,8 +1,8 @@
 // Statistics of each column of the updates: the mean without the `trim` lowest and highest values, which at
 // trim = (K − 1) / 2 is the median, or the sum of signs.
 //
-// Nothing is sorted. The two values that bound the middle are found bit by bit, by counting the values below a trial
-// bound: 32 passes, whatever K is, with no branch and no store. The middle is then summed in float64.
+// Nothing is sorted. The CPU finds the two values that bound the middle bit by bit, by counting the values below a
+// trial bound: 32 passes over columns in its cache, with no branch and no store. The middle is then summed in float64.
 #pragma once
 
 #include "common/update_matrix.h"

@@ -13,12 +13,11 @@ struct DctAxis {
 };
 
 struct DctArgs {
-    UpdateMatrix updates;  // on CUDA, dense only
+    UpdateMatrix updates;
     DctAxis rows;
     DctAxis columns;
     int64_t diagonal;             // keeps (r, c) only if r + c ≤ diagonal
     Span<const float> of_shared;  // the result for the shared part alone, or empty without a head
-    Span<float> workspace;        // CUDA only: [clients, columns.length, rows.kept]
     Span<float> out;              // [clients, row_start(rows.kept)]
 
     FEDTD_INLINE int64_t row_length(int64_t row) const {
@@ -31,6 +30,7 @@ struct DctArgs {
     }
 };
 
+// CPU only: a GPU has cuBLAS.
 FEDTD_DECLARE_KERNEL(dct, DctArgs);
 
 }  // namespace fedtd

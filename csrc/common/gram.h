@@ -19,14 +19,14 @@ struct GramArgs {
     ScaledRows a;
     ScaledRows b;
     int64_t depth;
-    bool symmetric;        // b is a, so half of the products are enough
-    Span<double> partial;  // CUDA only: [slices, a.count, b.count] to split the depth, or empty
-    Span<float> out32;     // [a.count, b.count]; one of the two outputs is empty
+    bool symmetric;     // b is a, so half of the products are enough
+    Span<float> out32;  // [a.count, b.count]; one of the two outputs is empty
     Span<double> out64;
 };
 
 constexpr int kFloatRun = 256;
 
+// CPU only: a GPU has cuBLAS.
 FEDTD_DECLARE_KERNEL(gram, GramArgs);
 
 }  // namespace fedtd

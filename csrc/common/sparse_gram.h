@@ -13,7 +13,6 @@ struct SparseGramArgs {
     Span<double> out;  // [last − first, clients]; if it has all rows, it must be symmetric on entry
 };
 
-// CPU only: a GPU multiplies dense blocks of columns instead.
 FEDTD_DECLARE_KERNEL(sparse_gram, SparseGramArgs);
 
 }  // namespace fedtd

@@ -9,7 +9,7 @@ struct WeightedSumArgs {
     UpdateMatrix updates;
     int64_t sums;
     Span<const double> weights;  // [sums, clients]
-    Span<double> out;            // [sums, columns]
+    Span<double> out;            // [sums, columns]; on CUDA, one such for each slice of the clients, to be added
 };
 
 FEDTD_DECLARE_KERNEL(weighted_sum, WeightedSumArgs);

@@ -1,4 +1,4 @@
-// The tile under every matrix product here: a block makes 64 × 64 outputs, of which each thread holds 4 × 4.
+// A tile of a matrix product that is never stored: a block makes 64 × 64 outputs, of which each thread holds 4 × 4.
 #pragma once
 
 #include "common/gram.h"
@@ -10,9 +10,6 @@ constexpr int kTile = 64;
 constexpr int kTileShare = 4;
 constexpr int kTileSide = kTile / kTileShare;
 constexpr int kTileThreads = kTileSide * kTileSide;
-
-// Which index of the operands is consecutive in memory. Neighbouring threads load along it.
-enum class Consecutive { depth, rows };
 
 // Where in the tile this thread's outputs lie.
 __device__ inline int tile_row(int i) { return i * kTileSide + threadIdx.x / kTileSide; }
@@ -29,16 +26,15 @@ __device__ void for_each_share(Visit visit) {
 
 // sums[i][j] += Σ a(tile_row(i), k) · b(tile_column(j), k) over begin ≤ k < end, in that order. Every thread of the
 // block must call it, and a and b must give 0 for rows past their ends.
-template <Consecutive kLayout, class A, class B>
-__device__ void multiply_tile(A a, B b, int64_t begin, int64_t end, float (&sums)[kTileShare][kTileShare]) {
+template <class Operand>
+__device__ void multiply_tile(Operand a, Operand b, int64_t begin, int64_t end, float (&sums)[kTileShare][kTileShare]) {
     constexpr int kStep = 16;
     // The padding spreads a warp's transposing stores over all banks.
     __shared__ float a_part[kStep][kTile + 2], b_part[kStep][kTile + 2];
     for (int64_t first = begin; first < end; first += kStep) {
         __syncthreads();  // the last step's values may still be in use
         for (int item = threadIdx.x; item < kStep * kTile; item += kTileThreads) {
-            const int k = kLayout == Consecutive::depth ? item % kStep : item / kTile;
-            const int row = kLayout == Consecutive::depth ? item / kStep : item % kTile;
+            const int k = item % kStep, row = item / kStep;
             a_part[k][row] = first + k < end ? a(row, first + k) : 0;
             b_part[k][row] = first + k < end ? b(row, first + k) : 0;
         }

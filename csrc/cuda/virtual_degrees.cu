@@ -15,8 +15,7 @@ __global__ void count_links(VirtualDegreesArgs args) {
         if (left < top) continue;
         if (keeps_a_count) links[threadIdx.x] = 0;
         float cosine[kTileShare][kTileShare] = {};
-        multiply_tile<Consecutive::depth>(TileOfRows{args.z, args.depth, top}, TileOfRows{args.z, args.depth, left}, 0,
-                                          args.depth, cosine);
+        multiply_tile(TileOfRows{args.z, args.depth, top}, TileOfRows{args.z, args.depth, left}, 0, args.depth, cosine);
         int32_t of_row[kTileShare] = {}, of_column[kTileShare] = {};
         for_each_share([&](int i, int j) {
             const int64_t m = top + tile_row(i), n = left + tile_column(j);

@@ -26,6 +26,18 @@ def test_cosines_match_scipy(shape, device):
     check_cosines(random_rows(*shape).to(device))
 
 
+@pytest.mark.parametrize("depth", [64, 2000])
+def test_cosines_keep_float32_under_tf32_and_autocast(device, depth):
+    x, before = random_rows(64, depth).to(device), torch.get_float32_matmul_precision()
+    with torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16):
+        check_cosines(x)
+    try:
+        torch.set_float32_matmul_precision("high")
+        check_cosines(x)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def check_degrees(count, tau, device):
     z = random_rows(count, 9) + 0.5
     homophily = torch.rand(count, generator=torch.Generator().manual_seed(1))

@@ -12,6 +12,7 @@ import torch
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops import similarity
 from fedtd_fast.updates import DenseUpdates, RowSparseUpdates, SpilledUpdates, collect, low_dct
 
 
@@ -103,6 +104,32 @@ def test_arithmetic(case):
 def test_arithmetic_at_awkward_sizes(sizes, storage, device):
     sparse, matrix = sparse_updates(*sizes, device)
     check_arithmetic(stored_as(storage, sparse, matrix), matrix)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1, 1), (9, 150, 33, 5, 0.6), (20, 40, 3, 0, 0.2)])
+def test_the_sparse_product_of_rows(sizes, device, monkeypatch):
+    monkeypatch.setattr(similarity, "_stays_sparse", lambda updates: True)
+    sparse, matrix = sparse_updates(*sizes, device)
+    gram = sparse.gram()
+    close(gram, matrix @ matrix.T)
+    assert torch.equal(gram, gram.T)
+    close(sparse.gram(slice(2, 7)), matrix[2:7] @ matrix.T)
+
+
+@pytest.mark.parametrize("sizes", [(600, 70, 2, 3, 0.1), (5, 33, 65, 1030, 0.9)])
+def test_sums_over_many_clients_features_and_columns(sizes, device):
+    sparse, matrix = sparse_updates(*sizes, device)
+    weights = np.random.default_rng(0).normal(size=(2, len(matrix))).clip(0)
+    close(sparse.weighted_sum(torch.tensor(weights, device=device)), weights @ matrix)
+
+
+def test_order_statistics_of_values_that_differ_in_their_last_bits(device):
+    rng = np.random.default_rng(0)
+    values = np.float32((1 + rng.integers(200, size=(150, 33)) * 2.0**-23) * rng.choice([-1, 1], 33))
+    updates = DenseUpdates(torch.from_numpy(values).to(device))
+    for trim in (0, 31, 74):
+        expected = np.sort(values, axis=0)[trim : 150 - trim].mean(0, dtype=np.float64)
+        assert updates.trimmed_mean(trim).tolist() == np.float32(expected).tolist()
 
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])

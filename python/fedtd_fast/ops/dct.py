@@ -1,4 +1,4 @@
-"""The orthonormal two-dimensional DCT-II: by our own products where they do less work, and otherwise by an FFT."""
+"""The orthonormal two-dimensional DCT-II: by products where they do less work, and otherwise by an FFT."""
 
 import math
 from functools import lru_cache
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops import cublas
+from fedtd_fast.ops._extension import runs_cuda_sources
 from fedtd_fast.ops.arrays import Array, as_kind, as_real, empty, kind_of
+from fedtd_fast.ops.mirror import mirrored
 from fedtd_fast.ops.update_matrix import UpdateMatrix
 
 # Products cost `kept` multiply-adds for each value, so an FFT wins past some number of kept frequencies.
 _MOST_KEPT = 128
-_MOST_KEPT_IF_SPARSE = 1024
+_MOST_KEPT_IF_SPARSE = _MOST_KEPT_ON_GPU = 1024
 # A narrower matrix would leave most of each tile empty, and a longer one needs too large a basis.
 _SIDES = range(16, 4097)
 
@@ -35,8 +38,12 @@ def dct2(x: Array, keep: int | None = None) -> Array:
         raise InputError(f"keep must be a positive integer, not {keep!r}")
     sides = values.shape[-2], values.shape[-1]
     kept = min(keep or sides[0], sides[0]), min(keep or sides[1], sides[1])
+    on_gpu = runs_cuda_sources(values.device)
     if not values.numel():
         out = values.new_empty(values.shape[:-2] + kept)
+    elif on_gpu and values.dtype == torch.float32 and _suits_products(sides, kept, _MOST_KEPT_ON_GPU):
+        down, across = (_basis(side, count, values.device) for side, count in zip(sides, kept, strict=True))
+        out = cublas.matmul(down.T, cublas.matmul(values, across))
     elif values.dtype == torch.float32 and _suits_products(sides, kept, _MOST_KEPT):
         out = empty(*values.shape[:-2], *kept, device=values.device)
         _by_products(UpdateMatrix(values.view(-1, sides[0] * sides[1])), sides, kept, sum(kept), out)
@@ -58,10 +65,9 @@ def low_triangle(updates: UpdateMatrix, keep: int, out: Tensor) -> None:
     """Fills `out` [K, triangle_size(keep)] as `updates.low_dct` describes."""
     count, width = updates.shape
     side = square_side(width)
-    sparse = updates.head is not None and not updates.on_cuda
-    if _suits_products((side, side), (keep, keep), _MOST_KEPT_IF_SPARSE if sparse else _MOST_KEPT):
-        stored = updates if sparse or not updates.head else UpdateMatrix(updates.columns(0, width))
-        _by_products(stored, (side, side), (keep, keep), keep, out)
+    most_kept = _MOST_KEPT_IF_SPARSE if updates.head else _MOST_KEPT
+    if not updates.on_cuda and _suits_products((side, side), (keep, keep), most_kept):
+        _by_products(updates, (side, side), (keep, keep), keep, out)
         return
     square = torch.nn.functional.pad(updates.columns(0, width), (0, side * side - width)).view(count, side, side)
     index = torch.arange(keep, device=square.device)
@@ -79,17 +85,16 @@ def _by_products(
     if updates.head:
         of_shared = out.new_empty(out.shape[1])
         _by_products(UpdateMatrix(updates.head.shared.view(1, -1)), sides, kept, diagonal, of_shared)
-    workspace = out.new_empty(len(updates.tail), sides[1], kept[0]) if updates.on_cuda else None
-    down, across = (_basis(side, frequencies).to(device) for side, frequencies in zip(sides, kept, strict=True))
-    updates.run("dct", down, kept[0], across, kept[1], diagonal, of_shared, workspace, out)
+    down, across = (_basis(side, frequencies, device) for side, frequencies in zip(sides, kept, strict=True))
+    updates.run("dct", down, kept[0], across, kept[1], diagonal, of_shared, out)
 
 
 @lru_cache(maxsize=4)
-def _basis(length: int, kept: int) -> Tensor:
+def _basis(length: int, kept: int, device: torch.device) -> Tensor:
     """float32 [length, kept]. NumPy's cosine runs on one thread, so its bits never vary."""
     basis = np.cos(np.pi / length * np.outer(np.arange(length) + 0.5, np.arange(kept))) * math.sqrt(2 / length)
     basis[:, 0] /= math.sqrt(2)
-    return torch.from_numpy(basis).float()
+    return mirrored(torch.from_numpy(basis).float(), device)
 
 
 def _by_fft(values: Tensor, axis: int, kept: int) -> Tensor:

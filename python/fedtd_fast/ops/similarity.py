@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops import cublas
 from fedtd_fast.ops._extension import call, runs_cuda_sources
 from fedtd_fast.ops.arrays import Array, as_kind, as_real, empty, kind_of
 from fedtd_fast.ops.update_matrix import UpdateMatrix
@@ -17,7 +18,9 @@ MAX_VIRTUAL_NODES = 1_000_000
 
 _TINY = torch.finfo(torch.float32).tiny
 # What a multiply-add costs in the sparse product, with its scattering, over one in the dense product.
-_SPARSE_COST = 2.0
+_SPARSE_COST, _SPARSE_COST_ON_GPU = 2.0, 16.0
+# On a GPU, the same for looking for one client's row among another's.
+_SEARCH_COST = 2.0
 
 
 def pairwise_cosine(x: Array) -> Array:
@@ -48,8 +51,7 @@ def virtual_degrees(z: Array, homophily: Array, tau: float) -> Array:
     array([1, 1, 2])
     """
     rows = _matrix(z, "z")
-    if len(rows) > MAX_VIRTUAL_NODES:
-        raise InputError(f"z has {len(rows):,} rows, and the limit is {MAX_VIRTUAL_NODES:,}")
+    _refuse_too_many(rows)
     shares = as_real(homophily, "homophily").to(rows.device, torch.float32)
     if shares.shape != (len(rows),):
         raise InputError(f"homophily must have shape [{len(rows)}], one for each row of z, not {list(shares.shape)}")
@@ -59,9 +61,25 @@ def virtual_degrees(z: Array, homophily: Array, tau: float) -> Array:
         raise InputError(f"tau must be a number other than NaN, not {tau!r}")
     if rows.dtype == torch.float64:
         rows = _unit_rows(rows, "z").float()
+    return as_kind(_count_links(rows, _inverse_norms(rows, "z"), shares, tau), kind_of(z))
+
+
+def unchecked_virtual_degrees(z: Tensor, homophily: Tensor, tau: float) -> Tensor:
+    """For values that the server has screened or will. Checking them would make the host wait for a GPU."""
+    rows = z.float().contiguous()
+    _refuse_too_many(rows)
+    return _count_links(rows, _inverse(UpdateMatrix(rows).squared_norms()), homophily.float().contiguous(), tau)
+
+
+def _refuse_too_many(rows: Tensor) -> None:
+    if len(rows) > MAX_VIRTUAL_NODES:
+        raise InputError(f"z has {len(rows):,} rows, and the limit is {MAX_VIRTUAL_NODES:,}")
+
+
+def _count_links(rows: Tensor, scale: Tensor, homophily: Tensor, tau: float) -> Tensor:
     degrees = rows.new_zeros(len(rows), dtype=torch.int32)
-    call("virtual_degrees", rows, _inverse_norms(rows, "z"), rows.shape[1], shares, float(tau), degrees)
-    return as_kind(degrees.long(), kind_of(z))
+    call("virtual_degrees", rows, scale, rows.shape[1], homophily, float(tau), degrees)
+    return degrees.long()
 
 
 def gram(updates: UpdateMatrix, rows: slice) -> Tensor:
@@ -81,13 +99,14 @@ def gram(updates: UpdateMatrix, rows: slice) -> Tensor:
 
 def _stays_sparse(updates: UpdateMatrix) -> bool:
     assert updates.head
-    if updates.on_cuda:
-        return False
+    count, dense_cost = len(updates.tail), len(updates.tail) ** 2 * len(updates.head.shared)
     holders, sample = torch.bincount(updates.head.row_ids), updates.head.values[::101]
+    pairs = int((holders * holders).sum())
+    if updates.on_cuda:
+        return _SPARSE_COST_ON_GPU * pairs + _SEARCH_COST * count * len(updates.head.row_ids) < dense_cost
     # The sparse product leaves out rows of zeros.
     nonzero = int(sample.any(1).sum()) / max(1, len(sample))
-    pairs = int((holders * holders).sum()) * nonzero**2
-    return _SPARSE_COST * pairs < len(updates.tail) ** 2 * len(updates.head.shared)
+    return _SPARSE_COST * pairs * nonzero**2 < dense_cost
 
 
 def _sparse_gram(updates: UpdateMatrix, rows: slice) -> Tensor:
@@ -101,7 +120,7 @@ def _sparse_gram(updates: UpdateMatrix, rows: slice) -> Tensor:
     shared_scale = updates.head.shared_scale.double()
     cross = with_shared + shared_scale * of_shared / 2
     # In runs of rows that stay in cache. Separate products and sums keep the result exactly symmetric.
-    step = max(1, 2**15 // len(scale))
+    step = max(1, (2**22 if updates.on_cuda else 2**15) // len(scale))
     for out, own_scale, own_cross in zip(
         *(t.split(step) for t in (total, shared_scale[rows], cross[rows])), strict=True
     ):
@@ -111,15 +130,12 @@ def _sparse_gram(updates: UpdateMatrix, rows: slice) -> Tensor:
 
 def _multiply(x: Tensor, scale: Tensor, rows: slice, dtype: torch.dtype) -> Tensor:
     a, depth = x[rows], x.shape[1]
+    if not (depth and len(a)):
+        return x.new_zeros(len(a), len(x), dtype=dtype)
+    if runs_cuda_sources(x.device):
+        return cublas.inner_products(x, scale, rows, dtype)
     out = empty(len(a), len(x), dtype=dtype, device=x.device)
-    if not (depth and out.numel()):
-        return out.zero_()
-    # About a thousand blocks of 64 x 64 outputs fill a GPU.
-    slices = min(depth // 1024, 1024 // (math.ceil(len(a) / 64) * math.ceil(len(x) / 64)))
-    partial = (
-        x.new_empty((slices, *out.shape), dtype=torch.float64) if slices > 1 and runs_cuda_sources(x.device) else None
-    )
-    call("gram", a, scale[rows], x, scale, depth, partial, *((out, None) if dtype == torch.float32 else (None, out)))
+    call("gram", a, scale[rows], x, scale, depth, *((out, None) if dtype == torch.float32 else (None, out)))
     return out
 
 
@@ -142,7 +158,11 @@ def _matrix(array: Array, name: str) -> Tensor:
 
 
 def _inverse_norms(rows: Tensor, name: str) -> Tensor:
-    norms = _finite(UpdateMatrix(rows).squared_norms(), name).sqrt()
+    return _inverse(_finite(UpdateMatrix(rows).squared_norms(), name))
+
+
+def _inverse(squared_norms: Tensor) -> Tensor:
+    norms = squared_norms.sqrt()
     return torch.where(norms < _TINY, 0, 1 / norms).float()
 
 

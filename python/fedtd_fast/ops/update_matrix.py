@@ -63,9 +63,12 @@ class UpdateMatrix:
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
         """float64 [M, P] from weights [M, K]. A row of weight 0 is not read."""
-        out = empty(len(weights), self.shape[1], dtype=torch.float64, device=self.tail.device)
-        self.run("weighted_sum", len(weights), weights.to(self.tail.device, torch.float64).contiguous(), out)
-        return out
+        (count, width), device = self.shape, self.tail.device
+        # On a GPU, a block sums about 1,024 columns for 256 clients at a time, and a few thousand blocks fill it.
+        slices = max(1, min(-(-count // 256), 2**22 // max(1, len(weights) * width))) if self.on_cuda else 1
+        out = empty(slices, len(weights), width, dtype=torch.float64, device=device)
+        self.run("weighted_sum", len(weights), weights.to(device, torch.float64).contiguous(), out)
+        return out.sum(0) if slices > 1 else out[0]
 
     def dot(self, vector: Tensor) -> Tensor:
         """float64 [K] from a float32 vector [P]."""
