@@ -1,32 +1,36 @@
 """The kernels' random numbers (csrc/common/random.h) in NumPy, so that references draw exactly what kernels draw."""
 
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 _MASK = 2**64 - 1
+# One key, or an array of them.
+Key = TypeVar("Key", int, NDArray[np.uint64])
 
 
-def derive(key: int, *path: int) -> int:
+def derive(key: Key, *path: int) -> Key:
     """The key of a sub-stream: one SplitMix64 step for each number in `path`."""
     for number in path:
-        key = (key + (number + 1) * 0x9E3779B97F4A7C15) & _MASK
+        key = (key + ((number + 1) * 0x9E3779B97F4A7C15 & _MASK)) & _MASK
         key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _MASK
         key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _MASK
         key ^= key >> 31
     return key
 
 
-def bits(key: int, counters: ArrayLike) -> NDArray[np.uint32]:
-    low, high = np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32)
+def bits(key: Key, counters: ArrayLike) -> NDArray[np.uint32]:
+    low, high = np.asarray(key & 0xFFFFFFFF, np.uint32), np.asarray(key >> 32, np.uint32)
     return _scramble(_scramble(np.asarray(counters).astype(np.uint32) ^ low) + high)
 
 
-def survives(key: int, counters: ArrayLike, rate: float) -> NDArray[np.bool_]:
+def survives(key: Key, counters: ArrayLike, rate: float) -> NDArray[np.bool_]:
     """False with probability `rate`."""
     return (bits(key, counters) >> 8).astype(np.float32) * np.float32(2**-24) >= np.float32(rate)
 
 
-def below(key: int, counters: ArrayLike, limit: ArrayLike) -> NDArray[np.int64]:
+def below(key: Key, counters: ArrayLike, limit: ArrayLike) -> NDArray[np.int64]:
     return (bits(key, counters).astype(np.int64) * np.asarray(limit)) >> 32
 
 

@@ -39,15 +39,13 @@ class Pattern:
 class Sparse:
     """A pattern with a value for each entry. A product is differentiable in both factors."""
 
-    def __init__(self, pattern: Pattern, values: Tensor, *, symmetric: bool = False) -> None:
-        self.pattern, self.values, self._symmetric = pattern, values, symmetric
+    def __init__(self, pattern: Pattern, values: Tensor) -> None:
+        self.pattern, self.values = pattern, values
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         return _Product.apply(self, self.values, dense)
 
     def transposed(self) -> "Sparse":
-        if self._symmetric:
-            return self
         return self._transpose() if self.values.requires_grad else self._constant_transpose
 
     def _transpose(self) -> "Sparse":

@@ -1,21 +1,27 @@
-"""Trains any module that is called as `module(x, edge_index)`, one client after another, by autograd."""
+"""The loop: trains any module that is called as `module(x, edge_index)`, one client after another.
+
+It is the reference for the other two trainers, so it keeps to dense features, the module itself and torch's optimisers.
+"""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from fedtd_fast import seeds
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.engine.graphs.local_training import Descend, LocalTraining, group_of
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.module_passes import ModulePasses, outputs_of
 from fedtd_fast.models.norms import calibrated_parameters
-from fedtd_fast.models.own_graph_net import Net
-from fedtd_fast.ops import energy_reference as energies
-from fedtd_fast.ops import objectives, random
-from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, Schedule
+from fedtd_fast.ops.graph_step import Frozen, Group
+from fedtd_fast.ops.objectives import Moments, Schedule
 from fedtd_fast.updates import DenseUpdates, Updates
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TorchTrainer:
@@ -27,31 +33,35 @@ class TorchTrainer:
         federated = {entry.name for entry in layout.entries}
         self._other_buffers = {name: value.clone() for name, value in module.named_buffers() if name not in federated}
 
+    @property
+    def moments_width(self) -> int:
+        return self._layout.without_statistics().size
+
     def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
         return torch.full_like(ids, 4 * self._layout.size)
 
     def train(
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
-        starts = models.expand(len(ids), -1)
+        starts, numbers = models.expand(len(ids), -1), ids if numbers is None else numbers
         updates, outputs = torch.empty_like(starts), []
-        for row, number in enumerate((ids if numbers is None else numbers).tolist()):
+        for row, (client, number) in enumerate(zip(ids.tolist(), numbers.tolist(), strict=True)):
             self._load(starts[row])
-            client = _Client(self._module, clients.select(ids[row : row + 1]))
-            # A user's module draws its dropout from the global generator.
-            with torch.random.fork_rng([clients.device] if clients.device.type == "cuda" else []):
-                torch.manual_seed(seeds.key(lesson.seed, "dropout", lesson.round, number))
-                self._teach(client, number, lesson)
+            data = clients.select(ids[row : row + 1])
+            previous = None if lesson.previous is None else lesson.previous[client]
+            learner = _Learner(self._module, self._layout, lesson, starts[row], previous)
+            with seeded(lesson, number, clients.device), learner.main_optimizer(client) as descend:
+                _training(learner, self._module, data, number, lesson).run(descend)
             updates[row] = self._layout.flatten(self._module) - starts[row]
             if lesson.outputs:
-                outputs.append(client.outputs())
+                outputs.append(Outputs(*outputs_of(self._module, data)))
         return DenseUpdates(updates), Outputs.joined(outputs) if outputs else None
 
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         outputs = []
         for row, model in enumerate(models.expand(len(ids), -1)):
             self._load(model)
-            outputs.append(_Client(self._module, clients.select(ids[row : row + 1])).outputs())
+            outputs.append(Outputs(*outputs_of(self._module, clients.select(ids[row : row + 1]))))
         return Outputs.joined(outputs)
 
     def _load(self, model: Tensor) -> None:
@@ -60,111 +70,96 @@ class TorchTrainer:
         for name, initial in self._other_buffers.items():
             self._module.get_buffer(name).copy_(initial)
 
-    def _teach(self, client: "_Client", number: int, lesson: Lesson) -> None:
-        schedule, objective = lesson.schedule, lesson.objective
-        loss = local_loss(self._module, client.data, number, lesson)
-        optimizer = _optimizer(self._module.parameters(), schedule)
-        choosing = schedule.upload == "best" and bool(client.data.has_role(Role.VALIDATION).any())
-        best_hits, best = -1, None
-        for _ in range(schedule.steps):
-            self._step(optimizer, loss)
-            if choosing and (hits := client.validation_hits(isinstance(objective, LabelPrior))) > best_hits:
-                best_hits, best = hits, self._layout.flatten(self._module)
-        if best is not None:
-            self._layout.load(self._module, best)
-        if isinstance(objective, NormCalibration):
-            self._calibrate(client, number, lesson, objective)
 
-    def _calibrate(self, client: "_Client", number: int, lesson: Lesson, how: NormCalibration) -> None:
-        edges = energies.calibration_edges(client.data.graph, random.derive(objectives.run_key(lesson.seed), number))
-        for shuffle in how.shuffles(lesson.seed, lesson.round, client.data.features.width):
-            loss = functools.partial(client.calibration_loss, how, shuffle.argsort().to(edges.device), edges)
-            self._step(_optimizer(calibrated_parameters(self._module), lesson.schedule), loss)
-        self._step(_optimizer(self._module.parameters(), lesson.schedule), client.cross_entropy)
-
-    def _step(self, optimizer: torch.optim.Optimizer, loss: Callable[[], Tensor]) -> None:
-        self._module.train()
-        optimizer.zero_grad()
-        loss().backward(inputs=optimizer.param_groups[0]["params"])
-        optimizer.step()
+@contextmanager
+def seeded(lesson: Lesson, number: int, device: torch.device) -> Iterator[None]:
+    """A user's module or loss may draw from the global generator."""
+    key = seeds.key(lesson.seed, "dropout", lesson.round, number)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index or 0].manual_seed(key)
+        yield
 
 
-class _Client:
-    """One client's data as the module takes them, and its losses."""
+class _Learner:
+    """The `Learners` of one client, whose model is the module's own."""
 
-    def __init__(self, module: nn.Module, data: ClientGraphs) -> None:
-        self.module, self.data = module, data
-        self.edges = data.graph.edge_index()
+    def __init__(
+        self, module: nn.Module, layout: Layout, lesson: Lesson, received: Tensor, previous: Tensor | None
+    ) -> None:
+        self._module, self._layout, self._lesson, self._remembered = module, layout, lesson, received
+        self._frozen: dict[Frozen, dict[str, Tensor]] = {"received": layout.split(received)} if lesson.losses else {}
+        if previous is not None:
+            self._frozen["previous"] = layout.split(previous)
+        self._dense: tuple[Group, Tensor] | None = None
 
-    @functools.cached_property
-    def x(self) -> Tensor:
-        return self.data.features.to_dense()
+    def passes(self, group: Group, key: int, *, slopes: bool = False) -> ModulePasses:
+        if self._dense is None or self._dense[0] is not group:
+            self._dense = group, group.features.to_dense()
+        hidden = bool(self._lesson.losses)
+        return ModulePasses(self._module, group, self._dense[1], self._frozen, slopes=slopes, hidden=hidden)
 
-    def cross_entropy(self, logits: Tensor | None = None) -> Tensor:
-        logits = self.module(self.x, self.edges) if logits is None else logits
-        train = self.data.has_role(Role.TRAIN)
-        total = nn.functional.cross_entropy(logits[train], self.data.labels[train].long(), reduction="sum")
-        return total / train.sum().clamp(min=1)
+    def optimizer(self, *, norms_only: bool = False) -> Descend:
+        parameters = calibrated_parameters(self._module) if norms_only else self.leaves()
+        return functools.partial(_descend, _optimizer(parameters, self._lesson.schedule))
 
-    def with_energy_shift(self, how: EnergyShift, copies: list[tuple[Tensor, Tensor]]) -> Tensor:
-        x = self.x.detach().requires_grad_()
-        logits = self.module(x, self.edges)
-        stored = self.data.features
-        units = self.x.any(0) | (how.features == "all" or len(stored.dense) > 0)
-        if how.units == "rms":
-            values = stored.values if stored.values.any() else stored.dense
-            units = units * (values.square().sum() / values.count_nonzero().clamp(min=1)).sqrt()
-        loss = self.cross_entropy(logits)
-        for features, edges in copies:
-            perturbed = self.module(x + (features - self.x), edges)
-            score = energies.shift_score(energies.energy(logits), energies.energy(perturbed), how.softening)
-            loss = loss + how.weight * energies.score_loss(score, x, units)
-        return loss
+    @contextmanager
+    def main_optimizer(self, client: int) -> Iterator[Descend]:
+        """It starts from the client's moments and leaves its own there, if the lesson keeps any."""
+        optimizer, moments = _optimizer(self.leaves(), self._lesson.schedule), self._lesson.moments
+        if not self._lesson.schedule.keeps_moments or moments is None:
+            yield functools.partial(_descend, optimizer)
+            return
+        self._adopt(optimizer, moments, client)
+        yield functools.partial(_descend, optimizer)
+        moments.steps[client] = max(int(state["step"]) for state in optimizer.state.values())
 
-    def calibration_loss(self, how: NormCalibration, columns: Tensor, edges: Tensor) -> Tensor:
-        x = self.x.detach().requires_grad_()
-        clean, shuffled = (
-            energies.energy(self.module(x, self.edges)),
-            energies.energy(self.module(x[:, columns], edges)),
-        )
-        return energies.score_loss(
-            energies.shift_score(clean, shuffled, how.softening, bracketed=how.score == "paper"), x
-        )
+    def leaves(self) -> list[nn.Parameter]:
+        return [value for value in self._module.parameters() if value.requires_grad]
 
-    def with_prior(self, logits: Tensor) -> Tensor:
-        labels, train = self.data.labels.long(), self.data.has_role(Role.TRAIN)
-        return logits + LabelPrior.offsets(labels, train, torch.zeros_like(labels), (1, logits.shape[1]))
+    def remember(self, flags: Tensor) -> None:
+        if flags.any():
+            self._remembered = self._layout.flatten(self._module)
 
-    def validation_hits(self, with_prior: bool) -> int:
-        logits = self.outputs().logits
-        right = (self.with_prior(logits) if with_prior else logits).argmax(1) == self.data.labels
-        return int((right & self.data.has_role(Role.VALIDATION)).sum())
+    def recall(self) -> None:
+        self._layout.load(self._module, self._remembered)
 
-    @torch.no_grad()
-    def outputs(self) -> Outputs:
-        """A bare module has no hidden units that we know of, so its logits stand in for them."""
-        module = self.module.eval()
-        if isinstance(module, Net):
-            return Outputs(*module.run(self.data.features, self.edges))
-        logits = module(self.x, self.edges)
-        return Outputs(logits, logits)
+    def _adopt(self, optimizer: torch.optim.Optimizer, moments: Moments, client: int) -> None:
+        """The optimiser's state becomes views of the client's moments, which it then changes in place."""
+        views = self._layout.without_statistics().split(moments.values[client])
+        for name, both in views.items():
+            state = dict(zip(MOMENTS, both, strict=True)) | {"step": moments.steps[client].float()}
+            optimizer.state[self._module.get_parameter(name)] = state
 
 
 def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> Callable[[], Tensor]:
     """The loss of client `number` in this lesson, to evaluate at each step. The module must return logits."""
-    client, objective = _Client(module, data), lesson.objective
-    if isinstance(objective, EnergyShift):
-        key = random.derive(objectives.round_key(lesson.seed, lesson.round), number)
-        copies = energies.perturbed_copies(data.graph, data.features, objective.perturbation, key)
-        return functools.partial(client.with_energy_shift, objective, copies)
-    if isinstance(objective, LabelPrior):
-        return lambda: client.cross_entropy(client.with_prior(module(client.x, client.edges)))
-    if callable(objective):
-        return functools.partial(objective, module, data, number, lesson.round)
-    return client.cross_entropy
+    layout, steps = Layout.of(module, 0), iter(range(2**31))
+    previous = None if lesson.previous is None else lesson.previous[0]
+    learner = _Learner(module, layout, lesson, layout.flatten(module), previous)
+    training = _training(learner, module, data, number, lesson)
+    return lambda: training.loss(next(steps))
+
+
+def _training(learner: _Learner, module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> LocalTraining:
+    group, objective = group_of(data, torch.tensor([number], device=data.device)), lesson.objective
+    if not callable(objective):
+        return LocalTraining(learner, data, group, lesson)
+    return LocalTraining(
+        learner, data, group, lesson, lambda some: objective(module.train(), some, number, lesson.round)
+    )
+
+
+def _descend(optimizer: torch.optim.Optimizer, loss: Tensor, active: Tensor | None) -> None:
+    optimizer.zero_grad()
+    loss.backward(inputs=optimizer.param_groups[0]["params"])
+    optimizer.step()
 
 
 def _optimizer(parameters: Iterable[nn.Parameter], schedule: Schedule) -> torch.optim.Optimizer:
-    kind = torch.optim.AdamW if schedule.optimizer == "adamw" else torch.optim.Adam
-    trainable = [value for value in parameters if value.requires_grad]
-    return kind(trainable, schedule.learning_rate, weight_decay=schedule.weight_decay, fused=True)
+    rate, decay = schedule.learning_rate, schedule.weight_decay
+    if schedule.optimizer == "sgd":
+        return torch.optim.SGD(parameters, rate, schedule.momentum, weight_decay=decay)
+    kind = torch.optim.AdamW if schedule.decouples_decay else torch.optim.Adam
+    return kind(parameters, rate, weight_decay=decay, fused=True)

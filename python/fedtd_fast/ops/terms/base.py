@@ -1,6 +1,7 @@
 """What a term of the loss must say about itself, and how terms combine."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.graph_step import GraphStep, Group
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,10 @@ class KernelCall:
 
 
 class Term(ABC):
-    """Cross-entropy is always there. A term adds to it, or changes how it is taken."""
+    """Cross-entropy is always there. A term adds to it, or changes how it is taken.
+
+    `kernel_fields` serves the fused trainer. The methods after it serve the other two, and are its reference.
+    """
 
     @property
     def touches_all_rows(self) -> bool:
@@ -39,6 +44,28 @@ class Term(ABC):
     @abstractmethod
     def kernel_fields(self, call: KernelCall) -> dict[str, dict[str, Any]]:
         """Its arguments for the fused trainer, under the name of its twin there."""
+
+    @property
+    def needs_slopes(self) -> bool:
+        """Whether `loss` takes slopes along the features."""
+        return False
+
+    def logit_offsets(self, counts: Tensor) -> Tensor | None:
+        """What cross-entropy and validation add to the logits. Both this and `counts` are clients x classes."""
+        return None
+
+    def class_weights(self, counts: Tensor) -> Tensor | None:
+        """What cross-entropy multiplies the loss of each class's samples by."""
+        return None
+
+    def loss(self, step: GraphStep) -> Tensor | None:
+        """What each client adds to its cross-entropy."""
+        return None
+
+    def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[[GraphStep], Tensor]] | None:
+        """A phase after training: for each loss, a step of a fresh optimiser on the normalisation layers alone, and
+        then one of cross-entropy on everything. The losses may take slopes."""
+        return None
 
 
 T = TypeVar("T", bound=Term)

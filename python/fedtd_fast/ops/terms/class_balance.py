@@ -28,6 +28,9 @@ class LabelPrior(Term):
         counts = call.batch.training_counts(call.labels, call.roles, call.classes)
         return {"label_prior": {"offsets": self.of_counts(counts)}}
 
+    def logit_offsets(self, counts: Tensor) -> Tensor:
+        return self.of_counts(counts)
+
 
 @dataclass(frozen=True)
 class ClassWeights(Term):
@@ -45,3 +48,6 @@ class ClassWeights(Term):
     def kernel_fields(self, call: KernelCall) -> dict[str, dict[str, Any]]:
         counts = call.batch.training_counts(call.labels, call.roles, call.classes)
         return {"class_weights": {"weights": self.of_counts(counts)}}
+
+    def class_weights(self, counts: Tensor) -> Tensor:
+        return self.of_counts(counts)

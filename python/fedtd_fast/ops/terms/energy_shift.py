@@ -3,7 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import torch
+from torch import Tensor
+
+from fedtd_fast.ops import energy_reference as energies
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.graph_step import GraphStep, Group
+from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.perturbation import Perturbation
+from fedtd_fast.ops.schedule import round_key
 from fedtd_fast.ops.terms.base import KernelCall, Term
 
 
@@ -37,3 +47,50 @@ class EnergyShift(Term):
             "slope_weights": call.batch.mean_squares if self.units == "rms" else None,
         }
         return {"energy_shift": fields}
+
+    @property
+    def needs_slopes(self) -> bool:
+        return self.perturbation.copies > 0
+
+    def loss(self, step: GraphStep) -> Tensor | None:
+        if not self.perturbation.copies:
+            return None
+        whole = step.whole.group
+        if self not in step.cache:
+            scale = Batch(whole.graph, whole.features).mean_squares if self.units == "rms" else 1.0
+            step.cache[self] = self._copies(step), scale, _own_columns(whole) if self.features == "client" else None
+        copies, scale, columns = step.cache[self]
+        clean, total = energies.energy(step.logits), step.logits.new_zeros(len(step.clients))
+        for features, graph, edge_index in copies:
+            if step.members is not None and whole.member_ptr is not None:
+                features, edge_index = energies.part_of(features, graph, whole.member_ptr, step.members)
+            score = energies.shift_score(clean, energies.energy(step.run(edge_index, features).logits), self.softening)
+            total = total + mean_score_loss(step, score, scale, columns)
+        return self.weight * total
+
+    def _copies(self, step: GraphStep) -> list[tuple[Features, Graphs, Tensor]]:
+        """Of the clients' whole data, once a round."""
+        whole, how = step.whole.group, self.perturbation
+        keys = energies.client_keys(round_key(step.whole.seed, step.round), step.clients)
+        copies = (
+            energies.perturbed_copy(whole.graph, whole.features, how, keys, copy, whole.member_ptr)
+            for copy in range(how.copies)
+        )
+        return [(features, graph, graph.edge_index()) for features, graph in copies]
+
+
+def mean_score_loss(
+    step: GraphStep, score: Tensor, scale: Tensor | float = 1.0, columns: Tensor | None = None
+) -> Tensor:
+    """Per client, the mean over its rows of `scale` x ‖∇S‖² + ½S²."""
+    slopes = step.passes.squared_slopes(score, columns)
+    return (scale * slopes + step.sum_by_client(score.square()) / 2) / step.group.rows.sizes.clamp(min=1)
+
+
+def _own_columns(group: Group) -> Tensor:
+    """Clients x features: those that a client has. One with a dense row has all."""
+    features, owner = group.features, group.nodes.owner
+    has_dense_row = owner[features.dense_nodes].bincount(minlength=len(group.nodes)) > 0
+    columns = has_dense_row[:, None].repeat(1, features.width)
+    entries = owner[ragged.owners(features.offsets)], features.columns.long()
+    return columns.index_put_(entries, torch.ones_like(features.values, dtype=torch.bool))

@@ -1,5 +1,7 @@
 """FedTGE's term."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -7,8 +9,12 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
+from fedtd_fast.ops import energy_reference as energies
+from fedtd_fast.ops.adjacency import Adjacency
+from fedtd_fast.ops.graph_step import GraphStep, Group
 from fedtd_fast.ops.schedule import run_key
 from fedtd_fast.ops.terms.base import KernelCall, Term
+from fedtd_fast.ops.terms.energy_shift import mean_score_loss
 
 
 @dataclass(frozen=True)
@@ -46,3 +52,17 @@ class NormCalibration(Term):
             "key": run_key(call.seed),
         }
         return {"norm_calibration": fields}
+
+    def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[[GraphStep], Tensor]]:
+        keys = energies.client_keys(run_key(seed), group.numbers)
+        edges = Adjacency(energies.calibration_edges(group.graph, keys, group.member_ptr), group.graph.num_nodes)
+        orders = self.shuffles(seed, round, group.features.width).argsort().to(group.graph.device)
+        return [functools.partial(self._norm_loss, edges, order) for order in orders]
+
+    def _norm_loss(self, edges: Adjacency, order: Tensor, step: GraphStep) -> Tensor:
+        clean, shuffled = (
+            energies.energy(step.logits),
+            energies.energy(step.passes.run(edges, None, order, True).logits),
+        )
+        score = energies.shift_score(clean, shuffled, self.softening, bracketed=self.score == "paper")
+        return mean_score_loss(step, score)

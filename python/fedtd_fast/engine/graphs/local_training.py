@@ -1,0 +1,198 @@
+"""A round of local training by autograd, for a group of clients. The loop's groups have one client each."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.whole_graphs import WholeGraphs
+from fedtd_fast.engine.graphs.trainer import Lesson
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops import ragged, random
+from fedtd_fast.ops.graph_step import GraphStep, Group, LocalRound, Passes
+from fedtd_fast.ops.objectives import minibatches, round_key, terms_of
+from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.step import LocalLoss, Pass
+from fedtd_fast.ops.terms.cross_entropy import CrossEntropy
+
+# (the sum of the clients' losses, a flag for those that take this step or None for all)
+Descend = Callable[[Tensor, Tensor | None], None]
+
+
+class Learners(Protocol):
+    """The models of a group's clients, while they train."""
+
+    def passes(self, group: Group, key: int, *, slopes: bool = False) -> Passes:
+        """For one step, whose dropout is drawn from `key`."""
+
+    def optimizer(self, *, norms_only: bool = False) -> Descend:
+        """A fresh one."""
+
+    def leaves(self) -> Collection[Tensor]:
+        """What a loss must depend on to train anything."""
+
+    def remember(self, flags: Tensor) -> None:
+        """Copies the flagged clients' models aside. The first call flags all."""
+
+    def recall(self) -> None: ...
+
+
+class Batch(NamedTuple):
+    """The data of one step. Of whole graphs, `members` says which of the clients' they are."""
+
+    data: ClientGraphs
+    group: Group
+    members: Tensor | None = None
+
+
+def group_of(data: ClientGraphs, numbers: Tensor) -> Group:
+    rows, train = Segments(data.ptr), data.has_role(Role.TRAIN)
+    return Group(numbers.contiguous(), data.graph, data.features, data.member_ptr, rows, data.labels.long(), train)
+
+
+class LocalTraining:
+    """All of the group's clients have the same `losses`. `replacement` gives the loss that stands for cross-entropy."""
+
+    def __init__(
+        self,
+        learners: Learners,
+        data: ClientGraphs,
+        group: Group,
+        lesson: Lesson,
+        replacement: Callable[[ClientGraphs], Tensor] | None = None,
+    ) -> None:
+        self._learners, self._data, self._group, self._lesson = learners, data, group, lesson
+        self._replacement, self._terms = replacement, terms_of(lesson.objective)
+        self._losses = [loss for loss in lesson.losses if loss.applies_to(group.numbers[:1]).any()]
+        self._round = LocalRound(lesson.seed, group)
+        self._caches: dict[LocalLoss | None, dict[object, object]] = {key: {} for key in (None, *self._losses)}
+        self._cross_entropy = CrossEntropy(group, self._terms)
+        self._unchecked = set(self._losses)
+
+    def run(self, descend: Descend) -> None:
+        lesson, validation = self._lesson, self._data.has_role(Role.VALIDATION)
+        choosing = lesson.schedule.upload == "best" and bool(validation.any())
+        best = torch.full_like(self._group.numbers, -1)
+        for epoch in range(lesson.schedule.steps):
+            for place, batch in enumerate(self._batches(epoch)):
+                active = None if batch.members is None else batch.group.rows.sizes > 0
+                self._descend(descend, self.loss(epoch, place, batch), active)
+            if choosing:
+                hits = self._validation_hits(validation)
+                self._learners.remember((hits > best) | (ragged.count(validation, self._data.ptr) == 0))
+                best = best.maximum(hits)
+        if choosing and lesson.schedule.steps:
+            self._learners.recall()
+        self._tune_norms()
+
+    @torch.no_grad()
+    def outputs(self) -> Pass:
+        return self._learners.passes(self._group, 0).run(self._group.edges, None, None, False)
+
+    def loss(self, epoch: int, place: int = 0, batch: Batch | None = None) -> Tensor:
+        """The sum over clients, at an epoch's step number `place`. By default it is on all their data."""
+        data, group, members = batch or Batch(self._data, self._group)
+        if self._replacement and not self._losses:
+            return self._replacement(data)
+        step = self.step(epoch, place, members, group, slopes=any(term.needs_slopes for term in self._terms))
+        total = self._replacement(data) if self._replacement else self._cross_entropy(step)
+        values = [term.loss(step) for term in self._terms] + [self._own_loss(loss, step) for loss in self._losses]
+        return sum((value.sum() for value in values if value is not None), total)
+
+    def step(self, number: int, place: int, members: Tensor | None, group: Group, *, slopes: bool = False) -> GraphStep:
+        lesson = self._lesson
+        key = seeds.key(lesson.seed, "local step", lesson.round, number, place)
+        passes = self._learners.passes(group, key, slopes=slopes)
+        logits, hidden = passes.run(group.edges, None, None, True)
+        return GraphStep(
+            round=lesson.round,
+            number=number,
+            clients=group.numbers,
+            owner=group.rows.owner,
+            labels=group.labels,
+            train=group.train,
+            logits=logits,
+            hidden=hidden,
+            sent=lesson.sent,
+            cache=self._caches[None],
+            whole=self._round,
+            group=group,
+            members=members,
+            passes=passes,
+            key=key,
+        )
+
+    def _own_loss(self, loss: LocalLoss, step: GraphStep) -> Tensor | None:
+        step.cache = self._caches[loss]
+        value = loss(step)
+        if value is not None and loss in self._unchecked:
+            self._unchecked.remove(loss)
+            if not _depends_on(value, self._learners.leaves()):
+                raise InputError(
+                    f"{loss.name} returned a loss with no gradient in the model, so it would train nothing."
+                )
+        return value
+
+    def _descend(self, descend: Descend, loss: Tensor, active: Tensor | None) -> None:
+        try:
+            descend(loss, active)
+        except RuntimeError as error:
+            if not self._losses:
+                raise
+            names = " or ".join(loss.name for loss in self._losses)
+            raise InputError(f"the gradient of {names} failed in round {self._lesson.round}: {error}") from error
+
+    def _batches(self, epoch: int) -> Iterator[Batch]:
+        """The data of each step: everything, or of whole graphs each client's next minibatch, if it has one left."""
+        data, group, lesson = self._data, self._group, self._lesson
+        if not isinstance(data, WholeGraphs):
+            yield Batch(data, group)
+            return
+        key, size = round_key(lesson.seed, lesson.round), lesson.schedule.batch_size
+        orders = [
+            [first + places for places in minibatches(random.derive(key, number), epoch, stop - first, size)]
+            for number, (first, stop) in zip(group.numbers.tolist(), self._training_runs, strict=True)
+        ]
+        for batches in itertools.zip_longest(*orders, fillvalue=torch.empty(0, dtype=torch.long)):
+            members = group.train_rows[torch.cat(batches).to(data.device)]
+            some = data.regrouped(members, ragged.ptr_of(members.new_tensor([len(batch) for batch in batches])))
+            yield Batch(some, group_of(some, group.numbers), members)
+
+    @cached_property
+    def _training_runs(self) -> list[tuple[int, int]]:
+        """Each client's run of `train_rows`."""
+        return list(itertools.pairwise(ragged.ptr_of(self._group.train)[self._group.rows.ptr].tolist()))
+
+    def _validation_hits(self, validation: Tensor) -> Tensor:
+        group = self._group
+        right = self._cross_entropy.shifted(self.outputs().logits, group.rows.owner).argmax(1) == group.labels
+        return ragged.count(right & validation, group.rows.ptr)
+
+    def _tune_norms(self) -> None:
+        lesson, group, number = self._lesson, self._group, self._lesson.schedule.steps
+        for term in self._terms:
+            losses = term.norm_losses(group, lesson.seed, lesson.round)
+            if losses is None:
+                continue
+            for place, loss in enumerate(losses, 1):
+                step = self.step(number, place, None, group, slopes=True)
+                self._learners.optimizer(norms_only=True)(loss(step).sum(), None)
+            self._learners.optimizer()(self._cross_entropy(self.step(number, 0, None, group)), None)
+
+
+def _depends_on(value: Tensor, leaves: Collection[Tensor]) -> bool:
+    wanted, seen, nodes = set(map(id, leaves)), set(), [value.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen:
+            continue
+        if id(getattr(node, "variable", None)) in wanted:
+            return True
+        seen.add(node)
+        nodes.extend(following for following, _ in node.next_functions)
+    return id(value) in wanted
