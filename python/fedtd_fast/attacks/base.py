@@ -49,7 +49,7 @@ class Attack(AddsLoss):
     `local_loss` sees attackers only, and adds to whatever loss the defense gives them.
     """
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
 
     target: Index = 0
     first_round: Count = 1
@@ -59,6 +59,7 @@ class Attack(AddsLoss):
 
     setup: AttackSetup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
+    result_notes: tuple[str, ...] = field(init=False, repr=False, default=())
 
     def prepare(self, setup: AttackSetup) -> None:
         """Checks the settings against the data and does the work that precedes the first round."""
