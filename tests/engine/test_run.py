@@ -121,11 +121,12 @@ RARE = {"class_counts": [900, 100], "class_names": ["fine", "fraud"], "balanced_
         (IDLE | {"controls": {"no_defense": SOUND}}, "flame", None),
         (RARE | {"class_recall": [95.0, 45.0]}, "flame", "only 45.0% of the rare class 'fraud'"),
         (RARE | {"class_recall": [85.0, 55.0]}, "flame", None),
+        ({"edges_kept": 1.14}, "flame", "keeps only 1.1% of the edges"),
         ({"undefined": {"auc": "of this"}}, "flame", "undefined, since of this"),
     ],
 )
 def test_warnings(result, changes, defense, expected):
-    warnings = controls.cautions(dataclasses.replace(result, **SOUND | changes, config={"defense": defense}))
+    warnings = controls.cautions(dataclasses.replace(result, **SOUND | {"edges_kept": 45.0} | changes, config={"defense": defense}))
     assert [expected in warning for warning in warnings] == [True] if expected else not warnings
 
 

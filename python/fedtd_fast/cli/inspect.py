@@ -11,7 +11,9 @@ from fedtd_fast.errors import InputError
 MOST_ROWS = 25
 MOST_SKEWED = 5
 COUNTS = {
+    "graphs": "Graphs",
     "nodes": "Nodes",
+    "largest_graph": "  in the largest graph",
     "unlabelled": "  without a label",
     "isolated": "  without an edge",
     "edges": "Edges",
@@ -21,7 +23,7 @@ COUNTS = {
     "features": "Features",
     "classes": "Classes",
 }
-MEASURES = ("size", "edges", "train", "validation", "test", "classes", "skew")
+MEASURES = ("size", "nodes", "edges", "train", "validation", "test", "classes", "skew")
 
 
 def command(
@@ -66,6 +68,7 @@ def _inspect(options: dict[str, Any]) -> dict[str, Any]:
         # What was read is worth seeing even if it is too small for a split that nobody asked for.
         return found | {"clients": [], "notes": [*found["notes"], f"The default split fails: {error}"]}
     return found | {
+        "edges_kept": getattr(federation, "edges_kept", None),
         "clients": inspection.describe_clients(federation),
         "dropped": found["dropped"] + inspection.lost_in_dealing(whole, federation),
         "notes": [note for note in federation.notes if note not in found["dropped"]],
@@ -95,6 +98,8 @@ def _print(found: dict[str, Any]) -> None:
     if found["clients"]:
         say()
         say(f"{len(found['clients']):,} clients, {found['partition']} partition, seed {found['seed']}", "bold")
+        if found["edges_kept"] is not None:
+            say(f"They keep {found['edges_kept']:.1f}% of the edges.")
         _print_clients(found["clients"], found["class_names"])
     say()
     for line in found["dropped"] or ["nothing."]:

@@ -154,12 +154,15 @@ class Defense(AddsLoss, ABC):
     A class that does not declare `acts` acts wherever its parents do, and wherever it has overridden one of `HOOKS`.
     """
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "image", "table")
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
+    # Completes "It does not work on such data: …".
+    limited_because: ClassVar[str] = ""
     needs: ClassVar[Needs] = Needs.NOTHING
     acts: ClassVar[Acts] = Acts.NOWHERE
 
     setup: Setup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
+    result_notes: tuple[str, ...] = field(init=False, repr=False, default=())
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)

@@ -24,6 +24,7 @@ class FedGTA(Defense):
     """Two clients share models when the cosine of their `moments`, of orders 1 to `orders`, exceeds `epsilon`."""
 
     kinds = ("graph",)
+    limited_because = "it spreads labels along the edges between labelled nodes"
     needs = Needs.REPORTS | Needs.HISTORY
 
     moments: Literal["raw", "central", "hybrid"] = "hybrid"

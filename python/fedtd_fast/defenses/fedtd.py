@@ -24,13 +24,17 @@ from fedtd_fast.settings import Finite, NonNegative, Positive, Share
 
 # Reports must be finite, so an unknown homophily travels as this.
 UNKNOWN = -1.0
+ADAPTED = (
+    "FedTD's paper classifies only nodes, so this is our adaptation: an energy for each graph, and homophily measured "
+    "on the nodes' features."
+)
 
 
 @dataclass
 class FedTD(Defense):
     """`topology`, `energies`, `esc` and `homophily` switch off one part each: the paper's four ablations."""
 
-    kinds = ("graph",)
+    kinds = ("graph", "whole-graph")
     needs = Needs.REPORTS
 
     tau: Finite = 0.5
@@ -57,6 +61,7 @@ class FedTD(Defense):
         if not (self.topology or self.energies):
             raise InputError("fedtd needs defense.topology or defense.energies: without both there is no estimate.")
         super().prepare(setup)
+        self.result_notes = (ADAPTED,) if setup.kind == "whole-graph" else ()
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
@@ -91,8 +96,9 @@ class FedTD(Defense):
         """Every client's topology summary and homophily, which change only when the graphs do."""
         if self._described is None or self._described[0] is not clients:
             columns = self.node_features(clients).float().unbind(1)
-            summary = torch.cat([ragged.quantiles(column, clients.ptr, self.quantiles) for column in columns], 1)
-            self._described = clients, _normalised(summary), label_homophily(clients)
+            summary = torch.cat([ragged.quantiles(column, clients.graph.ptr, self.quantiles) for column in columns], 1)
+            homophily = label_homophily if clients.member_ptr is None else feature_homophily
+            self._described = clients, _normalised(summary), homophily(clients)
         return self._described[1:]
 
     def _projection(self, summary: Tensor) -> Tensor:
@@ -107,6 +113,13 @@ def label_homophily(clients: ClientGraphs) -> Tensor:
     known, edge_ptr = (source != UNLABELLED) & (target != UNLABELLED), clients.graph.offsets[clients.ptr]
     alike, counted = ragged.count(known & (source == target), edge_ptr), ragged.count(known, edge_ptr)
     return torch.where(counted > 0, alike / counted, UNKNOWN)
+
+
+def feature_homophily(clients: ClientGraphs) -> Tensor:
+    """Per client, the mean positive cosine of an edge's ends: for one-hot categories, the share of edges within one."""
+    alike, edge_ptr = clients.features.cosines(*clients.graph.edge_index()), clients.graph.offsets[clients.graph.ptr]
+    totals = torch.nn.functional.pad(alike.clamp(min=0).double().cumsum(0), (1, 0))[edge_ptr].diff()
+    return torch.where(edge_ptr.diff() > 0, (totals / edge_ptr.diff()).float(), UNKNOWN)
 
 
 def _normalised(rows: Tensor) -> Tensor:

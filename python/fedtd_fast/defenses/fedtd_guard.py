@@ -29,6 +29,7 @@ class FedTDGuard(Defense):
     """`trust` is the most that neighbours can weigh, in logits, which they do on a perfectly homophilous graph."""
 
     kinds = ("graph",)
+    limited_because = "it has a node's neighbours vote on the node's label"
     needs = Needs.REPORTS | Needs.HISTORY
 
     trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = 8.0

@@ -28,7 +28,7 @@ class FedTGE(Defense):
     averages it like any weight, and the model predicts one class within a few rounds; by default it stays local.
     """
 
-    kinds = ("graph",)
+    kinds = ("graph", "whole-graph")
     needs = Needs.LAYER_NORM | Needs.REPORTS
 
     tau: Annotated[float, Field(ge=-1, le=1)] = 0.85

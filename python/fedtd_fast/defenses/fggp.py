@@ -34,6 +34,7 @@ class FGGP(Defense):
     """
 
     kinds = ("graph",)
+    limited_because = "it adds edges between similar nodes, and builds its prototypes from labelled nodes"
     needs = Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.HISTORY
 
     refresh: Count = 20

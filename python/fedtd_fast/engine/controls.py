@@ -16,6 +16,7 @@ SUCCESS_RULE = f"attack success below {BACKDOOR_LIMIT:g}, and accuracy at most {
 UNNOTICED_WEIGHT = 0.9
 # A rare class is pointed out while less than this much of it is found.
 RARE_RECALL_WARNING = 50.0
+FEW_EDGES = 25.0
 KEPT_OF_CONTROLS = (*history.SCORES, *history.RATES, *history.FINAL)
 
 
@@ -53,7 +54,7 @@ def cautions(result: Result) -> list[str]:
     """The warnings that the result, and its controls if it has any, call for."""
     findings = verdicts.judge([result])
     texts = (_evasion(result, findings), _harmless(result, findings), _unnoticed(result), _unlearned(result))
-    return [text for text in (*texts, _rare_class(result), _undefined(result)) if text]
+    return [text for text in (*texts, _rare_class(result), _undefined(result), _few_edges(result)) if text]
 
 
 def _evasion(result: Result, findings: verdicts.Findings) -> str | None:
@@ -114,6 +115,16 @@ def _rare_class(result: Result) -> str | None:
         f"The model finds only {recall:.1f}% of the rare class {name!r}, which is "
         f"{100 * counts[number] / sum(counts):.1f}% of the test data. Accuracy hides that: read balanced_accuracy "
         f"and average_precision{'' if weighted else ', and try train.class_weights=balanced'}."
+    )
+
+
+def _few_edges(result: Result) -> str | None:
+    if result.edges_kept is None or result.edges_kept >= FEW_EDGES:
+        return None
+    remedy = "" if result.config.get("partition") == "metis" else "--partition metis or "
+    return (
+        f"The partition keeps only {result.edges_kept:.1f}% of the edges, so clients learn mostly from their nodes' "
+        f"features. To keep more, use {remedy}partition.one_hop=true."
     )
 
 

@@ -18,6 +18,7 @@ class Describer:
 
     def __init__(self, data: GraphFederation | SampleFederation) -> None:
         self._kind, self._classes, self._features = data.kind, list(data.class_names), list(data.feature_names)
+        self._on_graphs = isinstance(data, GraphFederation)
         if isinstance(data, GraphFederation):
             self._shape = [data.clients.features.width]
             binarize, normalize = (bool(data.settings.get(name)) for name in GRAPH_PREPARATION)
@@ -35,14 +36,14 @@ class Describer:
             self._classes,
             self._features,
             self._preparation,
-            described_guard(defense) if self._kind == "graph" else None,
+            described_guard(defense) if self._on_graphs else None,
             [*self._caveats(config, defense)],
             config["dataset"],
             _section(config, "data"),
         )
 
     def _caveats(self, config: Mapping[str, Any], defense: Defense) -> Iterator[str]:
-        if self._kind == "graph":
+        if self._on_graphs:
             yield from graph_caveats(defense, config["defense"])
         elif method := config["set"].get("train.personalize"):
             yield f"{DIFFERS} under {method} clients use models of their own, and it is the global one."

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import __version__, cache, memory, settings, threads
-from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
+from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack, NoAttack
 from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
+from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
@@ -29,6 +30,7 @@ from fedtd_fast.registry import Registry
 
 TASKS = {
     "graph": "fedtd_fast.engine.graphs.task:GraphTask",
+    "whole-graph": "fedtd_fast.engine.graphs.task:GraphTask",
     "image": "fedtd_fast.engine.samples.task:SampleTask",
     "table": "fedtd_fast.engine.samples.task:SampleTask",
 }
@@ -56,9 +58,10 @@ class Federation:
         if config.defaults == FIRST_DEFAULTS:
             self._notes.append("Settings that were not given have the first release's defaults (defaults=1).")
         self._describer = Describer(data)
+        self._edges_kept = data.edges_kept if isinstance(data, GraphFederation) else None
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
         self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
-        self.attack: Attack = self._build(ATTACKS, Attack, self._attack_choice, "attack")
+        self.attack: Attack = self._build(ATTACKS_BY_KIND[data.kind], Attack, self._attack_choice, "attack")
         self.defense: Defense = self._build(DEFENSES, Defense, self._defense_choice, "defense")
         self.task: Task = pkgutil.resolve_name(TASKS[data.kind])(config, data, self.defense, self.device)
 
@@ -76,7 +79,8 @@ class Federation:
         if not (isinstance(cls, type) and issubclass(cls, base)):
             raise InputError(f"{section} must be a name or a subclass of {base.__name__}, but got {choice!r}.")
         if self._kind not in cls.kinds:  # type: ignore[attr-defined]
-            raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data.")
+            why = getattr(cls, "limited_because", "")
+            raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data{why and ': '}{why}.")
         return self.config.build(cls, section)
 
     def _defense_setup(self) -> Setup:
@@ -105,7 +109,7 @@ class Federation:
         with self._limits():
             started = time.perf_counter()
             ids = selection.draw_participants(
-                self._drawn, self._participants, config.seed, number, stratified=self._kind != "graph"
+                self._drawn, self._participants, config.seed, number, stratified=self._kind in ("image", "table")
             )
             verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
             attacking = self._attacks[ids] & self.attack.is_active(number)
@@ -145,11 +149,18 @@ class Federation:
             setup_seconds=self._setup_seconds,
             seconds_per_round=sum(record["seconds"] for record in self.history) / max(1, len(self.history)),
             kind=self._kind,
+            edges_kept=self._edges_kept,
             engine=self.task.engine,
             engine_reason=self.task.engine_reason,
             device=str(self.device),
             device_reason=self.device_reason,
-            notes=[*self._notes, *self.task.notes, *self._server.notes],
+            notes=[
+                *self._notes,
+                *self.task.notes,
+                *self._server.notes,
+                *self.attack.result_notes,
+                *self.defense.result_notes,
+            ],
             warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
             history=self.history,
             config=config,

@@ -54,7 +54,8 @@ def run(
     _save(result, folder, keep_earlier=True)
     if controls:
         result.controls = run_controls(config, result, functools.partial(_play, progress=progress))
-        result.success = None if result.kind == "graph" else succeeds(result, result.controls["no_defense"])
+        if result.kind in ("image", "table"):
+            result.success = succeeds(result, result.controls["no_defense"])
         result.verdict = str(judge([result]))
         result.warnings = counted + cautions(result)
         _save(result, folder, keep_earlier=False)

@@ -7,6 +7,9 @@ GRAPH_MODELS = Registry(
     __name__,
     {"gcn": "graph_net:Gcn", "gat": "graph_net:Gat", "gin": "graph_net:Gin", "sage": "graph_net:Sage"},
 )
+WHOLE_GRAPH_MODELS = Registry(
+    "graph model", __name__, {name: f"pooling_nets:Pooling{name.title()}" for name in ("gcn", "gat", "sage", "gin")}
+)
 SAMPLE_MODELS = Registry(
     "image or table model",
     __name__,
@@ -18,3 +21,9 @@ SAMPLE_MODELS = Registry(
         "resnet50": "sample_nets:ResNet50",
     },
 )
+MODELS_BY_KIND = {
+    "graph": GRAPH_MODELS,
+    "whole-graph": WHOLE_GRAPH_MODELS,
+    "image": SAMPLE_MODELS,
+    "table": SAMPLE_MODELS,
+}

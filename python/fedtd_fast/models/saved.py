@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
+from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.errors import InputError
-from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS, guards, model_file, own
+from fedtd_fast.models import MODELS_BY_KIND, SAMPLE_MODELS, guards, model_file, own
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.model_file import Description
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
@@ -33,14 +34,17 @@ class SavedModel(nn.Module):
 
 
 class SavedGraphModel(SavedModel):
-    """As in training, directions, repeats and loops of edges are ignored. `x` may be a SciPy sparse matrix."""
+    """As in training, directions, repeats and loops of edges are ignored. `x` may be a SciPy sparse matrix.
+
+    A model of whole graphs takes each node's graph as `batch`, as in PyG. Without it, there is one graph.
+    """
 
     def __init__(self, net: Net, description: Description) -> None:
         super().__init__(description)
         self.net = net
         self.guard = None if description.guard is None else guards.restore(description.guard)
 
-    def forward(self, x: Any, edge_index: Any) -> Tensor:
+    def forward(self, x: Any, edge_index: Any, batch: Any = None) -> Tensor:
         features, width = Features.from_matrix(x), self.description.architecture.input_shape[0]
         if features.width != width:
             raise InputError(f"the model takes {width:,} features, but the graph has {features.width:,}.")
@@ -53,10 +57,14 @@ class SavedGraphModel(SavedModel):
         labels = torch.full((count,), UNLABELLED, dtype=torch.int32, device=device)
         graph = Graphs.from_edge_index(torch.as_tensor(edge_index), count).to(device)
         whole = ClientGraphs(graph, features.to(device), labels, torch.zeros_like(labels, dtype=torch.uint8))
+        if self.description.kind == "whole-graph":
+            whole = _as_members(whole, batch)
+        elif batch is not None:
+            raise InputError("this model labels nodes, so it takes no batch.")
         return self._run(whole)[0] if self.guard is None else self.guard.predict(whole, self._run)
 
     def _run(self, graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
-        return self.net.run(graphs.features, graphs.graph.edge_index())
+        return self.net.run(graphs.features, graphs.graph.edge_index(), graphs.batch())
 
 
 class SavedSampleModel(SavedModel):
@@ -79,8 +87,9 @@ class SavedSampleModel(SavedModel):
 def load_model(path: str | os.PathLike[str], module: Any = None) -> SavedModel:
     """The model that a run saved in the folder or file `path`, ready to predict.
 
-    A graph model is called as `model(x, edge_index)` and the others as `model(inputs)`. Both give logits. A model of
-    your own needs `module`, in any form that `run(model=...)` takes, because no code named in a file is ever run.
+    A model of nodes is called as `model(x, edge_index)`, one of whole graphs as `model(x, edge_index, batch)`, and the
+    others as `model(inputs)`. All give logits. A model of your own needs `module`, in any form that `run(model=...)`
+    takes, because no code named in a file is ever run.
     """
     model = restore(*model_file.read(path), module)
     for caveat in model.description.caveats:
@@ -89,8 +98,8 @@ def load_model(path: str | os.PathLike[str], module: Any = None) -> SavedModel:
 
 
 def restore(state: State, description: Description, module: Any) -> SavedModel:
-    name, on_graphs = description.architecture.name, description.kind == "graph"
-    if module is None and name not in (GRAPH_MODELS if on_graphs else SAMPLE_MODELS):
+    name, on_graphs = description.architecture.name, description.kind in ("graph", "whole-graph")
+    if module is None and name not in MODELS_BY_KIND[description.kind]:
         raise InputError(
             f"the file holds the weights of the model {name!r}, but not its code. Name that with --model, or in Python "
             "with module=."
@@ -105,10 +114,12 @@ def _graph_net(state: State, description: Description, module: Any) -> Net:
     architecture, classes = description.architecture, len(description.class_names)
     features = architecture.input_shape[0]
     if module is not None:
-        wrapped = OwnGraphNet(_own_module(module, description), features, classes)
+        wrapped = OwnGraphNet(
+            _own_module(module, description), features, classes, pools=description.kind == "whole-graph"
+        )
         _load(wrapped.module, state)
         return wrapped
-    chosen = settings.build(GRAPH_MODELS.load(architecture.name), architecture.settings, "model")
+    chosen = settings.build(MODELS_BY_KIND[description.kind].load(architecture.name), architecture.settings, "model")
     network, held = chosen.network(features, classes), sum(values.numel() for values in state.values())
     if network.size != held:
         raise InputError(f"the file describes a model of {network.size:,} weights, but holds {held:,}.")
@@ -139,6 +150,15 @@ def _load(module: nn.Module, state: State, *, assign: bool = False) -> nn.Module
     with own.blamed("the saved weights do not fit the module"):
         module.load_state_dict(state, assign=assign)
     return module
+
+
+def _as_members(nodes: ClientGraphs, batch: Any) -> WholeGraphs:
+    member = torch.zeros_like(nodes.labels) if batch is None else torch.as_tensor(batch, device=nodes.device)
+    found, sizes = member.flatten().unique_consecutive(return_counts=True)
+    if member.shape != nodes.labels.shape or not len(found) or found.tolist() != list(range(len(found))):
+        raise InputError("batch must give each node's graph, in order, from 0 and with none skipped.")
+    labels, roles = nodes.labels[: len(sizes)], nodes.roles[: len(sizes)]
+    return WholeGraphs(nodes.graph, nodes.features, labels, roles, member_ptr=ragged.ptr_of(sizes).int())
 
 
 def _row_normalized(features: Features) -> Features:

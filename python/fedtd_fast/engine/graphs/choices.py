@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from fedtd_fast import seeds, settings
-from fedtd_fast.config import Config
+from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
@@ -16,17 +16,20 @@ from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Trainer
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.errors import InputError
-from fedtd_fast.models import GRAPH_MODELS, own
+from fedtd_fast.models import MODELS_BY_KIND, own
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.norms import calibrated_parameters, norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.energy_reference import energy, score_loss
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
-from fedtd_fast.settings import NonNegative, Positive
+from fedtd_fast.settings import Count, NonNegative, Positive
 
-DEFAULT_MODEL = "gcn"
-PAPER_PROTOCOL = {"optimizer": "adam", "upload": "best"}
+DEFAULT_MODELS = {"graph": "gcn", "whole-graph": "gin"}
+PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
+    "graph": {"optimizer": "adam", "upload": "best"},
+    "whole-graph": {"optimizer": "adam", "learning_rate": 7e-4, "weight_decay": 0, "batch_size": 128},
+}
 
 
 @dataclass
@@ -39,9 +42,15 @@ class TrainSettings(ServerOptimizer):
     upload: Literal["last", "best"] = "last"
 
 
-def choose_schedule(config: Config) -> tuple[Schedule, TrainSettings]:
-    defaults = PAPER_PROTOCOL if config.protocol == "paper" else {}
-    chosen = config.build(TrainSettings, "train", defaults)
+@dataclass
+class WholeGraphTraining(TrainSettings):
+    learning_rate: Positive = 0.005
+    batch_size: Count = 32
+
+
+def choose_schedule(config: Config, kind: Kind = "graph") -> tuple[Schedule, TrainSettings]:
+    defaults = PAPER_PROTOCOLS[kind] if config.protocol == "paper" else {}
+    chosen = config.build(TrainSettings if kind == "graph" else WholeGraphTraining, "train", defaults)
     local = {field.name: getattr(chosen, field.name) for field in fields(Schedule) if hasattr(chosen, field.name)}
     return Schedule(config.local_epochs, **local), chosen
 
@@ -53,9 +62,13 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
         model = own.OwnModel(config.model)
         with own.seeded(seeds.key(config.seed, "model")):
             module, values = model.build([features], data.classes, given)
-            return OwnGraphNet(module.cpu(), features, data.classes), model.name, values
-    name, needs_norm = config.model or DEFAULT_MODEL, Needs.LAYER_NORM in defense.needs
-    chosen = config.build(GRAPH_MODELS.load(name), "model", {"layer_norm": needs_norm})
+            return (
+                OwnGraphNet(module.cpu(), features, data.classes, pools=data.kind == "whole-graph"),
+                model.name,
+                values,
+            )
+    name, needs_norm = config.model or DEFAULT_MODELS[data.kind], Needs.LAYER_NORM in defense.needs
+    chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {"layer_norm": needs_norm})
     if needs_norm and not chosen.layer_norm:
         raise InputError("this defense tunes a LayerNorm, but the model has none. See model.layer_norm.")
     net = GraphNet(chosen.network(features, data.classes), seeds.torch_rng(config.seed, "model"))

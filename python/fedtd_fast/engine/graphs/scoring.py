@@ -19,7 +19,7 @@ HONEST_PER_ATTACKER = 10
 
 
 class GraphScorer:
-    """Rates are over all scored nodes together, or with `by_client` the plain mean of the clients' own rates.
+    """Rates are over all scored rows together, or with `by_client` the plain mean of the clients' own rates.
 
     The metrics by class are always over all of them, since a client may lack a class.
     """
@@ -56,11 +56,14 @@ class GraphScorer:
         scored, attacked = triggered.has_role(Role.ATTACK_TEST), self._attacked
         untriggered = said[ragged.gather(clients.ptr, self._attackers)[0]] == target
         success = self._rate(triggered, fooled, scored)
+        on_others = self._rate(triggered, fooled, _victims(triggered, target))
+        if whole_graphs := clients.member_ptr is not None:
+            attacked = replace(attacked, roles=triggered.roles)
         return replace(
             scores,
-            attack_success=success,
+            attack_success=on_others if whole_graphs else success,
             attack_success_with_target=success,
-            attack_success_without_target=self._rate(triggered, fooled, scored & (triggered.labels != target)),
+            attack_success_without_target=on_others,
             target_without_trigger=self._rate(attacked, untriggered, _victims(attacked, target)),
         )
 

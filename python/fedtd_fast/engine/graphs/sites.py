@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedtd_fast import memory, seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
@@ -16,7 +17,7 @@ from fedtd_fast.ops.graphs import Graphs
 
 @dataclass(frozen=True, eq=False)
 class GraphSite:
-    """One graph, of which `nodes` are scored. `complete` adds running statistics to the defense's models."""
+    """One client, whose rows `nodes` are scored. `complete` adds running statistics to the defense's models."""
 
     graph: ClientGraphs
     nodes: Tensor
@@ -36,7 +37,7 @@ class GraphSite:
 
     def _layers(self, models: Tensor, nodes: Tensor, *, hidden: bool) -> list[Tensor]:
         outputs = self.trainer.run(self.graph, self.nodes.new_zeros(len(models)), self.complete(models), hidden=hidden)
-        layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), self.graph.graph.num_nodes)
+        layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), len(self.graph.labels))
         return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
@@ -46,10 +47,10 @@ class GraphSite:
 
 
 def root_graph(clients: ClientGraphs, size: int, seed: int) -> tuple[ClientGraphs, Tensor]:
-    """A copy of at most `size` training nodes with the edges among them. Clients keep theirs."""
+    """A copy of at most `size` training graphs, or nodes with the edges among them. Clients keep theirs."""
     train = clients.has_role(Role.TRAIN).nonzero().flatten()
     if not len(train):
-        raise InputError("the defense needs root data, but no client has a training node.")
+        raise InputError("the defense needs root data, but no client has training data.")
     chosen = torch.randperm(len(train), generator=seeds.torch_rng(seed, "root data"))[:size].to(train.device)
     return clients.subgraph(train[chosen].sort().values), torch.arange(len(chosen), device=train.device)
 
@@ -65,10 +66,12 @@ def validator_graph(clients: ClientGraphs, client: int, per_class: int | None) -
 
 
 def noise_graph(like: ClientGraphs, count: int, seed: int, draw: int) -> tuple[ClientGraphs, Tensor]:
-    """Isolated nodes with features uniform on 0 to 1."""
+    """Isolated nodes with features uniform on 0 to 1. Among whole graphs, each is a graph."""
     memory.require(4 * count * like.features.width, f"a set of {count:,} random inputs")
     features = torch.rand(count, like.features.width, generator=seeds.torch_rng(seed, "noise inputs", draw))
     graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), count)
     zeros = torch.zeros(count, dtype=torch.int32)
     noise = ClientGraphs(graph, Features.from_dense(features), zeros, zeros.byte())
+    if like.member_ptr is not None:
+        noise = WholeGraphs(graph, noise.features, zeros, noise.roles, member_ptr=torch.arange(count + 1).int())
     return noise.to(like.device), torch.arange(count, device=like.device)

@@ -1,4 +1,4 @@
-"""A round of node classification."""
+"""A round of classifying nodes or whole graphs."""
 
 import copy
 import functools
@@ -30,7 +30,7 @@ class GraphTask(Task):
     private = None
 
     def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
-        schedule, self.server_optimizer = choices.choose_schedule(config)
+        schedule, self.server_optimizer = choices.choose_schedule(config, data.kind)
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
         self.layout = Layout.of(module, data.classes)
         self.judged = self.layout.without_statistics()
@@ -134,7 +134,7 @@ class GraphTask(Task):
 
     def label_counts(self) -> Tensor:
         train, classes = self._clean.has_role(Role.TRAIN), self.layout.classes
-        cells = self._clean.graph.graph_of_node()[train] * classes + self._clean.labels[train]
+        cells = self._clean.owners()[train] * classes + self._clean.labels[train]
         return cells.bincount(minlength=len(self._clean) * classes).view(-1, classes)
 
     def root(self, size: int) -> Site:
