@@ -126,7 +126,9 @@ RARE = {"class_counts": [900, 100], "class_names": ["fine", "fraud"], "balanced_
     ],
 )
 def test_warnings(result, changes, defense, expected):
-    warnings = controls.cautions(dataclasses.replace(result, **SOUND | {"edges_kept": 45.0} | changes, config={"defense": defense}))
+    warnings = controls.cautions(
+        dataclasses.replace(result, **SOUND | {"edges_kept": 45.0} | changes, config={"defense": defense})
+    )
     assert [expected in warning for warning in warnings] == [True] if expected else not warnings
 
 

@@ -1,6 +1,5 @@
 """A real local Ray with two workers, inside a network namespace that has only loopback."""
 
-import importlib.util
 import shutil
 import subprocess
 import sys
@@ -39,8 +38,6 @@ with ray_cluster.cluster(None, 2, 1, gpus=False):
 
 @pytest.fixture
 def isolated():
-    if not importlib.util.find_spec("ray"):
-        pytest.skip("Ray is not installed")
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
         pytest.skip("cannot make a network namespace")
     return ISOLATED
