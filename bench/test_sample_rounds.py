@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.sources import Samples, SampleSource, Split
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.engine.federation import Federation
 
 
@@ -84,3 +85,27 @@ def test_round(race, model, clients, each, epochs, goal):
         assert (own - theirs).norm() < 0.2 * (theirs - start).norm()
 
     race(ours, {"DataLoader loop": lambda: plain_round(module, state, loaders, epochs)}, check=check, goal=goal)
+
+
+def test_round_with_a_local_loss(race):
+    """A loss of the user's own on the MLP, for all clients at once and for one at a time."""
+
+    class Unsure(Defense):
+        def local_loss(self, step):
+            return 0.1 * step.mean_by_client((step.logits.softmax(1) * step.logits.log_softmax(1)).sum(1))
+
+    def round_of(engine):
+        config = Config(clients=1000, local_epochs=3, attack="none", defense=Unsure, engine=engine, eval_every=0)
+        config.device, config.threads = "cpu", 1
+        with mock.patch("fedtd_fast.data.federate.reader_of", return_value=random_source((91,), 9, 10_000)):
+            federation = Federation(config)
+        start = federation.model
+
+        def play():
+            federation.model, federation.history = start, []
+            federation.step()
+            return federation.model
+
+        return play
+
+    race(round_of("batched"), {"loop": round_of("torch")}, check=torch.testing.assert_close, goal=10)

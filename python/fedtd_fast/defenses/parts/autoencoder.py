@@ -1,7 +1,7 @@
 """Clusters a small weighted graph with a graph autoencoder and Student-t assignments (Xie et al., ICML 2016).
 
 It takes hundreds of tiny steps in every round, where torch's overhead per operation would be nearly all of the time.
-So the gradients are written out, in NumPy.
+So the gradients are written out, in NumPy. bench/test_autoencoder.py measures that against autograd.
 """
 
 from dataclasses import dataclass
