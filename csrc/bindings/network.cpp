@@ -1,5 +1,7 @@
+#include <algorithm>
+
 #include "bindings/binding.h"
-#include "common/network/workspace.h"
+#include "common/network/kernels.h"
 
 namespace fedtd {
 namespace {
@@ -8,44 +10,98 @@ namespace {
 #define FEDTD_READ(object, field) read(fields, #field, object.field)
 #define FEDTD_READ_AS(prefix, object, field) read(fields, prefix #field, object.field)
 
-template <class Args>
-void read_common(const py::dict& fields, Args& args) {
-    int mixing = 0;
-    read(fields, "mixing", mixing);
-    args.shape.mixing = static_cast<Mixing>(mixing);
-    FEDTD_READ(args.shape, features), FEDTD_READ(args.shape, hidden), FEDTD_READ(args.shape, classes);
-    FEDTD_READ(args.shape, heads), FEDTD_READ(args.shape, layer_norm), FEDTD_READ(args.shape, dropout);
+template <class Enum>
+Enum read_enum(const py::dict& fields, const char* name) {
+    return static_cast<Enum>(fields[name].cast<int>());
+}
+
+void read_layer(const py::dict& fields, Layer& layer) {
+    layer.mixing = read_enum<Mixing>(fields, "mixing");
+    layer.activation = read_enum<Activation>(fields, "activation");
+    FEDTD_READ(layer, inputs), FEDTD_READ(layer, units), FEDTD_READ(layer, heads), FEDTD_READ(layer, skip);
+    FEDTD_READ(layer, layer_norm), FEDTD_READ(layer, drops);
+    FEDTD_READ(layer, weight), FEDTD_READ(layer, bias), FEDTD_READ(layer, norm_weight);
+}
+
+void read_shape(const py::dict& fields, Shape& shape) {
+    const py::list layers = fields["layers"];
+    require(1 <= layers.size() && layers.size() <= kMaxLayers, "the network has no layers, or too many");
+    for (const py::handle layer : layers) read_layer(layer.cast<py::dict>(), shape.layers[shape.depth++]);
+    shape.readout = read_enum<Readout>(fields, "readout");
+    FEDTD_READ(shape, tail_size), FEDTD_READ(shape, dropout);
+}
+
+void read_perturbation(const py::dict& fields, Perturbation& how) {
+    FEDTD_READ(how, copies), FEDTD_READ(how, edge_drop), FEDTD_READ(how, feature_drop), FEDTD_READ(how, edge_add);
+}
+
+void read_network(const py::dict& fields, NetworkArgs& args) {
+    read_shape(fields["shape"], args.shape);
 
     Batch& batch = args.batch;
     FEDTD_READ(batch, ptr), FEDTD_READ(batch, offsets), FEDTD_READ(batch, neighbors);
     FEDTD_READ(batch, feature_offsets), FEDTD_READ(batch, columns), FEDTD_READ(batch, values);
     FEDTD_READ(batch, dense_ptr), FEDTD_READ(batch, dense_nodes), FEDTD_READ(batch, dense);
+    FEDTD_READ(batch, sample_ptr), FEDTD_READ(batch, member_ptr), FEDTD_READ(batch, largest_member);
 
     Jobs& jobs = args.jobs;
-    FEDTD_READ(jobs, clients), FEDTD_READ(jobs, numbers), FEDTD_READ(jobs, node_ptr);
-    FEDTD_READ(jobs, order), FEDTD_READ(jobs, costs), FEDTD_READ(jobs, models);
-    FEDTD_READ_AS("most_", jobs.largest, nodes), FEDTD_READ_AS("most_", jobs.largest, neighbors);
-    FEDTD_READ_AS("most_", jobs.largest, nonzeros), FEDTD_READ_AS("most_", jobs.largest, dense_nodes);
-    FEDTD_READ_AS("most_", jobs.largest, rows);
+    FEDTD_READ(jobs, clients), FEDTD_READ(jobs, numbers), FEDTD_READ_AS("job_", jobs, sample_ptr);
+    FEDTD_READ(jobs, order), FEDTD_READ(jobs, costs), FEDTD_READ(jobs, total_cost);
+    FEDTD_READ(jobs, first_weights), FEDTD_READ(jobs, first_step), FEDTD_READ(jobs, tails);
+    Extent& largest = jobs.largest;
+    FEDTD_READ_AS("most_", largest, nodes), FEDTD_READ_AS("most_", largest, neighbors);
+    FEDTD_READ_AS("most_", largest, nonzeros), FEDTD_READ_AS("most_", largest, dense_nodes);
+    FEDTD_READ_AS("most_", largest, samples), FEDTD_READ_AS("most_", largest, rows);
 
-    FEDTD_READ(args.perturbation, copies), FEDTD_READ(args.perturbation, edge_drop);
-    FEDTD_READ(args.perturbation, feature_drop), FEDTD_READ(args.perturbation, edge_add);
-    FEDTD_READ(args, round_key), FEDTD_READ_AS("out_", args.outputs, logits),
-        FEDTD_READ_AS("out_", args.outputs, hidden);
+    FEDTD_READ(args, round_key);
+    FEDTD_READ_AS("out_", args.outputs, logits), FEDTD_READ_AS("out_", args.outputs, hidden);
 
-    const int64_t count = jobs.clients.size, size = args.shape.size();
+    const int64_t count = jobs.clients.size, models = jobs.tails.size / args.shape.tail_size;
     require(jobs.numbers.size == count && jobs.order.size == count && jobs.costs.size == count &&
-                jobs.node_ptr.size == count + 1,
+                jobs.sample_ptr.size == count + 1,
             "the jobs' arrays differ in length");
-    require(jobs.models.size == size || jobs.models.size == count * size, "needed one model, or one for each job");
+    require((models == 1 || models == count) && jobs.first_weights.size == models * jobs.first_step &&
+                jobs.first_step >= args.shape.first_size(),
+            "needed one model, or one for each job");
     require(batch.feature_offsets.size == batch.offsets.size, "the graph and the features differ in their nodes");
-    require(batch.dense.size == batch.dense_nodes.size * args.shape.features, "the dense features have another width");
+    require(batch.dense.size == batch.dense_nodes.size * args.shape.features(),
+            "the dense features have another width");
+    require(args.shape.pools() != batch.member_ptr.empty(), "a readout and member graphs need each other");
 }
 
-Optimizer read_optimizer(const py::dict& fields) {
-    Optimizer how{};
-    FEDTD_READ(how, steps), FEDTD_READ(how, decoupled), FEDTD_READ(how, learning_rate), FEDTD_READ(how, weight_decay);
+Schedule read_schedule(const py::dict& fields) {
+    Schedule how{};
+    FEDTD_READ(how, epochs), FEDTD_READ(how, batch_size), FEDTD_READ(how, sgd), FEDTD_READ(how, decoupled);
+    FEDTD_READ(how, learning_rate), FEDTD_READ(how, weight_decay), FEDTD_READ(how, momentum),
+        FEDTD_READ(how, keep_best);
+    require(how.batch_size > 0, "a minibatch needs a graph");
     return how;
+}
+
+void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
+    const int64_t clients = args.batch.ptr.size - 1, by_class = clients * args.shape.last().width();
+    if (fields.contains("label_prior.offsets")) {
+        FEDTD_READ_AS("label_prior.", terms.label_prior, offsets);
+        require(terms.label_prior.offsets.size == by_class, "needed a row of logit offsets for each client");
+    }
+    if (fields.contains("class_weights.weights")) {
+        FEDTD_READ_AS("class_weights.", terms.class_weights, weights);
+        require(terms.class_weights.weights.size == by_class, "needed a row of class weights for each client");
+    }
+    if (EnergyShift& term = terms.energy_shift; fields.contains("energy_shift.weight")) {
+        read_perturbation(fields["energy_shift.perturbation"], term.perturbation);
+        FEDTD_READ_AS("energy_shift.", term, weight), FEDTD_READ_AS("energy_shift.", term, softening);
+        FEDTD_READ_AS("energy_shift.", term, slope_weights);
+        require(term.slope_weights.empty() || term.slope_weights.size == clients,
+                "needed a slope weight for each client");
+    }
+    if (NormCalibration& term = terms.norm_calibration; fields.contains("norm_calibration.key")) {
+        FEDTD_READ_AS("norm_calibration.", term, shuffles), FEDTD_READ_AS("norm_calibration.", term, softening);
+        FEDTD_READ_AS("norm_calibration.", term, bracketed), FEDTD_READ_AS("norm_calibration.", term, key);
+        require(std::any_of(args.shape.layers, args.shape.layers + args.shape.depth,
+                            [](const Layer& layer) { return layer.layer_norm; }),
+                "calibration needs a LayerNorm");
+    }
 }
 
 // Only the kernel's side knows how much scratch memory a team needs, and only Python's allocates.
@@ -63,39 +119,37 @@ void run(const Kernel<Args>& kernel, const Context& context, Args& args, const p
 FEDTD_BINDINGS(module) {
     module.def("train", [](const Context& context, const py::function& allocate, const py::kwargs& fields) {
         TrainArgs args{};
-        read_common(fields, args);
+        read_network(fields, args);
+        read_terms(fields, args, args.terms);
+        args.schedule = read_schedule(fields);
         ColumnIndex& index = args.index;
         FEDTD_READ(index, touched_ptr), FEDTD_READ(index, touched), FEDTD_READ(index, local_columns);
         FEDTD_READ_AS("column_", index, offsets), FEDTD_READ_AS("column_", index, nodes);
         FEDTD_READ_AS("column_", index, positions), FEDTD_READ_AS("column_", index, values);
-        args.optimizer = read_optimizer(fields);
-        FEDTD_READ(args, labels), FEDTD_READ(args, roles), FEDTD_READ(args, keep_best), FEDTD_READ(args, run_key);
-        FEDTD_READ(args, shift_weight), FEDTD_READ(args, softening), FEDTD_READ(args, bracketed);
-        FEDTD_READ(args, shuffles), FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
+        FEDTD_READ(args, labels), FEDTD_READ(args, roles), FEDTD_READ(args, moments), FEDTD_READ(args, steps);
+        FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
         FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);
-        FEDTD_READ(args, slope_weights), FEDTD_READ(args, logit_offsets);
-        require(
-            args.logit_offsets.empty() || args.logit_offsets.size == args.jobs.clients.size * args.shape.class_width(),
-            "needed a row of logit offsets for each job");
-        require(args.slope_weights.empty() || args.slope_weights.size == args.jobs.clients.size,
-                "needed a slope weight for each job");
-        const int64_t nodes = args.batch.offsets.size - 1;
-        require(args.labels.size == nodes && args.roles.size == nodes, "needed a label and a role for each node");
-        require(args.shuffles.empty() || args.shape.layer_norm, "calibration needs a LayerNorm");
+        const int64_t samples = (args.shape.pools() ? args.batch.member_ptr.size : args.batch.offsets.size) - 1;
+        require(args.labels.size == samples && args.roles.size == samples, "needed a label and a role for each sample");
+        require(args.moments.size == 2 * args.steps.size * args.shape.size() &&
+                    (args.steps.empty() || args.steps.size == args.batch.ptr.size - 1),
+                "needed moments and a count of steps for each client");
         run(FEDTD_KERNEL(train), context, args, allocate);
     });
 
     module.def("predict", [](const Context& context, const py::function& allocate, const py::kwargs& fields) {
         PredictArgs args{};
-        read_common(fields, args);
+        read_network(fields, args);
+        read_perturbation(fields["perturbation"], args.perturbation);
         FEDTD_READ(args, energies);
         run(FEDTD_KERNEL(predict), context, args, allocate);
     });
 
     module.def("idle_update",
                [](const Context& context, Span<const float> weights, Span<float> update, const py::kwargs& fields) {
-                   require(weights.size == update.size && weights.size % kLanes == 0, "idle_update: bad sizes");
-                   dispatch(FEDTD_KERNEL(idle_update), context, IdleArgs{read_optimizer(fields), weights, update});
+                   require(weights.size >= update.size && update.size % kLanes == 0, "idle_update: bad sizes");
+                   dispatch(FEDTD_KERNEL(idle_update), context,
+                            IdleArgs{read_schedule(fields), {weights.data, update.size}, update});
                });
 }
 

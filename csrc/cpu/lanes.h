@@ -15,6 +15,8 @@
 #define FEDTD_DEVICE FEDTD_INLINE
 #define FEDTD_PHASE inline __attribute__((noinline))
 #define FEDTD_LAMBDA __attribute__((always_inline))
+// Each thread has its own copy of what its team knows.
+#define FEDTD_TEAM_STATE
 #define FEDTD_UNROLL _Pragma("GCC unroll 16")
 
 namespace fedtd::FEDTD_TARGET {
@@ -29,6 +31,10 @@ constexpr int kRegisterFloats = 4, kTileRows = 2, kTileLanes = 1;
 #else
 constexpr int kRegisterFloats = 4, kTileRows = 4, kTileLanes = 1;
 #endif
+
+// Tuning for caches and branch prediction, which a GPU does without.
+constexpr bool kVisitsByDegree = true;
+constexpr int kDenseRowsAtOnce = 96;
 
 using Register = float __attribute__((vector_size(4 * kRegisterFloats)));
 using RegisterBits = uint32_t __attribute__((vector_size(4 * kRegisterFloats)));

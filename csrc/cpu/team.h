@@ -32,6 +32,12 @@ public:
         sync();
     }
 
+    // Changes what the team knows.
+    template <class Change>
+    FEDTD_DEVICE void update(Change change) const {
+        change();
+    }
+
     // For bodies of each(). Returns the value before the addition.
     FEDTD_DEVICE int add(int* to, int amount) const {
         return size_ == 1 ? (*to += amount) - amount : __atomic_fetch_add(to, amount, __ATOMIC_RELAXED);
@@ -58,9 +64,7 @@ void run_jobs(const Context& context, const Args& args, Run run) {
     constexpr double kWorthSplitting = 50'000;  // in the unit of Jobs::costs, about a stored feature
     const Jobs& jobs = args.jobs;
     const int64_t words = workspace_words(args), count = jobs.order.size;
-    double remaining = 0;
-    for (int64_t job = 0; job < count; ++job) remaining += jobs.costs[job];
-    const double fair_share = remaining / context.threads;
+    const double fair_share = jobs.total_cost / context.threads;
     int64_t split = 0;
     while (split < count && jobs.costs[jobs.order[split]] > std::max(kWorthSplitting, 1.25 * fair_share)) ++split;
 

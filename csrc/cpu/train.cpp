@@ -11,12 +11,13 @@ void train(const Context& context, const TrainArgs& args) {
 }
 
 void idle_update(const Context& context, const IdleArgs& args) {
+    constexpr int kAtOnce = 64;
     const int64_t groups = args.weights.size / kLanes;
 #pragma omp parallel num_threads(context.threads) if (groups > 4096)
     {
         [[maybe_unused]] const FlushSubnormals flush;
 #pragma omp for
-        for (int64_t group = 0; group < groups; ++group) idle_group(args, group);
+        for (int64_t group = 0; group < groups; group += kAtOnce) idle_groups<kAtOnce>(args, group);
     }
 }
 

@@ -2,11 +2,10 @@
 //
 // A job that is a large share of the work gets that share of the blocks. The others wait in a queue, dearest first, for
 // teams of one block, or of more when the workspace holds too few teams to fill the device. Every block works out the
-// same plan from the costs, so the host never reads them. A team's size changes no bit of its results.
+// same plan from the costs. A team's size changes no bit of its results.
 #pragma once
 
 #include "common/network/workspace.h"
-#include "cuda/reduce.h"
 #include "cuda/team.h"
 
 namespace fedtd::FEDTD_TARGET {
@@ -20,28 +19,25 @@ struct Signals {
 };
 
 struct Seat {
-    int team = -1;  // none
-    int block = 0, blocks = 1;
-    int reserved = 0;  // the teams below this start with the job of their own number; the queue holds the rest
+    int team;  // -1: none
+    int block, blocks;
+    int reserved;  // the teams below this start with the job of their own number; the queue holds the rest
 };
 
-// The whole block must call it.
-FEDTD_DEVICE Seat find_seat(const Jobs& jobs, int most_teams) {
+FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams) {
     const int64_t count = jobs.order.size;
     const int grid = gridDim.x, block = blockIdx.x;
-    float total = 0;
-    for (int64_t job = threadIdx.x; job < count; job += kTeamThreads) total += jobs.costs[job];
-    total = block_sum(total);
+    const auto total = static_cast<float>(jobs.total_cost);
 
     const int fewest = most_teams < count ? grid / most_teams : 1;
-    Seat seat;
+    Seat seat{-1, 0, 1, 0};
     int seated = 0;
     for (; seat.reserved < most_teams; ++seat.reserved) {
         const int64_t job = jobs.order[seat.reserved];
         const int share = min(total > 0 ? static_cast<int>(jobs.costs[job] / total * grid) : 0, grid - seated);
         if (share <= fewest) break;
         // Past one node for each worker, more blocks would only slow the barriers.
-        const auto nodes = static_cast<int>(jobs.node_ptr[job + 1] - jobs.node_ptr[job]);
+        const int nodes = batch.ptr[jobs.clients[job] + 1] - batch.ptr[jobs.clients[job]];
         const int blocks = min(share, 1 + nodes / (kTeamThreads / kLanes));
         if (seated <= block && block < seated + blocks) seat = {seat.reserved, block - seated, blocks, seat.reserved};
         seated += blocks;
@@ -57,18 +53,22 @@ template <class Args, void (*Run)(const Team&, const Args&, int64_t, float*)>
 __global__ void __launch_bounds__(kTeamThreads, 3)
     work_through_jobs(const __grid_constant__ Args args, int64_t words, int most_teams) {
     const Jobs& jobs = args.jobs;
-    const Seat seat = find_seat(jobs, most_teams);
-    if (seat.team < 0) return;
+    __shared__ Seat seat;
+    __shared__ Team team;
     auto* signals = reinterpret_cast<Signals*>(jobs.workspace.data);
-    Signals& own = signals[seat.team];
-    float* memory = jobs.workspace.data + most_teams * kSignalWords + seat.team * (words - kSignalWords);
-    const Team team(seat.block, seat.blocks, &own.arrivals);
+    Team::update([&] {
+        seat = find_seat(args.batch, jobs, most_teams);
+        if (seat.team >= 0) team.seat(seat.block, seat.blocks, &signals[seat.team].arrivals);
+    });
+    if (seat.team < 0) return;
 
     for (bool is_reserved = seat.team < seat.reserved;; is_reserved = false) {
+        Signals& own = signals[seat.team];
         team.each(
             1, [&](int64_t) { own.place = is_reserved ? seat.team : seat.reserved + atomicAdd(&signals->taken, 1); });
         const int64_t place = own.place;
         if (place >= jobs.order.size) return;
+        float* memory = jobs.workspace.data + most_teams * kSignalWords + seat.team * (words - kSignalWords);
         Run(team, args, jobs.order[place], memory);
         team.sync();
     }

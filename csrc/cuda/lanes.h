@@ -11,12 +11,16 @@
 #define FEDTD_DEVICE __device__ __forceinline__
 #define FEDTD_PHASE inline __device__ __attribute__((noinline))
 #define FEDTD_LAMBDA
+// Each block has one copy of what its team knows.
+#define FEDTD_TEAM_STATE __shared__
 #define FEDTD_UNROLL _Pragma("unroll")
 
 namespace fedtd::FEDTD_TARGET {
 
 // Small tiles, so that a small client still has a band of rows for each half warp.
 constexpr int kTileRows = 4, kTileLanes = 2;
+constexpr bool kVisitsByDegree = false;
+constexpr int kDenseRowsAtOnce = 1 << 30;
 
 struct Lanes {
     float mine;

@@ -10,9 +10,10 @@ constexpr int kTeamThreads = 256;  // in each block
 // Each loop ends when the whole team has finished it. A team of several blocks needs a cooperative launch.
 class Team {
 public:
-    // `arrivals` is the team's own counter, and starts at zero.
-    FEDTD_DEVICE Team(int block, int blocks, unsigned* arrivals)
-        : block_(block), blocks_(blocks), arrivals_(arrivals) {}
+    // `arrivals` is the team's own counter, and starts at zero. No constructor, since a team lies in shared memory.
+    FEDTD_DEVICE void seat(int block, int blocks, unsigned* arrivals) {
+        block_ = block, blocks_ = blocks, arrivals_ = arrivals;
+    }
 
     // body(i) for i below count, working in Lanes.
     template <class Body>
@@ -31,6 +32,14 @@ public:
         sync();
     }
 
+    // Changes what the team knows. One thread of each block does it, while the others are not looking.
+    template <class Change>
+    FEDTD_DEVICE static void update(Change change) {
+        __syncthreads();
+        if (threadIdx.x == 0) change();
+        __syncthreads();
+    }
+
     // For bodies of each(). Returns the value before the addition.
     FEDTD_DEVICE int add(int* to, int amount) const { return atomicAdd(to, amount); }
 
@@ -46,7 +55,7 @@ private:
 
     // The blocks' additions sum to 2^31, so the last to arrive flips the top bit and nothing needs resetting. The first
     // fence publishes this block's writes, and the second keeps its reads from seeing older values than the others'.
-    FEDTD_PHASE void meet_other_blocks() const {
+    FEDTD_DEVICE void meet_other_blocks() const {
         constexpr unsigned kTop = 1u << 31;
         __threadfence();
         const unsigned before = atomicAdd(arrivals_, block_ == 0 ? kTop - (blocks_ - 1) : 1);

@@ -7,7 +7,7 @@ namespace fedtd::FEDTD_TARGET {
 namespace {
 
 __global__ void update_idle_groups(IdleArgs args) {
-    for (int64_t i = grid_thread(); i < args.weights.size; i += grid_threads()) idle_group(args, i / kLanes);
+    for (int64_t i = grid_thread(); i < args.weights.size; i += grid_threads()) idle_groups<1>(args, i / kLanes);
 }
 
 }  // namespace

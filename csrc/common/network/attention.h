@@ -4,11 +4,34 @@
 // Nothing is stored per edge: the way back computes each weight again from four numbers per node.
 #pragma once
 
-#include "common/network/mixing.h"
+#include "common/network/view.h"
 
 namespace fedtd::FEDTD_TARGET {
 
 constexpr float kLeakySlope = 0.2f;
+
+// One layer of a pass, as attention sees it. `vectors` is its bias, then its source and its target attention.
+struct Attention {
+    Adjacency graph;
+    Matrix in, out, d_in, d_out, nodes;
+    const float* vectors;
+    int heads;
+    Dropout dropout;
+
+    FEDTD_DEVICE Attention(const Pass& pass, int l)
+        : graph(pass.graph.edges),
+          in(pass.stage(l).projected),
+          out(pass.stage(l).mixed),
+          d_in(pass.stage(l).d_projected),
+          d_out(pass.stage(l).d_mixed),
+          nodes(pass.stage(l).attention),
+          vectors(pass.tail + pass.layer(l).bias),
+          heads(pass.layer(l).heads),
+          dropout(pass.dropout(attention_dropout(l))) {
+        // Says what the compiler cannot know, and so saves a GPU some registers.
+        out.width = d_in.width = d_out.width = in.width, nodes.width = kAttentionWidth;
+    }
+};
 
 FEDTD_DEVICE Lanes leaky_slope(Lanes score) { return where_positive(score, 1.0f, kLeakySlope); }
 
@@ -24,14 +47,14 @@ struct Message {
     typename Run::Number unnormalised;
     Lanes slope;
 
-    FEDTD_DEVICE Message(const Attention& nodes, int from, int to, Lanes peak) {
-        const auto score = Run::get(nodes.source, from) + Run::get(nodes.target, to);
+    FEDTD_DEVICE Message(const Matrix& nodes, int from, int to, Lanes peak) {
+        const auto score = Run::get(nodes, from, kSource) + Run::get(nodes, to, kTarget);
         slope = leaky_slope(value_of(score));
         unnormalised = exponential(score * slope - peak);
     }
 };
 
-FEDTD_DEVICE Lanes message_dropout(const Layer& layer, int from, int to) {
+FEDTD_DEVICE Lanes message_dropout(const Attention& layer, int from, int to) {
     const uint32_t pair = static_cast<uint32_t>(to) * static_cast<uint32_t>(layer.graph.nodes) + from;
     return layer.dropout.factor(pair * kLanes, layer.heads - 1);
 }
@@ -46,8 +69,9 @@ FEDTD_DEVICE typename Run::Number head_products(const Matrix& a, int a_row, cons
 }
 
 template <class Run>
-FEDTD_PHASE void attend(const Team& team, Layer layer) {
-    const Attention nodes = *layer.attention;
+FEDTD_PHASE void attend(const Team& team, const Pass& pass, int l) {
+    const Attention layer(pass, l);
+    const Matrix nodes = layer.nodes;
     const int width = layer.in.width;
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
         auto source = Run::constant(0.0f), target = source;
@@ -55,23 +79,23 @@ FEDTD_PHASE void attend(const Team& team, Layer layer) {
             source = source + Run::get(layer.in, node, column) * load(layer.vectors + width + column);
             target = target + Run::get(layer.in, node, column) * load(layer.vectors + 2 * width + column);
         }
-        put<Run>(nodes.source, node, 0, fold(source, layer.heads));
-        put<Run>(nodes.target, node, 0, fold(target, layer.heads));
+        put<Run>(nodes, node, kSource, fold(source, layer.heads));
+        put<Run>(nodes, node, kTarget, fold(target, layer.heads));
     });
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
-        Lanes peak = Plain::get(nodes.source, node);
+        Lanes peak = Plain::get(nodes, node, kSource);
         for_self_and_neighbors(layer.graph, node,
-                               [&](int other) FEDTD_LAMBDA { peak = larger(peak, Plain::get(nodes.source, other)); });
-        peak = peak + Plain::get(nodes.target, node);
+                               [&](int other) FEDTD_LAMBDA { peak = larger(peak, Plain::get(nodes, other, kSource)); });
+        peak = peak + Plain::get(nodes, node, kTarget);
         peak = peak * leaky_slope(peak);
-        put<Plain>(nodes.peak, node, 0, peak);
+        put<Plain>(nodes, node, kPeak, peak);
 
         auto total = Run::constant(0.0f);
         for_self_and_neighbors(layer.graph, node, [&](int other) FEDTD_LAMBDA {
             total = total + Message<Run>(nodes, other, node, peak).unnormalised;
         });
         const auto inverse_total = reciprocal(total);
-        put<Run>(nodes.inverse_total, node, 0, inverse_total);
+        put<Run>(nodes, node, kInverseTotal, inverse_total);
 
         float* out = Run::plane(layer.out) + at(layer.out, node);
         for (int column = 0; column < width; column += kLanes)
@@ -86,8 +110,9 @@ FEDTD_PHASE void attend(const Team& team, Layer layer) {
 }
 
 template <class Run>
-FEDTD_PHASE void attend_back(const Team& team, Layer layer) {
-    const Attention nodes = *layer.attention;
+FEDTD_PHASE void attend_back(const Team& team, const Pass& pass, int l) {
+    const Attention layer(pass, l);
+    const Matrix nodes = layer.nodes;
     const int width = layer.in.width;
     // A softmax's slope needs the weighted mean of the slopes of its weights. That is d_out . (out - bias).
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
@@ -96,7 +121,7 @@ FEDTD_PHASE void attend_back(const Team& team, Layer layer) {
             const auto mixed = Run::get(layer.out, node, column) - load(layer.vectors + column);
             total = total + Run::get(layer.d_out, node, column) * mixed;
         }
-        put<Run>(nodes.agreement, node, 0, fold(total, layer.heads));
+        put<Run>(nodes, node, kAgreement, fold(total, layer.heads));
     });
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
         float* d_in = Run::plane(layer.d_in) + at(layer.d_in, node);
@@ -104,11 +129,11 @@ FEDTD_PHASE void attend_back(const Team& team, Layer layer) {
         auto d_source = Run::constant(0.0f), d_target = d_source;
         // Adds the slope of the message's score to `d_score`, and returns its weight.
         const auto retrace = [&](int from, int to, typename Run::Number& d_score) FEDTD_LAMBDA {
-            const Message<Run> message(nodes, from, to, Plain::get(nodes.peak, to));
-            const auto share = message.unnormalised * Run::get(nodes.inverse_total, to);
+            const Message<Run> message(nodes, from, to, Plain::get(nodes, to, kPeak));
+            const auto share = message.unnormalised * Run::get(nodes, to, kInverseTotal);
             const Lanes kept = message_dropout(layer, from, to);
             const auto d_share = head_products<Run>(layer.d_out, to, layer.in, from, layer.heads) * kept;
-            d_score = d_score + share * (d_share - Run::get(nodes.agreement, to)) * message.slope;
+            d_score = d_score + share * (d_share - Run::get(nodes, to, kAgreement)) * message.slope;
             return share * kept;
         };
         for_self_and_neighbors(layer.graph, node, [&](int other) FEDTD_LAMBDA {
@@ -121,8 +146,8 @@ FEDTD_PHASE void attend_back(const Team& team, Layer layer) {
             add_to(d_in + column, Run::part(d_source * load(layer.vectors + width + column) +
                                             d_target * load(layer.vectors + 2 * width + column)));
         }
-        put<Run>(nodes.d_source, node, 0, d_source);
-        put<Run>(nodes.d_target, node, 0, d_target);
+        put<Run>(nodes, node, kDSource, d_source);
+        put<Run>(nodes, node, kDTarget, d_target);
     });
 }
 

@@ -1,43 +1,101 @@
 // One job's client, model and memory.
 #pragma once
 
-#include "common/network/inputs.h"
+#include "common/network/pass.h"
 #include "common/network/perturb.h"
 
 namespace fedtd::FEDTD_TARGET {
 
+template <class Args>
 struct Client {
-    Inputs x;
-    Adjacency graph;
+    const Args* args;
+    int64_t job, number;  // `number` is its place in the batch
+    int first_sample;
     Extent size;
-    const float* model;
+    const float *first_weights, *tail;  // of the model that it is given
     Key key;
-    Arena arena;
-    Workspace work;
+    Graph whole, copy;  // one perturbed copy is kept at a time, so memory does not grow with their number
+    Pass own, perturbed;
+    typename Args::Memory work;
 
-    // `rows` is how many rows of W1 it trains.
-    template <class Args>
-    FEDTD_DEVICE Client(const Team& team, const Args& args, int64_t job, int rows, float* memory)
-        : x(inputs_of(args.batch, args.shape.features, args.jobs.clients[job])),
-          graph(adjacency_of(args.batch, args.jobs.clients[job])),
-          size{x.nodes, graph.begin[x.nodes] - graph.begin[0], x.nonzeros, x.dense_count, rows},
-          model(args.jobs.models.data + (args.jobs.models.size > args.shape.size() ? job * args.shape.size() : 0)),
-          key(derive(args.round_key, args.jobs.numbers[job])),
-          arena(memory),
-          work(arena, args.shape, size, demands_of(args, size)) {
-        graph = ready_to_mix(team, graph, args.shape.mixing, work.own);
+    FEDTD_DEVICE const Shape& shape() const { return args->shape; }
+
+    // `rows` is how many rows of W1 it trains. The passes still need their `tail`.
+    FEDTD_DEVICE void open(const Args& given, int64_t place, int rows, float* memory) {
+        args = &given, job = place, number = given.jobs.clients[job];
+        const Batch& batch = given.batch;
+        const int first = batch.ptr[number], nodes = batch.ptr[number + 1] - first, features = shape().features();
+        const int entry = batch.feature_offsets[first], dense = batch.dense_ptr[number];
+        const int* offsets = batch.offsets.data + first;
+        first_sample = batch.sample_ptr[number];
+        size = {nodes,
+                offsets[nodes] - offsets[0],
+                batch.feature_offsets[first + nodes] - entry,
+                batch.dense_ptr[number + 1] - dense,
+                batch.sample_ptr[number + 1] - first_sample,
+                rows};
+        const int64_t model = given.jobs.tails.size > shape().tail_size ? job : 0;
+        first_weights = &given.jobs.first_weights[model * given.jobs.first_step];
+        tail = &given.jobs.tails[model * shape().tail_size];
+        key = derive(given.round_key, given.jobs.numbers[job]);
+        Arena arena(memory);
+        work.carve(arena, given, size);
+
+        whole.x = {first,
+                   nodes,
+                   features,
+                   entry,
+                   size.nonzeros,
+                   size.dense_nodes,
+                   batch.feature_offsets.data + first,
+                   batch.columns.data + entry,
+                   batch.values.data + entry,
+                   batch.dense_nodes.data + dense,
+                   batch.dense.data + int64_t{dense} * features,
+                   0,
+                   nullptr,
+                   nullptr,
+                   nullptr,
+                   nullptr};
+        whole.edges = {nodes,
+                       first,
+                       offsets[0],
+                       offsets,
+                       offsets + 1,
+                       batch.neighbors.data,
+                       work.own_edges.scale,
+                       work.own_edges.visits};
+        whole.members = {shape().pools() ? batch.member_ptr.data + first_sample : nullptr, size.samples, first};
+        own.shape = perturbed.shape = &given.shape;
+        own.transposed = perturbed.transposed = work.transposed;
+        own.view = &work.own, perturbed.view = &work.perturbed;
     }
 
-    // Each of the three overwrites the last copy.
-    FEDTD_DEVICE Adjacency rewire(const Team& team, Mixing mixing, Key stream, float drop, int64_t added) const {
-        return ready_to_mix(team, rewired(team, graph, stream, drop, added, work), mixing, work.perturbed);
+    // `copy` becomes the whole graph with these changes.
+    FEDTD_PHASE void perturb(const Team& team, Key stream, float edge_drop, int64_t added, float feature_drop) {
+        team.update([&]() FEDTD_LAMBDA {
+            copy = whole;
+            copy.edges = adjacency_in(work.perturbed_edges, size.nodes);
+        });
+        rewire(team, whole, stream, edge_drop, added, work.perturbed_edges, work.counter);
+        prepare_to_mix(team, copy.edges, shape().first().mixing, work.perturbed_edges);
+        thin(team, copy.x, work.perturbed_features, derive(stream, kThinnedFeatures), feature_drop, 1);
     }
-    FEDTD_DEVICE Adjacency perturbed_graph(const Team& team, Mixing mixing, const Perturbation& how, int copy) const {
-        return rewire(team, mixing, copy_key(key, copy), how.edge_drop, added_pairs(how, size));
+    FEDTD_DEVICE void perturb(const Team& team, const Perturbation& how, int copy_number) {
+        perturb(team, derive(derive(key, kCopies), copy_number), how.edge_drop, how.added_pairs(size),
+                how.feature_drop);
     }
-    FEDTD_DEVICE Inputs perturbed_inputs(const Team& team, const Perturbation& how, int copy) const {
-        const Key stream = derive(copy_key(key, copy), kThinnedFeatures);
-        return thinned(team, x, work.perturbed.features, stream, how.feature_drop, 1);
+
+    // Forward from the features of the pass's graph, with `weights` as W1.
+    FEDTD_DEVICE void run(const Team& team, const Pass& pass, const float* weights) const {
+        project(team, pass.graph.x, weights, shape().first_width(), pass.stage(0).projected.value);
+        forward<Plain>(team, pass);
+    }
+
+    // Leaves the logits of all of `graph`, without dropout, in the own pass.
+    FEDTD_PHASE void evaluate(const Team& team, const Graph& graph, const float* weights) {
+        team.update([&]() FEDTD_LAMBDA { own.graph = graph, own.key = 0, own.dropout_rate = 0; });
+        run(team, own, weights);
     }
 };
 

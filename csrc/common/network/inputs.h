@@ -13,64 +13,38 @@ struct Inputs {
     const int* dense_nodes;
     const float* dense;
 
-    // By column, for training only. Column c belongs to row column_rows[c] of W1, or to row c if that is null.
-    int column_count = 0;
-    const int *column_rows = nullptr, *column_offsets = nullptr, *column_nodes = nullptr, *column_positions = nullptr;
-    const float* column_values = nullptr;
+    // By column, for training only: row r of that W1 meets the entries from row_offsets[r] to row_offsets[r + 1].
+    int rows;
+    const int *row_offsets, *column_nodes, *column_positions;
+    const float* column_values;
 };
 
-FEDTD_DEVICE Inputs inputs_of(const Batch& batch, int features, int64_t client) {
-    const int first = batch.ptr[client], nodes = batch.ptr[client + 1] - first;
-    const int entry = batch.feature_offsets[first], dense = batch.dense_ptr[client];
-    return {first,
-            nodes,
-            features,
-            entry,
-            batch.feature_offsets[first + nodes] - entry,
-            batch.dense_ptr[client + 1] - dense,
-            batch.feature_offsets.data + first,
-            batch.columns.data + entry,
-            batch.values.data + entry,
-            batch.dense_nodes.data + dense,
-            batch.dense.data + int64_t{dense} * features};
-}
-
-// A client that holds fewer rows of W1 than there are features holds exactly those that it touches.
-FEDTD_DEVICE Inputs with_columns(Inputs x, const ColumnIndex& index, int64_t client, int rows) {
-    const int first = index.touched_ptr[client];
-    x.column_count = index.touched_ptr[client + 1] - first;
-    x.column_offsets = index.offsets.data + first;
-    x.column_nodes = index.nodes.data + x.first_entry;
-    x.column_positions = index.positions.data + x.first_entry;
-    x.column_values = index.values.data + x.first_entry;
-    if (rows == x.features) {
-        x.column_rows = index.touched.data + first;
-    } else {
-        x.columns = index.local_columns.data + x.first_entry;
-    }
-    return x;
-}
-
-// X with a share `rate` of its entries zeroed and the others times `scale`. X may already lie in `buffers`.
-FEDTD_PHASE Inputs thinned(const Team& team, Inputs x, FeatureBuffers buffers, Key key, float rate, float scale) {
-    if (rate == 0) return x;
+// x becomes itself with a share `rate` of its entries zeroed and the others times `scale`. It may lie in `buffers`.
+FEDTD_PHASE void thin(const Team& team, Inputs& inputs, const FeatureBuffers& buffers, Key key, float rate,
+                      float scale) {
+    if (rate == 0) return;
+    const Inputs x = inputs;
+    const FeatureBuffers to = buffers;
     const Key sparse_key = derive(key, 0), dense_key = derive(key, 1);
     const auto factor = [=](Key stream, int64_t entry) FEDTD_LAMBDA {
         return uniform(stream, static_cast<uint32_t>(entry)) >= rate ? scale : 0.0f;
     };
-    team.each(x.nonzeros, [=](int64_t p) FEDTD_LAMBDA { buffers.by_row[p] = x.values[p] * factor(sparse_key, p); });
+    team.each(x.nonzeros, [=](int64_t p) FEDTD_LAMBDA { to.by_row[p] = x.values[p] * factor(sparse_key, p); });
     team.each(x.column_values ? x.nonzeros : 0, [=](int64_t p) FEDTD_LAMBDA {
-        buffers.by_column[p] = x.column_values[p] * factor(sparse_key, x.column_positions[p]);
+        to.by_column[p] = x.column_values[p] * factor(sparse_key, x.column_positions[p]);
     });
     team.each(int64_t{x.dense_count} * x.features,
-              [=](int64_t p) FEDTD_LAMBDA { buffers.dense[p] = x.dense[p] * factor(dense_key, p); });
-    x.values = buffers.by_row;
-    x.column_values = x.column_values ? buffers.by_column : nullptr;
-    x.dense = buffers.dense;
-    return x;
+              [=](int64_t p) FEDTD_LAMBDA { to.dense[p] = x.dense[p] * factor(dense_key, p); });
+    team.update([&]() FEDTD_LAMBDA {
+        inputs.values = buffers.by_row;
+        inputs.column_values = inputs.column_values ? buffers.by_column : nullptr;
+        inputs.dense = buffers.dense;
+    });
 }
 
-FEDTD_PHASE void add_dense_projection(const Team& team, Inputs x, const float* weights, int width, float* out) {
+FEDTD_PHASE void add_dense_projection(const Team& team, const Inputs& inputs, const float* weights, int width,
+                                      float* out) {
+    const Inputs x = inputs;
     team.rows(ceil_div(x.dense_count, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
             Factor{x.dense, x.dense_count, x.features, 1}, band, width, 0, x.features,
@@ -80,11 +54,14 @@ FEDTD_PHASE void add_dense_projection(const Team& team, Inputs x, const float* w
     });
 }
 
-// A band reads a few floats of many long rows. So few rows go at a time, and their next lines are fetched early.
-FEDTD_PHASE void add_dense_gradient(const Team& team, Inputs x, const float* slopes, int width, float* gradient) {
-    constexpr int kRowsAtOnce = 96, kAhead = 2 * kLanes;
-    for (int begin = 0; begin < x.dense_count; begin += kRowsAtOnce) {
-        const int end = x.dense_count - begin < kRowsAtOnce ? x.dense_count : begin + kRowsAtOnce;
+// A band reads a few floats of many long rows. So on a CPU few rows go at a time, and their next lines are fetched
+// early.
+FEDTD_PHASE void add_dense_gradient(const Team& team, const Inputs& inputs, const float* slopes, int width,
+                                    float* gradient) {
+    constexpr int kAhead = 2 * kLanes;
+    const Inputs x = inputs;
+    for (int begin = 0, end; begin < x.dense_count; begin = end) {
+        end = x.dense_count - begin < kDenseRowsAtOnce ? x.dense_count : begin + kDenseRowsAtOnce;
         team.rows(ceil_div(x.features, kTileRows), [=](int band) FEDTD_LAMBDA {
             const int ahead = band * kTileRows + kAhead < x.features ? band * kTileRows + kAhead : 0;
             multiply_band(
@@ -107,63 +84,78 @@ FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float*
         sum_rows(
             x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry, width,
             [=](int p)
-                FEDTD_LAMBDA { return Term<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * width}; },
+                FEDTD_LAMBDA { return Summand<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * width}; },
             [=](int column, auto sum) FEDTD_LAMBDA { emit(int64_t{node} * width + column, sum); });
     });
 }
 
-// gradient += X^T * G over the sparse entries, where entry p, by column, meets the G that is slopes(p).
-template <class Slopes>
-FEDTD_DEVICE void add_sparse_gradient(const Team& team, const Inputs& x, Slopes slopes, int any_width,
-                                      float* gradient) {
-    rows_of_width(team, x.column_count, any_width, [=](int c, int width) FEDTD_LAMBDA {
-        float* row = gradient + int64_t{x.column_rows ? x.column_rows[c] : c} * width;
+// emit(place in W1, X^T * G) over the sparse entries, where entry p, by column, meets the G that is slopes(p).
+template <bool EmptyRowsToo, class Slopes, class Emit>
+FEDTD_DEVICE void project_sparse_back(const Team& team, const Inputs& x, Slopes slopes, int any_width, Emit emit) {
+    rows_of_width(team, x.rows, any_width, [=](int row, int width) FEDTD_LAMBDA {
+        const int begin = x.row_offsets[row] - x.first_entry, end = x.row_offsets[row + 1] - x.first_entry;
+        if (!EmptyRowsToo && begin == end) return;
         sum_rows(
-            x.column_offsets[c] - x.first_entry, x.column_offsets[c + 1] - x.first_entry, width,
+            begin, end, width,
             [=](int p)
-                FEDTD_LAMBDA { return Term<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * width}; },
-            [=](int column, Lanes sum) FEDTD_LAMBDA { add_to(row + column, sum); });
+                FEDTD_LAMBDA { return Summand<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * width}; },
+            [=](int column, Lanes sum) FEDTD_LAMBDA { emit(int64_t{row} * width + column, sum); });
     });
 }
 
-// out = X * weights
-FEDTD_PHASE void project(const Team& team, Inputs x, const float* weights, int width, float* out) {
+FEDTD_PHASE void sparse_projection(const Team& team, const Inputs& inputs, const float* weights, int width,
+                                   float* out) {
+    const Inputs x = inputs;
     project_sparse(
         team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Lanes(x.values[p]); },
         [=](int64_t place, Lanes sum) FEDTD_LAMBDA { store(out + place, sum); });
+}
+
+// out = X * weights
+FEDTD_DEVICE void project(const Team& team, const Inputs& x, const float* weights, int width, float* out) {
+    if (x.dense_count == x.nodes) return multiply(team, x.dense, x.nodes, x.features, weights, x.features, width, out);
+    sparse_projection(team, x, weights, width, out);
     if (x.dense_count) add_dense_projection(team, x, weights, width, out);
 }
 
 // gradient += X^T * slopes
-FEDTD_PHASE void project_back(const Team& team, Inputs x, const float* slopes, int width, float* gradient) {
-    add_sparse_gradient(team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width, gradient);
-    add_dense_gradient(team, x, slopes, width, gradient);
+FEDTD_PHASE void project_back(const Team& team, const Inputs& inputs, const float* slopes, int width, float* gradient) {
+    if (const Inputs x = inputs; x.nonzeros) {
+        project_sparse_back<false>(
+            team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
+            [=](int64_t place, Lanes sum) FEDTD_LAMBDA { add_to(gradient + place, sum); });
+    }
+    add_dense_gradient(team, inputs, slopes, width, gradient);
 }
 
 // Sparse products wait on the rows that they fetch. The next two serve X and a thinned X with one fetch per entry.
-FEDTD_PHASE void project_pair(const Team& team, Inputs x, Inputs thin, const float* weights, int width, float* out,
-                              float* thin_out) {
+FEDTD_PHASE void project_pair(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* weights,
+                              int width, float* out, float* thin_out) {
+    const Inputs x = inputs;
+    const float* thin_values = thinned.values;
     project_sparse(
-        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Dual{x.values[p], thin.values[p]}; },
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Dual{x.values[p], thin_values[p]}; },
         [=](int64_t place, Dual sums) FEDTD_LAMBDA {
             store(out + place, sums.value);
             store(thin_out + place, sums.tangent);
         });
-    if (x.dense_count == 0) return;
-    add_dense_projection(team, x, weights, width, out);
-    add_dense_projection(team, thin, weights, width, thin_out);
+    if (inputs.dense_count == 0) return;
+    add_dense_projection(team, inputs, weights, width, out);
+    add_dense_projection(team, thinned, weights, width, thin_out);
 }
 
-// Each entry of `thin` must be X's or zero. `both` is the sum of the two slopes.
-FEDTD_PHASE void project_pair_back(const Team& team, Inputs x, Inputs thin, const float* slopes,
+// Each entry of `thinned` must be X's or zero. `both` is the sum of the two slopes.
+FEDTD_PHASE void project_pair_back(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* slopes,
                                    const float* thin_slopes, const float* both, int width, float* gradient) {
     // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
     const int64_t distance = both - slopes;
-    add_sparse_gradient(
-        team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin.column_values[p] != 0}); }, width,
-        gradient);
-    add_dense_gradient(team, x, slopes, width, gradient);
-    add_dense_gradient(team, thin, thin_slopes, width, gradient);
+    const Inputs x = inputs;
+    const float* thin_values = thinned.column_values;
+    project_sparse_back<false>(
+        team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin_values[p] != 0}); }, width,
+        [=](int64_t place, Lanes sum) FEDTD_LAMBDA { add_to(gradient + place, sum); });
+    add_dense_gradient(team, inputs, slopes, width, gradient);
+    add_dense_gradient(team, thinned, thin_slopes, width, gradient);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -4,155 +4,188 @@
 // optimiser those others change alike on every client, so idle_update() computes them once.
 #pragma once
 
-#include "common/network/adam.h"
 #include "common/network/client.h"
-#include "common/network/losses.h"
-#include "common/network/pass.h"
+#include "common/network/minibatch.h"
+#include "common/network/optimizer.h"
 
 namespace fedtd::FEDTD_TARGET {
 
-struct Learner {
-    const Team& team;
-    const TrainArgs& args;
-    const Shape& shape;
-    const int64_t job;
-    const int rows, width;
-    const int64_t first_size;
-    Client client;
-    const Workspace& work;
-    const int* touched;
-    float* tail;
-    PartialSums tail_gradient;
-    Supervision known;
-    bool projection_is_current = false;  // work.own.projected holds X * W1, without dropout
+// The values of data.Role.
+constexpr uint8_t kTrainRole = 1, kValidationRole = 2;
 
-    FEDTD_DEVICE Learner(const Team& team, const TrainArgs& args, int64_t job, float* memory)
-        : team(team),
-          args(args),
-          shape(args.shape),
-          job(job),
-          rows(static_cast<int>(args.row_ptr[job + 1] - args.row_ptr[job])),
-          width(shape.first_width()),
-          first_size(int64_t{rows} * width),
-          client(team, args, job, rows, memory),
-          work(client.work),
-          touched(args.index.touched.data + args.index.touched_ptr[args.jobs.clients[job]]),
-          tail(work.parameters + first_size),
-          tail_gradient{work.gradient + first_size, shape.tail_size(), chunk_count(nodes(), shape.tail_size()),
-                        nodes()},
-          known{args.labels.data + client.x.first_node, args.roles.data + client.x.first_node, 0,
-                args.logit_offsets.empty() ? nullptr : args.logit_offsets.data + job * shape.class_width()} {
-        client.x = with_columns(client.x, args.index, args.jobs.clients[job], rows);
-        const int training = count([&](int64_t node) FEDTD_LAMBDA { return known.roles[node] & kTrainRole; });
-        known.weight = training ? 1.0f / training : 0;
+// The labels of the samples in a step. Without `roles`, all of them train. `weight` is one over the number that do.
+struct Supervision {
+    const int* labels;
+    const uint8_t* roles;
+    float weight;
+};
+
+struct Learner : Client<TrainArgs> {
+    int width;  // of a row of W1
+    int64_t first_size;
+    const int* touched;
+    PartialSums tail_gradient;
+    int training_samples;
+    int step, earlier_steps;  // taken in this round, and in those before by a kept optimiser
+    Supervision known;
+    Members minibatch;  // while its `ptr` is null, a step takes the whole client
+    Descent descent;
+
+    FEDTD_DEVICE int64_t parameter_count() const { return first_size + shape().tail_size; }
+    FEDTD_DEVICE bool holds_all_rows() const { return size.rows == shape().features(); }
+    FEDTD_DEVICE const int* labels() const { return args->labels.data + first_sample; }
+    FEDTD_DEVICE const uint8_t* roles() const { return args->roles.data + first_sample; }
+
+    FEDTD_DEVICE void open(const TrainArgs& given, int64_t place, float* memory) {
+        Client::open(given, place, static_cast<int>(given.row_ptr[place + 1] - given.row_ptr[place]), memory);
+        width = shape().first_width();
+        first_size = int64_t{size.rows} * width;
+        own.tail = perturbed.tail = work.parameters + first_size;
+        tail_gradient = {work.tail_gradient, shape().tail_size, work.chunks, size.nodes};
+        step = 0, earlier_steps = given.steps.empty() ? 0 : given.steps[number];
+        if (!given.moments.empty()) {
+            work.mean = &given.moments[2 * number * shape().size()];
+            work.variance = work.mean + shape().size();
+        }
+        minibatch.ptr = nullptr;
+
+        // A client that holds fewer rows of W1 than there are features holds exactly those that it touches.
+        const ColumnIndex& index = given.index;
+        Inputs& x = whole.x;
+        touched = index.touched.data + index.touched_ptr[number];
+        x.rows = size.rows;
+        x.row_offsets = holds_all_rows() ? work.row_offsets : index.offsets.data + index.touched_ptr[number];
+        if (!holds_all_rows()) x.columns = index.local_columns.data + x.first_entry;
+        x.column_nodes = index.nodes.data + x.first_entry;
+        x.column_positions = index.positions.data + x.first_entry;
+        x.column_values = index.values.data + x.first_entry;
     }
 
-    FEDTD_DEVICE int nodes() const { return client.x.nodes; }
-    FEDTD_DEVICE int64_t parameter_count() const { return first_size + shape.tail_size(); }
-    FEDTD_DEVICE int feature_of(int row) const { return rows == shape.features ? row : touched[row]; }
-
-    // How many nodes pass the test. Every worker gets the same answer.
+    // How many samples pass the test. Every worker gets the same answer.
     template <class Test>
-    FEDTD_DEVICE int count(Test test) const {
-        team.each(1, [&](int64_t) FEDTD_LAMBDA { *work.counter = 0; });
-        team.each(nodes(), [&](int64_t node) FEDTD_LAMBDA {
-            if (test(node)) team.add(work.counter, 1);
+    FEDTD_DEVICE int count(const Team& team, Test test) const {
+        int* counter = work.counter;
+        team.each(1, [=](int64_t) FEDTD_LAMBDA { *counter = 0; });
+        team.each(size.samples, [=, &team](int64_t sample) FEDTD_LAMBDA {
+            if (test(sample)) team.add(counter, 1);
         });
-        const int total = *work.counter;
+        const int total = *counter;
         team.sync();
         return total;
     }
 
-    FEDTD_PHASE void download() {
-        const float* model = client.model;
-        float *weights = work.parameters, *gradient = work.gradient;
-        team.rows(rows, [=](int row) FEDTD_LAMBDA {
-            const int64_t from = int64_t{feature_of(row)} * width, to = int64_t{row} * width;
-            for (int column = 0; column < width; column += kLanes) {
-                store(weights + to + column, load(model + from + column));
-                store(gradient + to + column, 0.0f);
-            }
-        });
-        copy_floats(team, model + shape.first_size(), tail, shape.tail_size());
-        fill_zeros(team, tail_gradient.data, tail_gradient.chunks * tail_gradient.step);
-        weights_changed();
+    FEDTD_PHASE int count_role(const Team& team, uint8_t role) const {
+        return count(team, [roles = roles(), role](int64_t sample) FEDTD_LAMBDA { return roles[sample] & role; });
     }
 
-    FEDTD_PHASE void upload() const {
-        const float *model = client.model, *weights = work.parameters;
-        const float* shared = args.shared.empty() ? nullptr : args.shared.data;
-        float* out = args.row_updates.data + args.row_ptr[job] * width;
-        int* row_ids = args.row_ids.data + args.row_ptr[job];
-        team.each(rows, [=](int64_t row) FEDTD_LAMBDA { row_ids[row] = feature_of(static_cast<int>(row)); });
-        team.rows(rows, [=](int row) FEDTD_LAMBDA {
-            const int64_t origin = int64_t{feature_of(row)} * width, own = int64_t{row} * width;
-            for (int column = 0; column < width; column += kLanes) {
-                const Lanes update = load(weights + own + column) - load(model + origin + column);
-                store(out + own + column, shared ? update - load(shared + origin + column) : update);
-            }
-        });
-        team.rows(shape.tail_size() / kLanes, [&](int group) FEDTD_LAMBDA {
-            const int place = group * kLanes;
-            store(&args.tail_updates[job * shape.tail_size() + place],
-                  load(tail + place) - load(model + shape.first_size() + place));
+    // Gives the rows that the client does not touch an empty run of entries each.
+    FEDTD_PHASE void spread_offsets(const Team& team) const {
+        const int first = args->index.touched_ptr[number], columns = args->index.touched_ptr[number + 1] - first;
+        const int *offsets = args->index.offsets.data + first, *features = touched, rows = size.rows;
+        int* to = work.row_offsets;
+        team.each(columns + 1, [=](int64_t c) FEDTD_LAMBDA {
+            for (int row = c ? features[c - 1] + 1 : 0, last = c < columns ? features[c] : rows; row <= last; ++row)
+                to[row] = offsets[c];
         });
     }
 
-    FEDTD_DEVICE void weights_changed() {
-        transpose_second(team, shape, tail, work.second_transposed);
-        projection_is_current = false;
+    // body(a place in the client's rows, the same place in a whole W1) for each of their Lanes.
+    template <class Body>
+    FEDTD_DEVICE void for_held_weights(const Team& team, Body body) const {
+        const int* features = holds_all_rows() ? nullptr : touched;
+        rows_of_width(team, size.rows, width, [=](int row, int row_width) FEDTD_LAMBDA {
+            const int64_t held = int64_t{row} * row_width, origin = int64_t{features ? features[row] : row} * row_width;
+            for (int column = 0; column < row_width; column += kLanes) body(held + column, origin + column);
+        });
     }
 
-    // A pass with dropout. `view_number` tells apart the passes of one step.
-    FEDTD_DEVICE Pass training_pass(const View& view, const Adjacency& graph, int step, int view_number) const {
-        const Key key = derive(derive(derive(client.key, kSteps), step), view_number);
-        return {shape, view, graph, tail, work.second_transposed, key, shape.dropout};
+    FEDTD_PHASE void download(const Team& team) const {
+        for_held_weights(team, [to = work.parameters, from = first_weights](int64_t held, int64_t origin)
+                                   FEDTD_LAMBDA { store(to + held, load(from + origin)); });
+        copy_floats(team, tail, work.parameters + first_size, shape().tail_size);
+        if (work.first_gradient) fill_zeros(team, work.first_gradient, first_size);
+        fill_zeros(team, tail_gradient.data, int64_t{tail_gradient.chunks} * tail_gradient.step);
+        weights_changed(team);
     }
 
-    // Forward from the features, with `weights` as W1. Returns X as the pass saw it: GAT drops inputs too.
-    FEDTD_PHASE Inputs run(const Pass& pass, Inputs x, const float* weights) {
-        const bool drops = shape.attends() && pass.dropout_rate > 0, is_own = &pass.view == &work.own;
+    FEDTD_PHASE void upload(const Team& team) const {
+        const float *start = first_weights, *weights = work.parameters;
+        const float* shared = args->shared.empty() ? nullptr : args->shared.data;
+        float* out = args->row_updates.data + args->row_ptr[job] * width;
+        for_held_weights(team, [=](int64_t held, int64_t origin) FEDTD_LAMBDA {
+            const Lanes update = load(weights + held) - load(start + origin);
+            store(out + held, shared ? update - load(shared + origin) : update);
+        });
+        const int* features = holds_all_rows() ? nullptr : touched;
+        int* row_ids = args->row_ids.data + args->row_ptr[job];
+        team.each(size.rows,
+                  [=](int64_t row) FEDTD_LAMBDA { row_ids[row] = features ? features[row] : static_cast<int>(row); });
+        const float *trained = own.tail, *tail_start = tail;
+        float* tail_out = &args->tail_updates[job * shape().tail_size];
+        team.rows(shape().tail_size / kLanes, [=](int group) FEDTD_LAMBDA {
+            store(tail_out + group * kLanes, load(trained + group * kLanes) - load(tail_start + group * kLanes));
+        });
+    }
+
+    FEDTD_DEVICE void weights_changed(const Team& team) const {
+        transpose_weights(team, shape(), own.tail, work.transposed);
+    }
+
+    // Readies a pass with dropout over `source`, or its part in the minibatch. Two numbers tell all passes apart.
+    FEDTD_PHASE void begin_pass(const Team& team, Pass& pass, const Graph& source, int step_number, int view) const {
+        if (minibatch.ptr) gather_members(team, source, work.picked, minibatch, *pass.view);
+        team.update([&]() FEDTD_LAMBDA {
+            pass.graph = minibatch.ptr ? gathered(minibatch, *pass.view, shape().features()) : source;
+            pass.key = derive(derive(derive(key, kSteps), step_number), view);
+            pass.dropout_rate = shape().dropout;
+        });
+        if (minibatch.ptr) prepare_to_mix(team, pass.graph.edges, shape().first().mixing, pass.view->edges);
+        if (!shape().drops_inputs()) return;
         const Dropout dropout = pass.dropout(kInputDropout);
-        if (drops) x = thinned(team, x, pass.view.features, dropout.key, dropout.rate, dropout.scale);
-        if (drops || !is_own || !projection_is_current) project(team, x, weights, width, pass.view.projected.value);
-        if (is_own) projection_is_current = !drops;
-        forward<Plain>(team, pass);
-        return x;
-    }
-
-    FEDTD_DEVICE Pass evaluate() {
-        const Pass pass{shape, work.own, client.graph, tail, work.second_transposed};
-        run(pass, client.x, work.parameters);
-        return pass;
+        thin(team, pass.graph.x, pass.view->features, dropout.key, dropout.rate, dropout.scale);
     }
 
     // Back from the slope of the logits, adding to the gradient of everything but W1.
     template <class Run>
-    FEDTD_DEVICE void add_tail(const Pass& pass) const {
+    FEDTD_DEVICE void add_tail(const Team& team, const Pass& pass) const {
         backward<Run>(team, pass);
         add_tail_gradient<Run>(team, pass, tail_gradient);
     }
 
     // Steps `count` parameters from `first` on, and leaves their gradient zero.
-    FEDTD_PHASE void step_range(Adam adam, int64_t first, int64_t count, PartialSums gradient) const {
-        float *weights = work.parameters + first, *means = work.mean + first, *variances = work.variance + first;
+    FEDTD_PHASE void step_range(const Team& team, int64_t first, int64_t count, PartialSums gradient) const {
+        const Descent how = descent;
+        float *weights = work.parameters, *means = work.mean, *variances = work.variance;
         team.rows(static_cast<int>(count / kLanes), [=](int group) FEDTD_LAMBDA {
             const int64_t place = int64_t{group} * kLanes;
-            Lanes weight = load(weights + place);
-            Lanes mean = adam.is_fresh() ? Lanes(0.0f) : load(means + place);
-            Lanes variance = adam.is_fresh() ? Lanes(0.0f) : load(variances + place);
-            adam.step(weight, mean, variance, gradient.take(place));
-            store(weights + place, weight);
-            store(means + place, mean);
-            store(variances + place, variance);
+            how.apply(weights, means, variances, first + place, gradient.take(place));
         });
     }
 
-    FEDTD_DEVICE void step_all(Adam& adam) {
-        adam.advance();
-        step_range(adam, 0, first_size, {work.gradient, 0, 1, 0});
-        step_range(adam, first_size, shape.tail_size(), tail_gradient);
-        weights_changed();
+    // Steps W1 by the own pass's sparse X^T * slopes and what `first_gradient` holds. Taking the step as each row's sum
+    // is made saves the trips through memory that bound a small client.
+    FEDTD_PHASE void step_by_sparse_product(const Team& team, const float* slopes) const {
+        const Descent how = descent;
+        const Inputs x = own.graph.x;
+        float *weights = work.parameters, *means = work.mean, *variances = work.variance, *rest = work.first_gradient;
+        project_sparse_back<true>(
+            team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
+            [=](int64_t place, Lanes sum) FEDTD_LAMBDA {
+                if (rest) sum = sum + load(rest + place), store(rest + place, 0.0f);
+                how.apply(weights, means, variances, place, sum);
+            });
+    }
+
+    // With `slopes`, W1's gradient still lacks the own pass's X^T * slopes.
+    FEDTD_PHASE void descend(const Team& team, const float* slopes) const {
+        if (slopes) add_dense_gradient(team, own.graph.x, slopes, width, work.first_gradient);
+        if (slopes && !minibatch.ptr) {
+            step_by_sparse_product(team, slopes);
+        } else {
+            step_range(team, 0, first_size, {work.first_gradient, 0, 1, 0});
+        }
+        step_range(team, first_size, shape().tail_size, tail_gradient);
+        weights_changed(team);
     }
 };
 

@@ -3,117 +3,96 @@
 
 #include "common/network/activation.h"
 #include "common/network/attention.h"
+#include "common/network/mixing.h"
+#include "common/network/readout.h"
 
 namespace fedtd::FEDTD_TARGET {
 
-enum DropoutSite { kInputDropout, kFirstAttentionDropout, kHiddenDropout, kSecondAttentionDropout };
-
-struct Pass {
-    const Shape& shape;
-    const View& view;
-    Adjacency graph;
-    const float* tail;
-    const float* second_transposed;
-    Key key = 0;
-    float dropout_rate = 0;
-
-    FEDTD_DEVICE Dropout dropout(DropoutSite site) const { return {derive(key, site), dropout_rate}; }
-
-    FEDTD_DEVICE Layer first() const {
-        return {graph,
-                view.projected,
-                view.mixed,
-                view.d_projected,
-                view.d_mixed,
-                tail + shape.first_vectors(),
-                shape.heads,
-                &view.attention[0],
-                dropout(kFirstAttentionDropout)};
-    }
-    FEDTD_DEVICE Layer second() const {
-        return {graph,
-                view.scores,
-                view.logits,
-                view.d_scores,
-                view.d_logits,
-                tail + shape.second_vectors(),
-                1,
-                &view.attention[1],
-                dropout(kSecondAttentionDropout)};
-    }
-    FEDTD_DEVICE Activation activation() const {
-        return {graph.nodes,
-                shape.hidden,
-                shape.attends(),
-                shape.layer_norm,
-                view.mixed,
-                view.normalised,
-                view.inverse_deviation,
-                view.hidden,
-                view.d_hidden,
-                view.d_mixed,
-                tail + shape.norm_vectors(),
-                dropout(kHiddenDropout)};
-    }
-};
-
 template <class Run>
-FEDTD_DEVICE void mix(const Team& team, Mixing mixing, const Layer& layer) {
-    if (mixing == Mixing::gat) return attend<Run>(team, layer);
-    const float *in = Run::plane(layer.in), *bias = Run::kTangent ? nullptr : layer.vectors;
-    if (mixing == Mixing::gcn)
-        return normalised_sum(team, layer.graph, in, layer.out.width, bias, Run::plane(layer.out));
-    mean_plus_own(team, layer.graph, in, layer.out.width, bias, Run::plane(layer.out));
+FEDTD_DEVICE const float* bias_of(const Pass& pass, int l) {
+    return Run::kTangent ? nullptr : pass.tail + pass.layer(l).bias;
 }
 
 template <class Run>
-FEDTD_DEVICE void mix_back(const Team& team, Mixing mixing, const Layer& layer) {
-    if (mixing == Mixing::gat) return attend_back<Run>(team, layer);
-    const float* d_out = Run::plane(layer.d_out);
-    float* d_in = Run::plane(layer.d_in);
-    if (mixing == Mixing::gcn) return normalised_sum(team, layer.graph, d_out, layer.out.width, nullptr, d_in);
-    mean_plus_own_back(team, layer.graph, d_out, layer.out.width, d_in);
+FEDTD_DEVICE void mix(const Team& team, const Pass& pass, int l) {
+    const Adjacency& graph = pass.graph.edges;
+    const Mixing mixing = pass.layer(l).mixing;
+    const float *in = Run::plane(pass.stage(l).projected), *bias = bias_of<Run>(pass, l);
+    const Matrix& out = pass.stage(l).mixed;
+    if (mixing == Mixing::gcn) return sum_with_own<true>(team, graph, in, out.width, bias, Run::plane(out));
+    if (mixing == Mixing::sum) return sum_with_own<false>(team, graph, in, out.width, bias, Run::plane(out));
+    if (mixing == Mixing::sage) return mean_plus_own(team, graph, in, out.width, bias, Run::plane(out));
+    if (mixing == Mixing::gat) attend<Run>(team, pass, l);
 }
 
-FEDTD_DEVICE void transpose_second(const Team& team, const Shape& shape, const float* tail, float* to) {
-    transpose(team, tail + shape.second_weights(), shape.second_width(), shape.hidden_width(), to);
+template <class Run>
+FEDTD_DEVICE void mix_back(const Team& team, const Pass& pass, int l) {
+    const Adjacency& graph = pass.graph.edges;
+    const Mixing mixing = pass.layer(l).mixing;
+    const Matrix& d_out = pass.stage(l).d_mixed;
+    float* d_in = Run::plane(pass.stage(l).d_projected);
+    if (mixing == Mixing::gcn) return sum_with_own<true>(team, graph, Run::plane(d_out), d_out.width, nullptr, d_in);
+    if (mixing == Mixing::sum) return sum_with_own<false>(team, graph, Run::plane(d_out), d_out.width, nullptr, d_in);
+    if (mixing == Mixing::sage) return mean_plus_own_back(team, graph, Run::plane(d_out), d_out.width, d_in);
+    if (mixing == Mixing::gat) attend_back<Run>(team, pass, l);
 }
 
-// From view.projected to view.logits.
+FEDTD_PHASE void transpose_weights(const Team& team, const Shape& shape, const float* tail, float* to) {
+    for (int l = 1; l < shape.depth; ++l) {
+        const Layer& layer = shape.layers[l];
+        transpose(team, tail + layer.weight, layer.projected_width(), layer.input_width(), to + layer.weight);
+    }
+}
+
+// From the first stage's `projected` to the last one's output, the logits.
 template <class Run>
 FEDTD_PHASE void forward(const Team& team, const Pass& pass) {
-    const View& view = pass.view;
-    mix<Run>(team, pass.shape.mixing, pass.first());
-    activate<Run>(team, pass.activation());
-    multiply(team, {Run::plane(view.hidden), pass.graph.nodes, view.hidden.width, 1}, pass.second_transposed,
-             pass.shape.hidden, view.scores.width, Run::plane(view.scores));
-    mix<Run>(team, pass.shape.mixing, pass.second());
+    for (int l = 0; l < pass.shape->depth; ++l) {
+        if (pass.is_pooled(l)) pool<Run>(team, pass);
+        if (const Layer& layer = pass.layer(l); l > 0) {
+            multiply(team, Run::plane(pass.input(l)), pass.rows(l), layer.input_width(), pass.transposed + layer.weight,
+                     layer.inputs, layer.projected_width(), Run::plane(pass.stage(l).projected),
+                     layer.mixing == Mixing::none ? bias_of<Run>(pass, l) : nullptr);
+        }
+        mix<Run>(team, pass, l);
+        if (pass.layer(l).activation != Activation::none) activate<Run>(team, pass, l);
+    }
 }
 
-// From view.d_logits to view.d_hidden.
+// What a residual link adds to the slope of layer l's output, or null.
 template <class Run>
-FEDTD_PHASE void back_to_hidden(const Team& team, const Pass& pass) {
-    const View& view = pass.view;
-    mix_back<Run>(team, pass.shape.mixing, pass.second());
-    multiply(team, {Run::plane(view.d_scores), pass.graph.nodes, view.d_scores.width, 1},
-             pass.tail + pass.shape.second_weights(), pass.shape.second_rows(), view.hidden.width,
-             Run::plane(view.d_hidden));
-    dropout_back<Run>(team, pass.activation());
+FEDTD_DEVICE const float* skipped_slope(const Pass& pass, int l) {
+    for (int later = l + 1; later < pass.shape->depth; ++later)
+        if (pass.layer(later).skip == later - l) return Run::plane(pass.stage(later).d_output);
+    return nullptr;
 }
 
-// From view.d_logits to view.d_projected.
+// From the slope of the logits to the first stage's d_projected, or with `norms_only` as far as the norms' gradients
+// need.
 template <class Run>
-FEDTD_DEVICE void backward(const Team& team, const Pass& pass) {
-    back_to_hidden<Run>(team, pass);
-    activate_back<Run>(team, pass.activation());
-    mix_back<Run>(team, pass.shape.mixing, pass.first());
+FEDTD_PHASE void backward(const Team& team, const Pass& pass, bool norms_only = false) {
+    for (int l = pass.shape->depth - 1; l >= 0; --l) {
+        const bool activates = pass.layer(l).activation != Activation::none;
+        if (activates) dropout_back<Run>(team, pass, l);
+        if (l == 0 && norms_only) return;
+        if (activates && !pass.layer(l).is_plain_relu()) activate_back<Run>(team, pass, l);
+        mix_back<Run>(team, pass, l);
+        if (const Layer& layer = pass.layer(l); l > 0) {
+            multiply(team, Run::plane(pass.stage(l).d_projected), pass.rows(l), layer.projected_width(),
+                     pass.tail + layer.weight, layer.weight_rows(), layer.input_width(), Run::plane(pass.d_input(l)),
+                     skipped_slope<Run>(pass, l - 1), layer.input_width());
+        }
+        if (pass.is_pooled(l)) pool_back<Run>(team, pass);
+    }
 }
 
-// sums gains the column sums of a * b. An `a` of one Lanes per row is repeated along the row.
+// sums gains the column sums of a * b, as far as b reaches. `a` moves `a_step` columns for each of b's: 0 or 1.
 template <class Run>
-FEDTD_PHASE void add_weighted_sums(const Team& team, Matrix a, Matrix b, PartialSums sums) {
+FEDTD_PHASE void add_weighted_sums(const Team& team, const Matrix& left, int a_column, int a_step, const Matrix& right,
+                                   PartialSums sums) {
+    const Matrix a = left, b = right;
     add_column_sums(team, b.width, sums, [=](int node, int column) FEDTD_LAMBDA {
-        return Run::part(Run::get(a, node, a.width == kLanes ? 0 : column) * Run::get(b, node, column));
+        return Run::part(Run::get(a, node, a_column + a_step * column) * Run::get(b, node, column));
     });
 }
 
@@ -122,50 +101,58 @@ FEDTD_PHASE void add_sums(const Team& team, const float* matrix, int width, Part
                     [=](int node, int column) FEDTD_LAMBDA { return load(matrix + int64_t{node} * width + column); });
 }
 
-template <class Run>
-FEDTD_DEVICE void add_layer_gradient(const Team& team, const Shape& shape, const Layer& layer, PartialSums sums) {
-    const int width = layer.out.width;
-    add_sums(team, Run::plane(layer.d_out), width, sums);
-    if (!shape.attends()) return;
-    add_weighted_sums<Run>(team, layer.attention->d_source, layer.in, sums.from(width));
-    add_weighted_sums<Run>(team, layer.attention->d_target, layer.in, sums.from(2 * width));
+// The part of `tail` from `offset` on, for sums over layer l's rows.
+FEDTD_DEVICE PartialSums sums_for(const Pass& pass, int l, const PartialSums& tail, int offset) {
+    const int rows = pass.rows(l), chunks = chunk_count(rows, tail.step);
+    return {tail.data + offset, tail.step, chunks, rows};
 }
 
 template <class Run>
-FEDTD_DEVICE void add_norm_gradient(const Team& team, const Pass& pass, PartialSums tail) {
-    const View& view = pass.view;
-    const PartialSums gain = tail.from(pass.shape.norm_vectors());
-    add_weighted_sums<Run>(team, view.d_hidden, view.normalised, gain);
-    add_sums(team, Run::plane(view.d_hidden), view.hidden.width, gain.from(view.hidden.width));
+FEDTD_DEVICE void add_norm_gradient(const Team& team, const Pass& pass, int l, const PartialSums& tail) {
+    const Matrix& slope = pass.stage(l).d_output;
+    add_weighted_sums<Run>(team, pass.stage(l).normalised, 0, 1, slope,
+                           sums_for(pass, l, tail, pass.layer(l).norm_weight));
+    add_sums(team, Run::plane(slope), slope.width, sums_for(pass, l, tail, pass.layer(l).norm_weight + slope.width));
 }
 
 // After backward().
 template <class Run>
-FEDTD_PHASE void add_tail_gradient(const Team& team, const Pass& pass, PartialSums tail) {
-    const Shape& shape = pass.shape;
-    const Matrix &d_scores = pass.view.d_scores, &hidden = pass.view.hidden;
-    add_layer_gradient<Run>(team, shape, pass.first(), tail.from(shape.first_vectors()));
-    add_layer_gradient<Run>(team, shape, pass.second(), tail.from(shape.second_vectors()));
-    if (shape.layer_norm) add_norm_gradient<Run>(team, pass, tail);
-    const auto add_second = [&](const float* left, const float* right) {
-        add_transposed_product(team, left, d_scores.width, shape.second_rows(), right, hidden.width,
-                               tail.from(shape.second_weights()));
-    };
-    add_second(Run::plane(d_scores), hidden.value);
-    if (Run::kTangent) add_second(d_scores.value, hidden.tangent);
+FEDTD_PHASE void add_tail_gradient(const Team& team, const Pass& pass, const PartialSums& tail) {
+    for (int l = 0; l < pass.shape->depth; ++l) {
+        const Layer& layer = pass.layer(l);
+        const Stage& stage = pass.stage(l);
+        add_sums(team, Run::plane(stage.d_mixed), layer.width(), sums_for(pass, l, tail, layer.bias));
+        for (int end = 0; end < (layer.attends() ? 2 : 0); ++end) {
+            add_weighted_sums<Run>(team, stage.attention, end ? kDTarget : kDSource, 0, stage.projected,
+                                   sums_for(pass, l, tail, layer.bias + (1 + end) * layer.width()));
+        }
+        if (layer.layer_norm) add_norm_gradient<Run>(team, pass, l, tail);
+        // The tangent of a product has two terms.
+        for (int term = 0; term < (l == 0 ? 0 : Run::kTangent ? 2 : 1); ++term) {
+            add_transposed_product(team, term ? stage.d_projected.value : Run::plane(stage.d_projected),
+                                   layer.projected_width(), layer.weight_rows(),
+                                   term ? pass.input(l).tangent : pass.input(l).value, layer.input_width(),
+                                   sums_for(pass, l, tail, layer.weight));
+        }
+    }
 }
 
-FEDTD_PHASE void write_unpadded(const Team& team, Matrix from, int nodes, int columns, Span<float> to,
-                                int64_t first_row) {
-    team.each(to.empty() ? 0 : nodes, [=](int64_t node) FEDTD_LAMBDA {
-        for (int column = 0; column < columns; ++column)
-            to[(first_row + node) * columns + column] = from.value[node * from.width + column];
+FEDTD_PHASE void write_unpadded(const Team& team, const float* from, int width, int rows, int columns, float* to) {
+    team.each(rows, [=](int64_t row) FEDTD_LAMBDA {
+        for (int column = 0; column < columns; ++column) to[row * columns + column] = from[row * width + column];
     });
 }
 
-FEDTD_DEVICE void write_outputs(const Team& team, const Pass& pass, const Outputs& outputs, int64_t first_row) {
-    write_unpadded(team, pass.view.logits, pass.graph.nodes, pass.shape.classes, outputs.logits, first_row);
-    write_unpadded(team, pass.view.hidden, pass.graph.nodes, pass.shape.hidden, outputs.hidden, first_row);
+// The hidden units are what the last layer takes in. If it is the only one, the logits stand in.
+FEDTD_PHASE void write_outputs(const Team& team, const Pass& pass, const Outputs& outputs, int64_t first_row) {
+    const int last = pass.shape->depth - 1;
+    for (int is_hidden = 0; is_hidden < 2; ++is_hidden) {
+        const Span<float>& to = is_hidden ? outputs.hidden : outputs.logits;
+        const Matrix& from = is_hidden && last ? pass.input(last) : pass.stage(last).output;
+        const int columns = is_hidden && last ? pass.layer(last).inputs : pass.layer(last).units;
+        if (!to.empty())
+            write_unpadded(team, from.value, from.width, pass.rows(last), columns, &to[first_row * columns]);
+    }
 }
 
 }  // namespace fedtd::FEDTD_TARGET

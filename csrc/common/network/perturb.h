@@ -2,15 +2,9 @@
 // Rows are placed by atomic counters in any order and then sorted, so the graph does not depend on that order.
 #pragma once
 
-#include "common/network/mixing.h"
+#include "common/network/graph.h"
 
 namespace fedtd::FEDTD_TARGET {
-
-// The sub-streams of a client's key, and those of one perturbed copy's.
-enum ClientStream { kCopies, kSteps };
-enum CopyStream { kDroppedEdges, kAddedSources, kAddedTargets, kThinnedFeatures };
-
-FEDTD_DEVICE Key copy_key(Key client_key, int copy) { return derive(derive(client_key, kCopies), copy); }
 
 // Sorts by insertion, as all but the few added neighbours are in order. Returns the end, without repeats.
 FEDTD_DEVICE int sort_distinct(int* values, int begin, int end) {
@@ -26,16 +20,22 @@ FEDTD_DEVICE int sort_distinct(int* values, int begin, int end) {
     return kept;
 }
 
-FEDTD_PHASE Adjacency rewired(const Team& team, Adjacency graph, Key key, float drop, int64_t added,
-                              const Workspace& work) {
+// Writes the edges into `to`. Both ends of an added pair lie in one member graph.
+FEDTD_PHASE void rewire(const Team& team, const Graph& source, Key key, float drop, int64_t added,
+                        const EdgeBuffers& to, int* total) {
+    const Adjacency graph = source.edges;
+    const Members members = source.members;
     const int nodes = graph.nodes;
     const Key drops = derive(key, kDroppedEdges), sources = derive(key, kAddedSources);
     const Key targets = derive(key, kAddedTargets);
-    int *begin = work.row_begin, *end = work.row_end, *neighbors = work.neighbors, *total = work.counter;
+    int *begin = to.begin, *end = to.end, *neighbors = to.neighbors;
     const auto for_added_edges = [&](auto body) {
         team.each(added, [&](int64_t pair) FEDTD_LAMBDA {
             const auto counter = static_cast<uint32_t>(pair);
-            const int u = random_below(sources, counter, nodes), v = random_below(targets, counter, nodes);
+            const int u = random_below(sources, counter, nodes), member = members.ptr ? members.of_node(u) : 0;
+            const int first = members.ptr ? members.begin(member) : 0;
+            const int v =
+                first + random_below(targets, counter, members.ptr ? members.begin(member + 1) - first : nodes);
             if (u == v) return;
             body(u, v);
             body(v, u);
@@ -58,7 +58,6 @@ FEDTD_PHASE Adjacency rewired(const Team& team, Adjacency graph, Key key, float 
     });
     for_added_edges([&](int node, int other) FEDTD_LAMBDA { neighbors[team.add(end + node, 1)] = other; });
     team.each(nodes, [&](int64_t node) FEDTD_LAMBDA { end[node] = sort_distinct(neighbors, begin[node], end[node]); });
-    return {nodes, 0, begin, end, neighbors};
 }
 
 }  // namespace fedtd::FEDTD_TARGET

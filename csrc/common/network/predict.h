@@ -3,31 +3,35 @@
 #pragma once
 
 #include "common/network/client.h"
-#include "common/network/losses.h"
-#include "common/network/pass.h"
+#include "common/network/kernels.h"
+#include "common/network/softmax.h"
 
 namespace fedtd::FEDTD_TARGET {
 
+// Into every `step`-th float.
+FEDTD_PHASE void write_energies(const Team& team, const Pass& pass, float* to, int step) {
+    const Matrix logits = pass.last_stage().output;
+    const int classes = pass.shape->classes();
+    team.rows(pass.graph.samples(), [=](int row) FEDTD_LAMBDA {
+        store_uniform(to + int64_t{row} * step, Softmax<Plain>(logits, row, classes).energy());
+    });
+}
+
 FEDTD_PHASE void predict_client(const Team& team, const PredictArgs& args, int64_t job, float* memory) {
-    const Shape& shape = args.shape;
-    const Client client(team, args, job, 0, memory);
-    const float* tail = client.model + shape.first_size();
-    const int64_t first_row = args.jobs.node_ptr[job];
+    FEDTD_TEAM_STATE Client<PredictArgs> client;
+    team.update([&]() FEDTD_LAMBDA {
+        client.open(args, job, 0, memory);
+        client.own.tail = client.tail;
+    });
+    prepare_to_mix(team, client.whole.edges, args.shape.first().mixing, client.work.own_edges);
+    transpose_weights(team, args.shape, client.own.tail, client.work.transposed);
     const int views = 1 + args.perturbation.copies;
-    transpose_second(team, shape, tail, client.work.second_transposed);
-    for (int number = 0; number < views; ++number) {
-        const View& view = number ? client.work.perturbed : client.work.own;
-        const Inputs x = number ? client.perturbed_inputs(team, args.perturbation, number - 1) : client.x;
-        const Adjacency graph =
-            number ? client.perturbed_graph(team, shape.mixing, args.perturbation, number - 1) : client.graph;
-        const Pass pass{shape, view, graph, tail, client.work.second_transposed};
-        project(team, x, client.model, shape.first_width(), view.projected.value);
-        forward<Plain>(team, pass);
-        if (number == 0) write_outputs(team, pass, args.outputs, first_row);
-        team.rows(args.energies.empty() ? 0 : x.nodes, [&](int node) FEDTD_LAMBDA {
-            const Lanes energy = Softmax<Plain>(view.logits, node, shape.classes).energy();
-            store_uniform(&args.energies[(first_row + node) * views + number], energy);
-        });
+    for (int view = 0; view < views; ++view) {
+        if (view) client.perturb(team, args.perturbation, view - 1);
+        client.evaluate(team, view ? client.copy : client.whole, client.first_weights);
+        const int64_t first_row = args.jobs.sample_ptr[client.job];
+        if (view == 0) write_outputs(team, client.own, args.outputs, first_row);
+        if (!args.energies.empty()) write_energies(team, client.own, &args.energies[first_row * views + view], views);
     }
 }
 

@@ -8,14 +8,14 @@ namespace fedtd::FEDTD_TARGET {
 
 // A weight that is a Dual stands for two weights, and gives two sums for one reading of the rows.
 template <class Weight = Lanes>
-struct Term {
+struct Summand {
     Weight weight;
     const float* row;
 };
 
 // emit(column, the sum of term(p).weight * term(p).row over p from begin to end).
-template <class Terms, class Emit>
-FEDTD_DEVICE void sum_rows(int begin, int end, int width, Terms term, Emit emit) {
+template <class Summands, class Emit>
+FEDTD_DEVICE void sum_rows(int begin, int end, int width, Summands term, Emit emit) {
     using Sum = decltype(term(0).weight);
     int column = 0;
     for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
@@ -85,15 +85,17 @@ FEDTD_DEVICE void multiply_band(const Factor& left, int band, int width, int beg
     if (kTileLanes > 1 && column < width) multiply_tile<Rows, 1>(left, band * Rows, column, begin, end, right, emit);
 }
 
-// out (rows x width) becomes, or with `adds` gains, left * right, where right is depth x width.
-FEDTD_PHASE void multiply(const Team& team, Factor left, const float* right, int depth, int width, float* out,
-                          bool adds = false) {
-    team.rows(ceil_div(left.rows, kTileRows), [=](int band) FEDTD_LAMBDA {
+// out (rows x width) becomes left * right, where right is depth x width, plus `addend` unless that is null. The
+// addend's rows lie `addend_step` apart: 0 makes it a bias.
+FEDTD_PHASE void multiply(const Team& team, const float* left, int rows, int left_width, const float* right, int depth,
+                          int width, float* out, const float* addend = nullptr, int addend_step = 0) {
+    team.rows(ceil_div(rows, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
-            left, band, width, 0, depth, [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
+            Factor{left, rows, left_width, 1}, band, width, 0, depth,
+            [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
             [=](int row, int column, Lanes sum) FEDTD_LAMBDA {
-                float* to = out + int64_t{row} * width + column;
-                store(to, adds ? load(to) + sum : sum);
+                store(out + int64_t{row} * width + column,
+                      addend ? load(addend + int64_t{row} * addend_step + column) + sum : sum);
             });
     });
 }
@@ -101,10 +103,9 @@ FEDTD_PHASE void multiply(const Team& team, Factor left, const float* right, int
 // Sums over `rows` rows, kept apart by chunk: chunk c adds to data + c * step.
 struct PartialSums {
     float* data;
-    int64_t step;
-    int chunks, rows;
+    int step, chunks, rows;
 
-    FEDTD_DEVICE int begin(int chunk) const { return static_cast<int>(int64_t{rows} * chunk / chunks); }
+    FEDTD_DEVICE int begin(int chunk) const { return chunk * (rows / chunks) + chunk * (rows % chunks) / chunks; }
     FEDTD_DEVICE PartialSums from(int offset) const { return {data + offset, step, chunks, rows}; }
 
     // Adds the chunks up, and leaves them zero for the next use.
@@ -134,8 +135,8 @@ FEDTD_PHASE void add_transposed_product(const Team& team, const float* left, int
 }
 
 // sums (1 x width) gains the sum over rows of term(row, column).
-template <class Terms>
-FEDTD_DEVICE void add_column_sums(const Team& team, int width, PartialSums sums, Terms term) {
+template <class Summands>
+FEDTD_DEVICE void add_column_sums(const Team& team, int width, PartialSums sums, Summands term) {
     const int groups = width / kLanes;
     team.rows(sums.chunks * groups, [=](int task) FEDTD_LAMBDA {
         const int chunk = task / groups, column = task % groups * kLanes;
@@ -170,14 +171,13 @@ FEDTD_PHASE void transpose(const Team& team, const float* from, int rows, int co
 }
 
 // out (width x width) becomes scale * left^T * right.
-FEDTD_PHASE void gram(const Team& team, const float* left, const float* right, int rows, int width, float scale,
-                      float* scratch, float* out) {
-    const int64_t size = int64_t{width} * width;
+FEDTD_DEVICE void gram(const Team& team, const float* left, const float* right, int rows, int width, float scale,
+                       float* scratch, float* out) {
+    const int size = width * width;
     const PartialSums sums{scratch, size, chunk_count(rows, size), rows};
     fill_zeros(team, scratch, sums.chunks * size);
     add_transposed_product(team, left, width, width, right, width, sums);
-    team.rows(static_cast<int>(size / kLanes),
-              [=](int i) FEDTD_LAMBDA { store(out + i * kLanes, scale * sums.take(i * kLanes)); });
+    team.rows(size / kLanes, [=](int i) FEDTD_LAMBDA { store(out + i * kLanes, scale * sums.take(i * kLanes)); });
 }
 
 }  // namespace fedtd::FEDTD_TARGET

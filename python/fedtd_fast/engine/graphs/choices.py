@@ -10,7 +10,7 @@ import torch
 from fedtd_fast import seeds, settings
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
-from fedtd_fast.defenses.base import Defense, Needs
+from fedtd_fast.defenses.base import Defense, Needs, Objective
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
 from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Trainer
@@ -22,8 +22,9 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.norms import calibrated_parameters, norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.energy_reference import energy, score_loss
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
-from fedtd_fast.settings import Count, NonNegative, Positive
+from fedtd_fast.ops.objectives import ClassWeights, EnergyShift, LabelPrior, NormCalibration, terms_of
+from fedtd_fast.ops.schedule import Optimizer, Schedule
+from fedtd_fast.settings import Count, NonNegative, Positive, ShareBelowOne
 
 DEFAULT_MODELS = {"graph": "gcn", "whole-graph": "gin"}
 PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
@@ -36,10 +37,24 @@ PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
 class TrainSettings(ServerOptimizer):
     """AdamW is the default because under Adam's L2 decay the many clients that lack a feature erase its weights."""
 
-    optimizer: Literal["adamw", "adam"] = "adamw"
+    optimizer: Optimizer = "adamw"
     learning_rate: Positive = 0.01
     weight_decay: NonNegative = 5e-4
     upload: Literal["last", "best"] = "last"
+    momentum: ShareBelowOne = 0.9
+    label_prior: bool = False
+    class_weights: Literal["none", "balanced"] = "none"
+
+    def objective(self, defense: Defense) -> Objective | None:
+        """The defense's, with the terms that these settings ask for and it lacks."""
+        own = defense.objective()
+        asked = [LabelPrior()] * self.label_prior + [ClassWeights()] * (self.class_weights == "balanced")
+        if asked and callable(own):
+            raise InputError(
+                "train.label_prior and train.class_weights change cross-entropy, "
+                f"but the objective of {type(defense).__name__} replaces it. See local_loss."
+            )
+        return (*terms_of(own), *(term for term in asked if term not in terms_of(own))) if asked else own
 
 
 @dataclass
@@ -85,7 +100,7 @@ def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
     with own.seeded(0):
         if not torch.allclose(net(x, edges), net(x, edges), equal_nan=True):
             yield "The model's predictions are random, so the seed does not fix them. Does its dropout ignore eval()?"
-        if isinstance(defense.objective(), EnergyShift | NormCalibration):
+        if any(isinstance(term, EnergyShift | NormCalibration) for term in terms_of(defense.objective())):
             with own.blamed("this defense's loss needs the model's second derivatives in x, which fail"):
                 x.requires_grad_()
                 score_loss(energy(net.train()(x, edges)), x).backward()

@@ -11,6 +11,7 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
 from fedtd_fast.ops.network import Network
+from fedtd_fast.ops.objectives import terms_of
 from fedtd_fast.updates import RowSparseUpdates, Updates
 
 
@@ -25,11 +26,15 @@ class NativeTrainer:
         """A copy for another process leaves the caches behind."""
         return NativeTrainer, (self._fused.network,)
 
+    @property
+    def moments_width(self) -> int:
+        return self._fused.moments_width
+
     def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
         assert not callable(lesson.objective)
         network = self._fused.network
         rows = self._fused.rows_held(Jobs(self._batch(clients, lesson), ids, models), lesson.schedule, lesson.objective)
-        return 4 * (network.size + (rows - network.features) * network.row_width + rows)
+        return 4 * (network.size - network.features * network.row_width) + 4 * (network.row_width + 1) * rows
 
     def train(
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
@@ -44,29 +49,34 @@ class NativeTrainer:
             lesson.objective,
             logits=lesson.outputs,
             hidden=lesson.hidden,
+            moments=lesson.moments,
         )
         whole = torch.ones(len(ids), device=clients.device)
-        updates = RowSparseUpdates(trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails)
-        return updates, _outputs(trained.prediction) if lesson.outputs else None
+        parts = trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails
+        return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if lesson.outputs else None
 
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
 
     def _batch(self, clients: ClientGraphs, lesson: Lesson | None = None) -> Batch:
         """For a lesson that reads only the outputs of labelled nodes, without the features that cannot reach them."""
-        read = 0
-        if lesson and lesson.objective is None and not lesson.outputs:
+        read, pools = 0, clients.member_ptr is not None
+        if lesson and not (lesson.outputs or pools or any(t.reads_all_nodes for t in terms_of(lesson.objective))):
             read = Role.TRAIN | (Role.VALIDATION if lesson.schedule.upload == "best" else 0)
         batches = self._batches.setdefault(clients, {})
         if read not in batches:
-            features = clients.features.only_at(_within_two_hops(clients, read)) if read else clients.features
-            batches[read] = Batch(clients.graph, features)
+            features = (
+                clients.features.only_at(_within(self._fused.network.layers, clients, read))
+                if read
+                else clients.features
+            )
+            batches[read] = Batch(clients.graph, features, clients.member_ptr)
         return batches[read]
 
 
-def _within_two_hops(clients: ClientGraphs, roles: int) -> Tensor:
+def _within(hops: int, clients: ClientGraphs, roles: int) -> Tensor:
     graph, reached = clients.graph, clients.has_role(roles)
-    for _ in range(2):
+    for _ in range(hops):
         reached = reached | (ragged.count(reached[graph.neighbors], graph.offsets) > 0)
     return reached
 

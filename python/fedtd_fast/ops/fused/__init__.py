@@ -1,1 +1,1 @@
-"""The fused kernels for two-layer graph networks: train or predict for all clients in one call."""
+"""The fused kernels for graph networks: train or predict for all clients in one call."""

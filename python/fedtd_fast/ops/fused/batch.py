@@ -1,37 +1,46 @@
 """All clients' graphs and features, with what the kernels need to know of them in advance."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.ops.perturbation import Perturbation
 
 # What each costs in a step, measured in stored features. They only balance work between threads.
 COST_OF_NODE, COST_OF_DENSE_FEATURE, COST_OF_ROW = 30, 0.5, 10
+TRAIN_ROLE = 1
 
 
 class Batch:
-    """Worth keeping between rounds: the index by column is built once."""
+    """Worth keeping between rounds: the index by column is built once.
 
-    def __init__(self, graph: Graphs, features: Features) -> None:
+    A sample is what has a label. That is a node, unless `member_ptr` cuts the nodes into whole graphs.
+    `samples`, `costs` and `touched_rows` have a value per client, and lie on the host.
+    """
+
+    def __init__(self, graph: Graphs, features: Features, member_ptr: Tensor | None = None) -> None:
         if graph.num_nodes != features.num_nodes:
             raise InputError(f"the graph has {graph.num_nodes} nodes, but there are {features.num_nodes} feature rows.")
-        self.graph, self.features = graph, features
+        self.graph, self.features, self.has_members = graph, features, member_ptr is not None
         self._entry_ptr = features.offsets[graph.ptr]
+        self._sample_ptr = graph.ptr if member_ptr is None else _members_by_client(graph, member_ptr)
         dense_ptr = torch.searchsorted(features.dense_nodes, graph.ptr, out_int32=True)
-        sizes = torch.stack([graph.ptr, graph.offsets[graph.ptr], self._entry_ptr, dense_ptr]).diff()
-        self.nodes, neighbors, nonzeros, self._dense_nodes = sizes.long()
-        dense_entries = self._dense_nodes * features.width
-        self.costs = COST_OF_NODE * self.nodes + neighbors + nonzeros + COST_OF_DENSE_FEATURE * dense_entries
-        largest = torch.nn.functional.pad(sizes, (0, 1)).amax(1).tolist()
-        self.largest = dict(
-            zip(("most_nodes", "most_neighbors", "most_nonzeros", "most_dense_nodes"), largest, strict=True)
+        bounds = [graph.ptr, graph.offsets[graph.ptr], self._entry_ptr, dense_ptr, self._sample_ptr]
+        sizes = torch.stack(bounds).diff().cpu().long()
+        nodes, neighbors, nonzeros, self._dense_nodes, self.samples = sizes
+        self.costs = (
+            COST_OF_NODE * nodes + neighbors + nonzeros + COST_OF_DENSE_FEATURE * self._dense_nodes * features.width
         )
+        names = ("most_nodes", "most_neighbors", "most_nonzeros", "most_dense_nodes", "most_samples")
+        self.largest = dict(zip(names, functional.pad(sizes, (0, 1)).amax(1).tolist(), strict=True))
         self.fields = self.largest | {
             "ptr": graph.ptr,
             "offsets": graph.offsets,
@@ -42,12 +51,30 @@ class Batch:
             "dense_ptr": dense_ptr,
             "dense_nodes": features.dense_nodes.contiguous(),
             "dense": features.dense.contiguous(),
+            "sample_ptr": self._sample_ptr,
+            "member_ptr": None if member_ptr is None else member_ptr.contiguous(),
+            "largest_member": 0 if member_ptr is None else int(functional.pad(member_ptr.diff(), (0, 1)).max()),
         }
+        self._counted: tuple[Tensor, Tensor, Tensor] | None = None
+
+    def perturbation_fields(self, how: Perturbation) -> dict[str, Any]:
+        neighbors = self.largest["most_neighbors"]
+        if neighbors + 2 * max(neighbors, how.edge_add * max(neighbors, self.largest["most_nodes"])) >= 2**31:
+            raise InputError("a client's perturbed graph could pass the limit of 2^30 edges. Use more clients.")
+        return vars(how)
+
+    def training_counts(self, labels: Tensor, roles: Tensor, classes: int) -> Tensor:
+        """Clients x classes."""
+        if self._counted is None or self._counted[0] is not labels or self._counted[1] is not roles:
+            owners, shape = ragged.owners(self._sample_ptr), (self.graph.num_graphs, classes)
+            self._counted = labels, roles, class_counts(labels, (roles & TRAIN_ROLE) != 0, owners, shape)
+        return self._counted[2]
 
     @functools.cached_property
     def touched_rows(self) -> Tensor:
-        """Per client, how many rows of W₁ its features touch. A dense node touches them all."""
-        return self.column_index["touched_ptr"].diff().long().masked_fill(self._dense_nodes > 0, self.features.width)
+        """How many rows of W₁ a client's features touch. A dense node touches them all."""
+        touched = self.column_index["touched_ptr"].diff().cpu().long()
+        return touched.masked_fill(self._dense_nodes > 0, self.features.width)
 
     @functools.cached_property
     def mean_squares(self) -> Tensor:
@@ -98,3 +125,14 @@ class Batch:
 def class_counts(labels: Tensor, training: Tensor, owners: Tensor, shape: tuple[int, int]) -> Tensor:
     """`shape` is clients x classes. The others have a value per sample; `training` flags those to count."""
     return (owners * shape[1] + labels)[training].bincount(minlength=shape[0] * shape[1]).view(shape)
+
+
+def _members_by_client(graph: Graphs, member_ptr: Tensor) -> Tensor:
+    """The kernels rely on all that this checks."""
+    if member_ptr.dtype == torch.int32 and member_ptr.dim() == 1 and len(member_ptr) and (member_ptr.diff() > 0).all():
+        ptr = torch.searchsorted(member_ptr, graph.ptr, out_int32=True)
+        if ptr[0] == 0 and ptr[-1] == len(member_ptr) - 1 and torch.equal(member_ptr[ptr], graph.ptr):
+            member = ragged.owners(member_ptr)
+            if torch.equal(member.repeat_interleave(graph.degrees()), member[graph.neighbors]):
+                return ptr
+    raise InputError("member_ptr must be int32, and cut each client into runs of nodes that no edge joins.")

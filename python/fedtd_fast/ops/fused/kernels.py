@@ -1,5 +1,6 @@
 """Allocates for the fused kernels and calls them."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,18 +9,21 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops import _extension, objectives, ragged
-from fedtd_fast.ops.fused.batch import COST_OF_ROW, Batch
+from fedtd_fast.ops import _extension
+from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.packing import packing_of, padded
+from fedtd_fast.ops.fused.plan import Plan
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, FusedObjective, LabelPrior, NormCalibration, Perturbation, Schedule
+from fedtd_fast.ops.perturbation import Perturbation
+from fedtd_fast.ops.schedule import Moments, Schedule, round_key
+from fedtd_fast.ops.terms.base import KernelCall, Term, terms_of
 
-MIXINGS = ("gcn", "sage", "gat")
-TRAIN_ROLE = 1
 UNPERTURBED = Perturbation(copies=0)
 # More teams than any GPU keeps resident.
-MOST_GPU_TEAMS = 1024
+MOST_GPU_TEAMS = 2048
+
+Objective = Term | tuple[Term, ...] | None
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class Jobs:
 
 @dataclass(frozen=True)
 class Prediction:
-    """For the jobs' nodes end to end, without dropout. What was not asked for is None."""
+    """For the jobs' samples end to end, without dropout. What was not asked for is None."""
 
     logits: Tensor | None
     hidden: Tensor | None
@@ -59,24 +63,29 @@ class Trained:
 
 
 class FusedNetwork:
-    """The kernels for one architecture. It keeps its largest buffers from call to call."""
+    """The kernels for one architecture. It keeps its largest buffers and its latest plans from call to call."""
 
     def __init__(self, network: Network) -> None:
         self.network = network
         self._workspaces, self._updates = Recycler(), Recycler()
+        self._plans: weakref.WeakKeyDictionary[Batch, dict[int | None, Plan]] = weakref.WeakKeyDictionary()
+
+    @property
+    def moments_width(self) -> int:
+        return packing_of(self.network, torch.device("cpu")).size
 
     def predict(self, jobs: Jobs, *, hidden: bool = False, energies: Perturbation | None = None) -> Prediction:
-        """With `energies`, column 0 is each node's energy, and column j its energy on the j-th perturbed copy."""
-        fields = self._common(jobs, torch.zeros_like(jobs.ids), energies or UNPERTURBED, logits=True, hidden=hidden)
-        found = jobs.models.new_empty(len(fields["out_logits"]), 1 + energies.copies) if energies else None
-        self._call("predict", jobs, fields | {"energies": found, "most_rows": 0})
+        """With `energies`, column 0 is each sample's energy, and column j its energy on the j-th perturbed copy."""
+        plan = self._plan(jobs, 0)
+        fields = self._common(jobs, plan, logits=True, hidden=hidden)
+        found = jobs.models.new_empty(plan.samples, 1 + energies.copies) if energies else None
+        fields |= {"energies": found, "perturbation": jobs.batch.perturbation_fields(energies or UNPERTURBED)}
+        self._call("predict", jobs, fields)
         return Prediction(fields["out_logits"], fields["out_hidden"], found)
 
-    def rows_held(self, jobs: Jobs, schedule: Schedule, objective: FusedObjective | None) -> Tensor:
-        """How many rows of W₁ each job trains and uploads."""
-        if self._shares_idle_rows(jobs, schedule, objective):
-            return jobs.batch.touched_rows[jobs.ids]
-        return torch.full_like(jobs.ids, self.network.features)
+    def rows_held(self, jobs: Jobs, schedule: Schedule, objective: Objective) -> Tensor:
+        """How many rows of W₁ each job trains and uploads, on the host."""
+        return self._plan(jobs, self._rows(jobs, schedule, objective)).held
 
     def train(
         self,
@@ -84,103 +93,77 @@ class FusedNetwork:
         labels: Tensor,
         roles: Tensor,
         schedule: Schedule,
-        objective: FusedObjective | None = None,
+        objective: Objective = None,
         *,
         logits: bool = False,
         hidden: bool = False,
+        moments: Moments | None = None,
     ) -> Trained:
-        """`labels` (int32) and `roles` (uint8) cover the whole batch."""
+        """`labels` (int32), `roles` (uint8) and `moments` cover the whole batch."""
         device, packing = jobs.models.device, packing_of(self.network, jobs.models.device)
-        held = self.rows_held(jobs, schedule, objective)
-        perturbation = objective.perturbation if isinstance(objective, EnergyShift) else UNPERTURBED
-        fields = self._common(jobs, held, perturbation, logits=logits or hidden, hidden=hidden)
-        row_ptr = ragged.ptr_of(held)
-        total_rows, most_rows = torch.stack([row_ptr[-1], torch.nn.functional.pad(held, (0, 1)).max()]).tolist()
-        optimizer = {
-            "steps": schedule.steps,
-            "decoupled": schedule.optimizer == "adamw",
-            "learning_rate": schedule.learning_rate,
-            "weight_decay": schedule.weight_decay,
-        }
-        shares = self._shares_idle_rows(jobs, schedule, objective)
-        shared = jobs.models.new_zeros(self.network.features, packing.row_width)
-        if shares:
-            _extension.call("idle_update", fields["models"][0, : shared.numel()], shared, **optimizer)
-        row_ids = torch.empty(total_rows, dtype=torch.int32, device=device)
-        rows = self._updates.empty(total_rows, packing.row_width, device=device)
+        held = self._rows(jobs, schedule, objective)
+        plan, moments = self._plan(jobs, held), moments if schedule.keeps_moments else None
+        if moments and plan.repeats_a_client:
+            raise InputError("a client that keeps its optimiser's moments can train only once in a call.")
+        descent = _schedule_fields(schedule)
+        fields = self._common(jobs, plan, logits=logits or hidden, hidden=hidden) | descent | jobs.batch.column_index
+        call = KernelCall(jobs.batch, jobs.ids, labels, roles, padded(self.network.classes), jobs.seed, jobs.round)
+        for term in terms_of(objective):
+            for name, own in term.kernel_fields(call).items():
+                fields |= {f"{name}.{key}": value for key, value in own.items()}
+
+        allocate = jobs.models.new_empty if held is None else jobs.models.new_zeros
+        shared = allocate(self.network.features, packing.row_width)
+        if held is None:
+            _extension.call("idle_update", fields["first_weights"], shared, **descent)
+        row_ids = torch.empty(plan.rows, dtype=torch.int32, device=device)
+        rows = self._updates.empty(plan.rows, packing.row_width, device=device)
         tails = jobs.models.new_empty(len(jobs.ids), packing.tail_size)
-        fields |= jobs.batch.column_index | optimizer | self._objective_fields(jobs, objective)
-        fields |= {"labels": labels, "roles": roles, "keep_best": schedule.upload == "best", "most_rows": most_rows}
-        fields |= {"row_ptr": row_ptr, "row_ids": row_ids, "row_updates": rows, "tail_updates": tails}
-        fields["logit_offsets"] = self._prior(jobs, labels, roles) if isinstance(objective, LabelPrior) else None
-        self._call("train", jobs, fields | {"shared": shared if shares else None})
+        fields |= {"labels": labels, "roles": roles, "shared": shared if held is None else None}
+        fields |= {"moments": moments and moments.values, "steps": moments and moments.steps}
+        self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
         return Trained(
             packing.unpack_rows(shared),
-            row_ptr,
+            fields["row_ptr"],
             row_ids,
             packing.unpack_rows(rows),
             packing.unpack_tails(tails),
             Prediction(fields["out_logits"], fields["out_hidden"]),
         )
 
-    @staticmethod
-    def _shares_idle_rows(jobs: Jobs, schedule: Schedule, objective: FusedObjective | None) -> bool:
-        """Untouched rows change alike only if all jobs start from one model and take the same steps without them."""
-        is_local = isinstance(objective, LabelPrior | None) or (
-            isinstance(objective, EnergyShift) and objective.features == "client"
+    def _rows(self, jobs: Jobs, schedule: Schedule, objective: Objective) -> int | None:
+        """None if each job need hold only the rows of W₁ that it touches.
+
+        The others change alike only if all jobs start from one model and one state, and take the same steps.
+        """
+        alike = (
+            len(jobs.models) == 1 and schedule.upload == "last" and not (schedule.keeps_moments or self.network.pools)
         )
-        return is_local and schedule.upload == "last" and len(jobs.models) == 1
+        return (
+            None if alike and not any(term.touches_all_rows for term in terms_of(objective)) else self.network.features
+        )
 
-    def _prior(self, jobs: Jobs, labels: Tensor, roles: Tensor) -> Tensor:
-        nodes, ptr = ragged.gather(jobs.batch.graph.ptr, jobs.ids)
-        shape = len(jobs.ids), padded(self.network.classes)
-        return LabelPrior.offsets(labels[nodes], (roles[nodes] & TRAIN_ROLE) != 0, ragged.owners(ptr), shape)
+    def _plan(self, jobs: Jobs, rows: int | None) -> Plan:
+        plans = self._plans.setdefault(jobs.batch, {})
+        if rows not in plans or not plans[rows].serves(jobs.ids):
+            plans[rows] = Plan(jobs.batch, jobs.ids, rows)
+        return plans[rows]
 
-    def _objective_fields(self, jobs: Jobs, objective: FusedObjective | None) -> dict[str, Any]:
-        fields: dict[str, Any] = {
-            "run_key": objectives.run_key(jobs.seed),
-            "shuffles": None,
-            "shift_weight": 1.0,
-            "bracketed": True,
-        }
-        fields["slope_weights"] = None
-        if isinstance(objective, EnergyShift):
-            if objective.units == "rms":
-                fields["slope_weights"] = jobs.batch.mean_squares[jobs.ids]
-            return fields | {"shift_weight": objective.weight, "softening": objective.softening}
-        if isinstance(objective, NormCalibration):
-            shuffles = objective.shuffles(jobs.seed, jobs.round, self.network.features).to(jobs.models.device)
-            return fields | {
-                "shuffles": shuffles,
-                "bracketed": objective.score == "paper",
-                "softening": objective.softening,
-            }
-        return fields | {"softening": 0.0}
-
-    def _common(self, jobs: Jobs, held: Tensor, how: Perturbation, *, logits: bool, hidden: bool) -> dict[str, Any]:
-        network, batch, ids = self.network, jobs.batch, jobs.ids.contiguous()
-        self._check(jobs, how)
-        node_ptr, costs = ragged.ptr_of(batch.nodes[ids]), (batch.costs[ids] + COST_OF_ROW * held).float()
-        nodes = int(node_ptr[-1]) if logits else 0
-        return batch.fields | {
-            "mixing": MIXINGS.index(network.kind),
-            **{
-                name: getattr(network, name)
-                for name in ("features", "hidden", "classes", "heads", "layer_norm", "dropout")
-            },
-            **{name: getattr(how, name) for name in ("copies", "edge_drop", "edge_add", "feature_drop")},
-            "clients": ids,
-            "numbers": ids if jobs.numbers is None else jobs.numbers.contiguous(),
-            "node_ptr": node_ptr,
-            "costs": costs,
-            "order": costs.argsort(descending=True, stable=True),
-            "models": packing_of(network, jobs.models.device).pack(jobs.models),
-            "round_key": objectives.round_key(jobs.seed, jobs.round),
-            "out_logits": jobs.models.new_empty(nodes, network.classes) if logits else None,
-            "out_hidden": jobs.models.new_empty(nodes, network.hidden) if hidden else None,
+    def _common(self, jobs: Jobs, plan: Plan, *, logits: bool, hidden: bool) -> dict[str, Any]:
+        network, packing = self.network, packing_of(self.network, jobs.models.device)
+        self._check(jobs)
+        return {
+            **jobs.batch.fields,
+            **plan.fields,
+            **packing.pack(jobs.models),
+            "shape": packing.shape,
+            "numbers": (jobs.ids if jobs.numbers is None else jobs.numbers).contiguous(),
+            "round_key": round_key(jobs.seed, jobs.round),
+            "out_logits": jobs.models.new_empty(plan.samples, network.classes) if logits else None,
+            "out_hidden": jobs.models.new_empty(plan.samples, network.hidden_units) if hidden else None,
         }
 
-    def _check(self, jobs: Jobs, how: Perturbation) -> None:
+    def _check(self, jobs: Jobs) -> None:
         network, batch, models = self.network, jobs.batch, jobs.models
         if batch.features.width != network.features:
             raise InputError(f"the model takes {network.features} features, but the data have {batch.features.width}.")
@@ -188,11 +171,10 @@ class FusedNetwork:
             raise InputError(
                 f"needed 1 or {len(jobs.ids)} float32 models of {network.size} values, not {models.shape}."
             )
-        if ((jobs.ids < 0) | (jobs.ids >= batch.graph.num_graphs)).any():
-            raise InputError(f"a client's number is outside 0 to {batch.graph.num_graphs - 1}.")
-        neighbors = batch.largest["most_neighbors"]
-        if neighbors + 2 * max(neighbors, how.edge_add * max(neighbors, batch.largest["most_nodes"])) >= 2**31:
-            raise InputError("a client's perturbed graph could pass the limit of 2^30 edges. Use more clients.")
+        if network.pools != batch.has_members:
+            raise InputError("a network with a readout classifies whole graphs, and one without classifies nodes.")
+        # FedTGE's calibration rewires too, by no more than this.
+        batch.perturbation_fields(UNPERTURBED)
 
     def _call(self, kernel: str, jobs: Jobs, fields: dict[str, Any]) -> None:
         device = jobs.models.device
@@ -205,3 +187,12 @@ class FusedNetwork:
             return _extension.export(self._workspaces.empty(teams * words, device=device))
 
         _extension.call(kernel, allocate, **fields)
+
+
+def _schedule_fields(schedule: Schedule) -> dict[str, Any]:
+    return vars(schedule) | {
+        "epochs": schedule.steps,
+        "sgd": schedule.optimizer == "sgd",
+        "decoupled": schedule.decouples_decay,
+        "keep_best": schedule.upload == "best",
+    }

@@ -1,38 +1,51 @@
 """Between a model's flat vector and the kernels' form of it, whose widths are padded to whole vectors of 16."""
 
 import functools
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from fedtd_fast.ops.network import Network
+from fedtd_fast.ops.network import Activation, Layer, Mixing, Network, Readout
 
 LANES = 16
 
 
 class Packing:
-    """The padded layout is `Shape` in csrc/common/network/args.h."""
+    """It alone decides the padded layout. `shape` tells the kernels, as `Shape` in csrc/common/network/shape.h."""
 
     def __init__(self, network: Network, device: torch.device) -> None:
-        self._network = network
-        self._hidden_width = padded(network.hidden)
-        self.row_width = network.parts * self._hidden_width
-        places, self.tail_size = _tail_places(network)
-        self._tail_places = places.to(device)
+        self._network, self._units = network, network.stack[0].units
+        self.row_width = network.parts * padded(self._units)
+        places, layers, self.tail_size = [], [], 0
+        for layer in network.stack:
+            offsets = {"weight": 0, "norm_weight": 0}
+            for role in list(layer.shapes)[layer.number == 1 :]:
+                used, size = _places(layer, role)
+                places.append(self.tail_size + used)
+                offsets[role], self.tail_size = self.tail_size, self.tail_size + size
+            layers.append(vars(layer) | offsets | _numbered(layer))
+        self._tail_places = torch.cat(places).to(device)
+        self.size = network.features * self.row_width + self.tail_size
+        readout = get_args(Readout).index(network.readout)
+        self.shape = {"layers": layers, "readout": readout, "tail_size": self.tail_size, "dropout": network.dropout}
 
-    def pack(self, models: Tensor) -> Tensor:
-        """M x P to M x padded P."""
-        network, first_size = self._network, self._network.features * self._network.row_width
-        packed = models.new_zeros(len(models), network.features * self.row_width + self.tail_size)
-        first, tail = packed.split([network.features * self.row_width, self.tail_size], 1)
-        rows = models[:, :first_size].unflatten(1, (-1, network.hidden))
-        first.unflatten(1, (-1, self._hidden_width))[..., : network.hidden] = rows
-        tail[:, self._tail_places] = models[:, first_size:]
-        return packed
+    def pack(self, models: Tensor) -> dict[str, Any]:
+        """M x P as the kernels' fields. W₁ is not copied when it needs no padding."""
+        first_size = self._network.features * self._network.row_width
+        tails = models.new_zeros(len(models), self.tail_size).index_copy_(1, self._tail_places, models[:, first_size:])
+        first = models.contiguous()
+        if self._units % LANES:
+            rows = models[:, :first_size].unflatten(1, (-1, self._units))
+            first = functional.pad(rows, (0, -self._units % LANES)).flatten(1)
+        return {"first_weights": first, "first_step": first.shape[1], "tails": tails}
 
     def unpack_rows(self, rows: Tensor) -> Tensor:
-        """Rows of W₁. Nothing is copied when there was no padding."""
-        return rows.unflatten(1, (-1, self._hidden_width))[..., : self._network.hidden].flatten(1).contiguous()
+        """Rows of W₁."""
+        if self._units % LANES == 0:
+            return rows
+        return rows.unflatten(1, (-1, padded(self._units)))[..., : self._units].flatten(1).contiguous()
 
     def unpack_tails(self, tails: Tensor) -> Tensor:
         return tails.index_select(1, self._tail_places)
@@ -43,20 +56,17 @@ def packing_of(network: Network, device: torch.device) -> Packing:
     return Packing(network, device)
 
 
-def _tail_places(network: Network) -> tuple[Tensor, int]:
-    """Where each parameter after W₁ lies in the padded tail, and that tail's size."""
-    places, size = [], 0
-    for name, shape in list(network.shapes.items())[1:]:
-        if name == "weight2":
-            block = torch.arange(network.parts * padded(network.classes) * padded(network.hidden))
-            by_part = block.view(network.parts, padded(network.classes), padded(network.hidden))
-            used = by_part[:, : network.classes, : network.hidden].transpose(0, 1).flatten()
-        else:
-            block = torch.arange(padded(shape[0]))
-            used = block[: shape[0]]
-        places.append(size + used)
-        size += len(block)
-    return torch.cat(places), size
+def _places(layer: Layer, role: str) -> tuple[Tensor, int]:
+    """Where a parameter's values lie in its padded block, and that block's size."""
+    if role != "weight":
+        return torch.arange(layer.units), padded(layer.units)
+    block = torch.arange(layer.parts * padded(layer.units) * padded(layer.inputs))
+    by_part = block.view(layer.parts, padded(layer.units), padded(layer.inputs))
+    return by_part[:, : layer.units, : layer.inputs].transpose(0, 1).flatten(), len(block)
+
+
+def _numbered(layer: Layer) -> dict[str, int]:
+    return {"mixing": get_args(Mixing).index(layer.mixing), "activation": get_args(Activation).index(layer.activation)}
 
 
 def padded(width: int) -> int:

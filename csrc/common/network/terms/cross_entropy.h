@@ -1,0 +1,72 @@
+// Mean cross-entropy over a step's training samples, under LabelPrior and ClassWeights where they are present.
+#pragma once
+
+#include "common/network/learner.h"
+#include "common/network/softmax.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+// The client's row of a table by class, or null.
+FEDTD_DEVICE const float* by_class(const Learner& learner, const Span<const float>& table) {
+    return table.empty() ? nullptr : table.data + learner.number * learner.shape().last().width();
+}
+
+// `slopes` becomes, or with Adds gains, the loss's slope along the own pass's logits.
+template <bool Adds>
+FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, float* slopes) {
+    const Matrix logits = learner.own.last_stage().output;
+    const Supervision known = learner.known;
+    const float* offsets = by_class(learner, learner.args->terms.label_prior.offsets);
+    const float* weights = by_class(learner, learner.args->terms.class_weights.weights);
+    const int classes = learner.shape().classes();
+    team.rows(learner.own.graph.samples(), [=](int row) FEDTD_LAMBDA {
+        float* out = slopes + at(logits, row);
+        if (known.roles && !(known.roles[row] & kTrainRole)) {
+            for (int column = 0; !Adds && column < logits.width; column += kLanes) store(out + column, 0.0f);
+            return;
+        }
+        const int label = known.labels[row];
+        const float weight = weights && 0 <= label && label < classes ? known.weight * weights[label] : known.weight;
+        const Softmax<Plain> softmax(logits, row, classes, offsets);
+        for (int column = 0; column < logits.width; column += kLanes) {
+            const Lanes distance = lane_numbers() + static_cast<float>(column) - static_cast<float>(label);
+            const Lanes slope =
+                weight * (softmax.probabilities(column) - where_positive(distance * distance, 0.0f, 1.0f));
+            store(out + column, Adds ? load(out + column) + slope : slope);
+        }
+    });
+}
+
+// A step on cross-entropy alone. With `is_projected`, the own pass already holds X * W1.
+FEDTD_PHASE void cross_entropy_step(const Team& team, Learner& learner, bool is_projected) {
+    learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
+    if (is_projected) {
+        forward<Plain>(team, learner.own);
+    } else {
+        learner.run(team, learner.own, learner.work.parameters);
+    }
+    cross_entropy_slopes<false>(team, learner, learner.own.last_stage().d_output.value);
+    learner.add_tail<Plain>(team, learner.own);
+    learner.descend(team, learner.own.stage(0).d_projected.value);
+}
+
+// After an evaluation.
+FEDTD_PHASE int validation_hits(const Team& team, const Learner& learner) {
+    const Matrix logits = learner.own.last_stage().output;
+    const float* offsets = by_class(learner, learner.args->terms.label_prior.offsets);
+    const int *labels = learner.labels(), classes = learner.shape().classes();
+    const uint8_t* roles = learner.roles();
+    return learner.count(team, [=](int64_t sample) FEDTD_LAMBDA {
+        if (!(roles[sample] & kValidationRole)) return false;
+        const float* row = logits.value + sample * logits.width;
+        int best = 0;
+        float highest = 0;
+        for (int c = 0; c < classes; ++c) {
+            const float logit = offsets ? row[c] + offsets[c] : row[c];
+            if (c == 0 || logit > highest) best = c, highest = logit;
+        }
+        return best == labels[sample];
+    });
+}
+
+}  // namespace fedtd::FEDTD_TARGET

@@ -1,0 +1,87 @@
+// FedTD's L_ESC.
+#pragma once
+
+#include "common/network/terms/cross_entropy.h"
+#include "common/network/terms/energy_score.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+// The factor on the gradient of |dS/dX|^2.
+FEDTD_DEVICE float slope_factor(const Learner& learner) {
+    const EnergyShift& term = learner.args->terms.energy_shift;
+    return 2 * term.weight * per_sample(learner) *
+           (term.slope_weights.empty() ? 1 : term.slope_weights[learner.number]);
+}
+
+// Whether the features of both passes have their entries in common.
+FEDTD_DEVICE bool is_paired(const Learner& learner) {
+    return !learner.shape().drops_inputs() && !learner.minibatch.ptr;
+}
+
+// Forward on one perturbed copy, and with the first on the client's own graph too.
+FEDTD_PHASE void run_both(const Team& team, Learner& learner, int copy) {
+    const Perturbation& how = learner.args->terms.energy_shift.perturbation;
+    const Pass &own = learner.own, &perturbed = learner.perturbed;
+    if (learner.step == 0 || how.copies > 1) learner.perturb(team, how, copy);
+    learner.begin_pass(team, learner.perturbed, learner.copy, learner.step, 1 + copy);
+    if (is_paired(learner)) {
+        project_pair(team, own.graph.x, perturbed.graph.x, learner.work.parameters, learner.width,
+                     own.stage(0).projected.value, perturbed.stage(0).projected.value);
+        if (copy == 0) forward<Plain>(team, own);
+        forward<Plain>(team, perturbed);
+    } else {
+        if (copy == 0) learner.run(team, own, learner.work.parameters);
+        learner.run(team, perturbed, learner.work.parameters);
+    }
+}
+
+// Adds the part of W1's gradient that G^T G gives, and sets the tangent of X * W1 in both passes. The perturbation is a
+// constant offset, so both move with X and their slopes add.
+FEDTD_PHASE void move_along_slopes(const Team& team, const Learner& learner) {
+    const auto& memory = learner.work.terms.energy_shift;
+    const Stage &own = learner.own.stage(0), &perturbed = learner.perturbed.stage(0);
+    const int nodes = learner.own.graph.edges.nodes;
+    add_floats(team, own.d_projected.value, perturbed.d_projected.value, memory.slope, at(own.projected, nodes));
+    gram(team, memory.slope, memory.slope, nodes, learner.width, slope_factor(learner), memory.grams.partial,
+         memory.grams.results[1]);
+    times_square(team, learner, learner.work.parameters, learner.size.rows, memory.grams.results[1],
+                 learner.work.first_gradient, true);
+    times_square(team, learner, memory.slope, nodes, memory.grams.results[0], own.projected.tangent);
+    copy_floats(team, own.projected.tangent, perturbed.projected.tangent, at(own.projected, nodes));
+}
+
+FEDTD_PHASE void project_both_back(const Team& team, const Learner& learner) {
+    const Pass &own = learner.own, &perturbed = learner.perturbed;
+    const Matrix &slope = own.stage(0).d_projected, &other_slope = perturbed.stage(0).d_projected;
+    if (is_paired(learner)) {
+        float* both = learner.work.terms.energy_shift.slope;
+        add_floats(team, slope.tangent, other_slope.tangent, both, at(slope, own.graph.edges.nodes));
+        project_pair_back(team, own.graph.x, perturbed.graph.x, slope.tangent, other_slope.tangent, both, learner.width,
+                          learner.work.first_gradient);
+    } else {
+        project_back(team, own.graph.x, slope.tangent, learner.width, learner.work.first_gradient);
+        project_back(team, perturbed.graph.x, other_slope.tangent, learner.width, learner.work.first_gradient);
+    }
+}
+
+// A step on cross-entropy + L_ESC. Cross-entropy's slope rides back with the first copy's tangents.
+FEDTD_PHASE void energy_shift_step(const Team& team, Learner& learner) {
+    const EnergyShift& term = learner.args->terms.energy_shift;
+    const GramBuffers& grams = learner.work.terms.energy_shift.grams;
+    learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
+    gram(team, learner.work.parameters, learner.work.parameters, learner.size.rows, learner.width,
+         slope_factor(learner), grams.partial, grams.results[0]);
+    for (int copy = 0; copy < term.perturbation.copies; ++copy) {
+        run_both(team, learner, copy);
+        find_slopes(team, learner, term.softening, true);
+        move_along_slopes(team, learner);
+        follow_tangents(team, learner, term.weight, term.softening, true);
+        if (copy == 0) cross_entropy_slopes<true>(team, learner, learner.own.last_stage().d_output.tangent);
+        learner.add_tail<Tangent>(team, learner.own);
+        learner.add_tail<Tangent>(team, learner.perturbed);
+        project_both_back(team, learner);
+    }
+    learner.descend(team, nullptr);
+}
+
+}  // namespace fedtd::FEDTD_TARGET

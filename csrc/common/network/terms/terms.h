@@ -1,0 +1,87 @@
+// The built-in terms of the loss, as in ops/terms: each one's arguments and memory. One that is all zeros is absent.
+// Their gradients are in the files beside this one.
+#pragma once
+
+#include "common/network/workspace.h"
+
+namespace fedtd {
+
+struct LabelPrior {
+    Span<const float> offsets;  // clients x padded classes, added to the logits for cross-entropy and validation
+};
+
+struct ClassWeights {
+    Span<const float> weights;  // clients x padded classes, each a factor on its samples' cross-entropy
+};
+
+struct EnergyShift {
+    Perturbation perturbation;
+    float weight, softening;
+    Span<const float> slope_weights;  // per client, a further factor on |dS/dX|^2; empty: 1
+
+    FEDTD_INLINE bool is_present() const { return perturbation.copies > 0; }
+    FEDTD_INLINE void add_demands(Demands& demands, const Extent& size) const {
+        if (!is_present()) return;
+        demands.second_order = demands.perturbs = true;
+        if (const int64_t pairs = perturbation.added_pairs(size); pairs > demands.added_pairs)
+            demands.added_pairs = pairs;
+    }
+
+    struct Memory {
+        float* slope;
+        GramBuffers grams;
+
+        FEDTD_INLINE void carve(Arena& arena, const Shape& shape, const Extent& size) {
+            slope = arena.floats(int64_t{size.nodes} * shape.first_width());
+            grams.carve(arena, shape, size);
+        }
+    };
+};
+
+struct NormCalibration {
+    Span<const int> shuffles;  // steps x features
+    float softening;
+    bool bracketed;  // the score is (E - M) / E, and not p - q / p
+    Key key;
+
+    FEDTD_INLINE bool is_present() const { return !shuffles.empty(); }
+    FEDTD_INLINE void add_demands(Demands& demands, const Extent& size) const {
+        if (!is_present()) return;
+        demands.second_order = demands.perturbs = demands.keeps_projection = true;
+        if (size.neighbors > demands.added_pairs) demands.added_pairs = size.neighbors;
+    }
+
+    struct Memory {
+        float* shuffled;
+        GramBuffers grams;
+
+        FEDTD_INLINE void carve(Arena& arena, const Shape& shape, const Extent& size) {
+            shuffled = arena.floats(shape.first_size());
+            grams.carve(arena, shape, size);
+        }
+    };
+};
+
+struct Terms {
+    LabelPrior label_prior;
+    ClassWeights class_weights;
+    EnergyShift energy_shift;
+    NormCalibration norm_calibration;
+
+    FEDTD_INLINE void add_demands(Demands& demands, const Extent& size) const {
+        energy_shift.add_demands(demands, size);
+        norm_calibration.add_demands(demands, size);
+    }
+
+    struct Memory {
+        EnergyShift::Memory energy_shift;
+        NormCalibration::Memory norm_calibration;
+
+        FEDTD_INLINE void carve(Arena& arena, const Terms& terms, const Shape& shape, const Extent& size) {
+            if (terms.energy_shift.is_present()) energy_shift.carve(arena, shape, size);
+            if (terms.norm_calibration.is_present()) norm_calibration.carve(arena, shape, size);
+        }
+    };
+};
+
+}  // namespace fedtd

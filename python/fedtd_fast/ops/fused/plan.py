@@ -1,0 +1,43 @@
+"""Where each job's results go, and in what order jobs run. It is worked out on the host, so a GPU is not waited for."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.errors import InputError
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.fused.batch import COST_OF_ROW, Batch
+from fedtd_fast.ops.mirror import mirrored, on_host
+
+
+class Plan:
+    """For the clients `ids` of a batch, each of which holds `rows` rows of W₁, or with None those that it touches."""
+
+    def __init__(self, batch: Batch, ids: Tensor, rows: int | None) -> None:
+        self._ids, self._version, chosen = ids, ids._version, on_host(ids)
+        if ((chosen < 0) | (chosen >= batch.graph.num_graphs)).any():
+            raise InputError(f"a client's number is outside 0 to {batch.graph.num_graphs - 1}.")
+        self.held = batch.touched_rows[chosen] if rows is None else torch.full_like(chosen, rows)
+        sample_ptr, row_ptr = ragged.ptr_of(batch.samples[chosen]), ragged.ptr_of(self.held)
+        self.samples, self.rows = int(sample_ptr[-1]), int(row_ptr[-1])
+        costs = (batch.costs[chosen] + COST_OF_ROW * self.held).float()
+        arrays = {
+            "job_sample_ptr": sample_ptr,
+            "row_ptr": row_ptr,
+            "costs": costs,
+            "order": costs.argsort(descending=True, stable=True),
+        }
+        self.fields: dict[str, Any] = {name: mirrored(array, ids.device) for name, array in arrays.items()} | {
+            "clients": ids.contiguous(),
+            "total_cost": float(costs.sum()),
+            "most_rows": int(self.held.max()) if len(chosen) else 0,
+        }
+
+    def serves(self, ids: Tensor) -> bool:
+        return ids is self._ids and ids._version == self._version
+
+    @functools.cached_property
+    def repeats_a_client(self) -> bool:
+        return len(on_host(self._ids).unique()) < len(self._ids)
