@@ -41,8 +41,8 @@ using cudaStream_t = struct CUstream_st*;
 
 namespace cuda_shim {
 
-// A tiny device, so that small tests overfill it.
-constexpr int kProcessors = 3;
+// A tiny device, so that small tests overfill it, unless a test asks for a real one's size.
+inline int processors = 3;
 constexpr int kBlocksPerProcessor = 2;
 constexpr int kVote = -1;
 
@@ -87,7 +87,7 @@ static inline const char* cudaGetErrorString(cudaError_t) { return cuda_shim::la
 static inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 static inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 static inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-    return *value = cuda_shim::kProcessors, cudaSuccess;
+    return *value = cuda_shim::processors, cudaSuccess;
 }
 static inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t) {
     return std::memset(data, byte, bytes), cudaSuccess;

@@ -40,34 +40,56 @@ constexpr size_t kStackBytes = 128 << 10;
 thread_local Fiber* leaving = nullptr;
 thread_local Fiber* entering = nullptr;
 
-// Stacks are reused and never unmapped: mapping a thousand for each launch would take longer than most tests.
+// Stacks with a guard page are reused and never unmapped: mapping a thousand for each launch would take longer than
+// most tests. Linux allows about 65,000 separate mappings, so the threads of a full device mostly go without a guard.
+constexpr int kMostGuarded = 4096;
 std::mutex spare_lock;
 std::vector<char*> spare_stacks;
+int guarded = 0;
 
-char* take_stack() {
+char* map(size_t bytes) {
+    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_NOHUGEPAGE
+    madvise(memory, bytes, MADV_NOHUGEPAGE);  // only the top of a stack is ever touched
+#endif
+    return static_cast<char*>(memory);
+}
+
+// Null if there are no more.
+char* take_guarded_stack() {
     const std::lock_guard<std::mutex> hold(spare_lock);
     if (!spare_stacks.empty()) {
         char* stack = spare_stacks.back();
         spare_stacks.pop_back();
         return stack;
     }
+    if (guarded == kMostGuarded) return nullptr;
+    ++guarded;
     const size_t guard = sysconf(_SC_PAGESIZE);
-    void* memory = mmap(nullptr, guard + kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) throw std::bad_alloc();
+    char* memory = map(guard + kStackBytes);
     mprotect(memory, guard, PROT_NONE);
-    return static_cast<char*>(memory) + guard;
+    return memory + guard;
 }
 
 }  // namespace
 
 Fiber::~Fiber() {
     if (!stack_) return;
+    if (!is_guarded_) {
+        munmap(stack_, kStackBytes);
+        return;
+    }
     const std::lock_guard<std::mutex> hold(spare_lock);
     spare_stacks.push_back(stack_);
 }
 
 void Fiber::start(void (*entry)()) {
-    if (!stack_) stack_ = take_stack();
+    if (!stack_) {
+        stack_ = take_guarded_stack();
+        is_guarded_ = stack_ != nullptr;
+        if (!is_guarded_) stack_ = map(kStackBytes);
+    }
     entry_ = entry;
     bottom_ = stack_;
     size_ = kStackBytes;

@@ -30,6 +30,7 @@ private:
     void arrive(void* fake_stack);
 
     char* stack_ = nullptr;
+    bool is_guarded_ = false;
     void (*entry_)() = nullptr;
     const void* bottom_ = nullptr;  // AddressSanitizer must be told the bounds of the stack at each switch
     size_t size_ = 0;

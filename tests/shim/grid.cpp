@@ -30,11 +30,11 @@ dim3 position(uint64_t index, dim3 shape) {
 // Lets resident blocks run one after another, each on its own thread.
 class Turns {
 public:
-    explicit Turns(int blocks) : finished_(blocks) {}
+    explicit Turns(int blocks) : called_(blocks), finished_(blocks) {}
 
     void await(int block) {
         std::unique_lock<std::mutex> hold(lock_);
-        changed_.wait(hold, [&] { return turn_ == block; });
+        called_[block].wait(hold, [&] { return turn_ == block; });
     }
 
     void pass(bool finished) {
@@ -44,12 +44,12 @@ public:
             turn_ = (turn_ + 1) % finished_.size();
             if (!finished_[turn_]) break;
         }
-        changed_.notify_all();
+        called_[turn_].notify_one();
     }
 
 private:
     std::mutex lock_;
-    std::condition_variable changed_;
+    std::vector<std::condition_variable> called_;
     std::vector<bool> finished_;
     int turn_ = 0;
 };
@@ -212,7 +212,7 @@ const char* illegal(dim3 blocks, dim3 threads, size_t shared_bytes, bool coopera
     if (volume(threads) > 1024 || threads.z > 64) return "illegal launch: too many threads in a block";
     if (blocks.x > INT32_MAX || blocks.y > 65535 || blocks.z > 65535) return "illegal launch: too many blocks";
     if (shared_bytes > 48 << 10) return "illegal launch: more than 48 KB of shared memory";
-    if (cooperative && volume(blocks) > kProcessors * kBlocksPerProcessor) {
+    if (cooperative && volume(blocks) > uint64_t(processors * kBlocksPerProcessor)) {
         return "illegal launch: more cooperative blocks than can be resident";
     }
     return "";

@@ -87,4 +87,9 @@ extern "C" __attribute__((visibility("default"))) const char* shim_scenario(cons
     }
 }
 
+// Returns the number before.
+extern "C" __attribute__((visibility("default"))) int shim_set_processors(int count) {
+    return std::exchange(cuda_shim::processors, count);
+}
+
 }  // namespace fedtd::shim
