@@ -28,7 +28,9 @@ def as_tensor(array: Array, name: str) -> torch.Tensor:
             raise InputError(f"{name} must be a dense array, not {array.layout}")
         return torch.Tensor.detach(array)
     if kind == "cupy":
-        return torch.from_dlpack(array if array.flags.c_contiguous else array.copy())
+        # CuPy copies onto its current GPU, and has torch wait for that GPU's stream, wherever the array lies.
+        with array.device:
+            return torch.from_dlpack(array if array.flags.c_contiguous else array.copy())
     try:
         return torch.from_numpy(np.require(array, requirements=["C", "A", "W", "E"]))
     except (TypeError, ValueError) as error:
