@@ -1,39 +1,25 @@
 """What is installed, and whether each kernel agrees with its reference on this machine's processor and GPUs."""
 
 import platform
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fedtd_fast import ops, seeds
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
-from fedtd_fast.models.graph_net import GraphNet
-from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops import _extension, reference
-from fedtd_fast.ops.devices import choose_device, cuda_obstacle
-from fedtd_fast.ops.features import Features
-from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, Schedule
-
-TOLERANCE = 1e-4
-"""The largest error allowed, as a share of the largest value of the reference."""
+from fedtd_fast.engine import trial
+from fedtd_fast.engine.trial import TOLERANCE as TOLERANCE
+from fedtd_fast.engine.trial import Case
+from fedtd_fast.ops import _extension, ragged, reference
+from fedtd_fast.ops.devices import cuda_obstacle
+from fedtd_fast.updates import RowSparseUpdates
 
 _PACKAGES = ("fedtd-fast", "torch", "torch-geometric", "numpy", "scipy", "scikit-learn", "numba", "ray", "flwr")
 # One node, either side of a warp, and more than a block's threads.
 _CLIENT_SIZES = (1, 31, 33, 300)
-_NETWORK = Network("gcn", features=23, hidden=32, classes=5, dropout=0)
-# Under L2 decay no gradient is pure rounding error, which Adam would turn into a whole step.
-_SCHEDULE = Schedule(steps=2, optimizer="adam", weight_decay=0.1)
-
-# A kernel's name, how to run it on a device, and its reference answer.
-Case = tuple[str, Callable[[torch.device], Tensor], Tensor]
 
 
 def diagnose() -> dict[str, Any]:
@@ -41,7 +27,7 @@ def diagnose() -> dict[str, Any]:
     gpus = range(torch.cuda.device_count())
     devices = [torch.device("cpu"), *(torch.device("cuda", gpu) for gpu in gpus if not cuda_obstacle(gpu))]
     checks = check_kernels(devices)
-    device, reason = choose_device("auto")
+    device, reason = trial.choose_trusted_device("auto")
     return {
         "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
         "instruction_set": _extension.cpu_target(),
@@ -58,29 +44,12 @@ def diagnose() -> dict[str, Any]:
 
 def check_kernels(devices: list[torch.device]) -> list[dict[str, Any]]:
     cases = list(_cases())
-    return [_check(case, device) for device in devices for case in cases]
-
-
-def _check(case: Case, device: torch.device) -> dict[str, Any]:
-    kernel, run, expected = case
-    check = {"kernel": kernel, "device": str(device), "tolerance": TOLERANCE}
-    try:
-        error = (run(device).cpu().double() - expected).abs().max() / expected.abs().max()
-    except RuntimeError as failure:
-        return check | {"error": None, "passed": False, "failure": str(failure)}
-    if not error.isfinite():
-        return check | {"error": None, "passed": False, "failure": "the result is not finite"}
-    return check | {"error": float(error), "passed": float(error) <= TOLERANCE, "failure": None}
+    return [trial.check(case, device) for device in devices for case in cases]
 
 
 def _cases() -> Iterator[Case]:
-    rng = seeds.numpy_rng(0, "doctor")
-    ptr = torch.tensor([0, *_CLIENT_SIZES]).cumsum(0)
-    pairs = [
-        first + rng.integers(size, size=(2, 4 * size))
-        for first, size in zip(ptr[:-1].tolist(), _CLIENT_SIZES, strict=True)
-    ]
-    graphs = ops.Graphs.from_edge_index(torch.cat([torch.from_numpy(part) for part in pairs], 1), int(ptr[-1]), ptr)
+    rng, clients = seeds.numpy_rng(0, "doctor"), trial.random_clients(_CLIENT_SIZES)
+    graphs = clients.graph
     rows = torch.from_numpy(rng.standard_normal((70, 45), "float32"))
     homophily = torch.from_numpy(rng.random(len(rows), "float32"))
 
@@ -97,29 +66,34 @@ def _cases() -> Iterator[Case]:
     yield case("virtual_degrees", rows, homophily, 0.1)
     yield case("dct2", rows)
 
-    nodes = graphs.num_nodes
-    x = rng.standard_normal((nodes, _NETWORK.features), "float32") * (rng.random((nodes, _NETWORK.features)) < 0.2)
-    shapes = (_NETWORK.features, 32), (32,), (32, 5), (5,)
+    x = clients.features.to_dense()
+    shapes = (x.shape[1], 32), (32,), (32, 5), (5,)
     weights = [torch.from_numpy(rng.standard_normal(shape, "float32")) for shape in shapes]
-    yield case("perturbation_energies", graphs, torch.from_numpy(x), weights)
-    labels = torch.from_numpy(rng.integers(_NETWORK.classes, size=nodes)).int()
-    roles = torch.full((nodes,), Role.TRAIN, dtype=torch.uint8)
-    yield from _network_cases(ClientGraphs(graphs, Features.from_matrix(x), labels, roles))
+    yield case("perturbation_energies", graphs, x, weights)
+    yield from _update_cases(rng)
+    yield from trial.trainer_cases(clients)
 
 
-def _network_cases(clients: ClientGraphs) -> Iterator[Case]:
-    module = GraphNet(_NETWORK, seeds.torch_rng(0, "doctor"))
-    layout = Layout.of(module, _NETWORK.classes)
-    model, ids = layout.flatten(module)[None], torch.arange(len(clients))
-    native, by_autograd = NativeTrainer(_NETWORK), TorchTrainer(module, layout)
+def _update_cases(rng: np.random.Generator) -> Iterator[Case]:
+    """More clients than a block has threads, of which few hold any one feature."""
+    count, features, width = 261, 40, 33
+    held = torch.from_numpy(rng.random((count, features)) < 0.05)
+    shapes = (count, features, width), (features, width), (count, 7), (count,)
+    own, shared, tail, weights = (torch.from_numpy(rng.standard_normal(shape, "float32")) for shape in shapes)
+    parts = shared, torch.ones(count), ragged.ptr_of(held.sum(1)), held.nonzero()[:, 1].int(), own[held], tail
+    matrix = torch.cat([(shared + own * held[..., None]).flatten(1), tail], 1).double()
 
-    def trained(trainer: Trainer, objective: EnergyShift | None, device: torch.device) -> Tensor:
-        lesson = Lesson(0, 1, _SCHEDULE, objective)
-        updates, _ = trainer.train(clients.to(device), ids.to(device), model.to(device), lesson)
-        return model.to(device) + updates.weighted_sum(torch.full((len(ids),), 1 / len(ids), device=device))
+    def case(name: str, expected: Tensor, *arguments: Any) -> Case:
+        def run(device: torch.device) -> Tensor:
+            return getattr(RowSparseUpdates(*_moved(parts, device)), name)(*_moved(arguments, device))
 
-    for name, objective in (("train and average", None), ("train with L_ESC", EnergyShift())):
-        yield name, partial(trained, native, objective), trained(by_autograd, objective, clients.device)
+        return f"updates.{name}", run, expected
+
+    yield case("weighted_sum", weights.double() @ matrix, weights)
+    yield case("norms", matrix.norm(dim=1))
+    yield case("gram", matrix[:3] @ matrix.T, slice(3))
+    yield case("trimmed_mean", matrix.sort(0).values[9:-9].mean(0), 9)
+    yield case("sign_votes", matrix.sign().sum(0))
 
 
 def _moved(value: Any, device: torch.device) -> Any:
