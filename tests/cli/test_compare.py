@@ -17,21 +17,25 @@ def _only_the_ranking(monkeypatch):
 
 
 def test_the_ranking_follows_from_the_runs_and_the_study_resumes(fedtd):
-    line = f"compare {SMALL} --attacks renyi,BA --defenses no-edges,fedavg,median"
+    line = f"compare {SMALL} --rounds 12 --set data.nodes=600 --attacks renyi,BA --defenses no-edges,fedavg,median"
     found, runs = json.loads(fedtd(f"{line} --json").out), fedtd_fast.load_study("comparison")
-    means = runs[runs.attack != "none"].groupby(["defense", "attack"]).balanced.mean()
-    worst = means.groupby("defense").min().sort_values(ascending=False)
     assert len(runs) == 3 * 4 * 2
-    assert [row["defense"] for row in found["ranking"]] == list(worst.drop(["fedavg", "oracle"]).index)
+    # The synthetic graph's classes are uneven.
+    runs["score"] = (runs.balanced_accuracy + 100 - runs.attack_success_without_target) / 2
+    means = runs[runs.attack != "none"].groupby(["defense", "attack"])[["score", "balanced"]].mean()
+    worst = means.score.groupby("defense").min().sort_values(ascending=False)
+    assert [(row["rank"], row["defense"]) for row in found["ranking"]] == [
+        *enumerate(worst.drop(["fedavg", "oracle"]).index, 1)
+    ]
     assert {row["defense"]: row["rank"] for row in found["controls"]} == {"fedavg": None, "oracle": None}
     for row in found["ranking"] + found["controls"]:
-        assert row["balanced"] == pytest.approx(worst[row["defense"]])
-        assert row["balanced"] == pytest.approx(means[row["defense"], row["worst_attack"]])
+        assert (row["ranked_by"], row["score"]) == ("class_balanced", pytest.approx(worst[row["defense"]]))
+        assert row["balanced"] == pytest.approx(means.balanced[row["defense"], row["worst_attack"]])
         clean = runs[(runs.attack == "none") & (runs.defense == row["defense"])]
         assert row["clean_accuracy"] == pytest.approx(clean.accuracy.mean())
 
     again = fedtd(line)
-    assert again.status == 0 and fedtd_fast.load_study("comparison").equals(runs)
+    assert again.status == 0 and fedtd_fast.load_study("comparison").equals(runs.drop(columns="score"))
     assert all(
         f"{worst[name]:.1f}" in text for name in worst.index for text in (again.out, Path(found["report"]).read_text())
     )

@@ -28,15 +28,15 @@ def sections_of(folder):
 
 def test_a_real_study_has_the_sections_of_its_data_and_no_others(real):
     assert sections_of(real) == [
-        *("summary", "results", "heat-maps", "differences", "curves", "detection", "weights", "virtual-graph"),
-        *("features", "labels", "scaling", "time", "settings"),
+        *("summary", "results", "verdicts", "classes", "heat-maps", "differences", "curves", "detection", "weights"),
+        *("virtual-graph", "features", "labels", "scaling", "time", "settings"),
     ]
 
 
 def test_every_link_leads_to_a_file_and_nothing_to_the_network(real):
     page = (real / "report.html").read_text(encoding="utf-8")
     links = set(re.findall('(?:href|src)="(?!#|data:)(.*?)"', page))
-    assert {real / link for link in links} == {*(real / "report").glob("[!.]*")} - {real / "report" / "tables.tex"}
+    assert {real / link for link in links} == {*(real / "report").glob("[!.]*"), real / "results.csv"}
     assert all(path.read_bytes().startswith(b"%PDF") for path in (real / "report").glob("*.pdf"))
 
 

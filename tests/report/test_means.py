@@ -45,7 +45,7 @@ def test_a_table_has_defenses_down_datasets_across_and_marks_missing_seeds(tmp_p
     (table,) = tables_of(means.results, grid_of(tmp_path, cells))
     assert table.spans == [("", 1), ("Cora", 3), ("CS", 3)]
     # Two seeds 2 apart: the standard error is 1, and t is 12.706.
-    assert texts(table)[1] == ["FedTD", "75.0 ±12.7", "10.0 ±0.0", "42.5 ±6.4", "84.0^n=1", "10.0^n=1", "47.0^n=1"]
+    assert texts(table)[1] == ["FedTD", "75.0 ±12.7", "90.0 ±0.0", "42.5 ±6.4", "84.0^n=1", "90.0^n=1", "47.0^n=1"]
     assert [row[1].bold for row in table.rows] == [False, True, False]
     assert "n = 2 seeds, unless marked" in table.caption
 
@@ -64,7 +64,7 @@ def test_an_axis_may_be_called_as_a_column_is(tmp_path):
 
 def test_differences_pair_by_seed_and_drop_seeds_that_one_side_lacks(tmp_path):
     cells = [cell({"defense": "fedavg", "seed": seed}, score) for seed, score in ((2, 90), (0, 10), (1, 50))]
-    cells += [cell({"defense": "fedtd", "seed": seed}, score) for seed, score in ((0, 15), (1, 55.2), (3, 0))]
+    cells += [cell({"defense": "fedtd", "seed": seed}, score) for seed, score in ((0, 15), (1, 55.2), (3, 20))]
     (table,) = tables_of(means.differences, grid_of(tmp_path, cells))
     assert texts(table)[0][:3] == ["FedTD", "+5.1 ±1.3", "+0.0 ±0.0"]
     assert [entry.tone for entry in table.rows[0][1:3]] == [1, 0]
@@ -127,17 +127,20 @@ def test_the_summary_pools_only_scenarios_that_every_row_has_and_says_so(tmp_pat
     assert summary.summary(grid, Unpainted()).text.endswith("for lack of results: Krum.")
 
 
-def test_notes_that_differ_only_in_numbers_are_said_once(tmp_path):
-    cells = [cell({"seed": seed}, notes=["A subset."], warnings=[f"{seed}.5% were lost."]) for seed in range(3)]
+def test_notes_that_differ_only_in_numbers_are_said_once_with_their_mean(tmp_path):
+    cells = [
+        cell({"seed": seed}, notes=["A subset."], warnings=[f"{seed}.5% of 1,000 in 'class 2' were lost."])
+        for seed in range(3)
+    ]
     (notes,) = (at for at in summary.summary(grid_of(tmp_path, cells), Unpainted()).blocks if isinstance(at, Notes))
-    assert notes.lines == ["A subset.", "In 3 cells, such as FedAvg: 0.5% were lost."]
+    assert notes.lines == ["Mean of 3 cells: 1.5% of 1,000 in 'class 2' were lost.", "A subset."]
 
 
 @pytest.mark.parametrize(("fooled", "warned"), [(19, True), (21, False)])
 def test_an_attack_that_fails_by_itself_is_pointed_out(tmp_path, fooled, warned):
     cells = [cell({}, 90, 50, attack_success_without_target=fooled)]
-    blocks = summary.summary(grid_of(tmp_path, cells), Unpainted()).blocks
-    assert any("Even with no defense" in block.lines[0] for block in blocks if isinstance(block, Notes)) == warned
+    (table,) = tables_of(summary.summary, grid_of(tmp_path, cells))
+    assert (table.rows[0][0].verdict == "attack failed with no defense") == warned
 
 
 def test_the_summary_of_an_unfinished_study_names_the_part_that_it_covers(tmp_path):

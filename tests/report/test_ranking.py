@@ -38,12 +38,12 @@ def test_the_worst_attack_decides_and_controls_stand_apart(tmp_path):
     assert places(ranking.ranked) == [
         (1, "prune", "renyi", 60),
         (1, "median", "ugba", 60),
-        (3, "no-edges", "renyi", 55),
-        (4, "flame", "ugba", 50),
+        (3, "flame", "ugba", 50),
+        (None, "no-edges", "renyi", 55),
     ]
     assert places(ranking.controls) == [(None, "oracle", "renyi", 89.5), (None, "fedavg", "renyi", 45)]
     tied, idle = ranking.notes
-    assert tied.endswith("is not shown to be better than Median.") and "commonest class under No-edges" in idle
+    assert tied.endswith("is not shown to be better than Median.") and idle.endswith("every backdoor too: No-edges.")
 
 
 def test_a_missing_run_could_be_the_worst(tmp_path):
@@ -62,7 +62,9 @@ def test_harmless_attacks_are_pointed_out(tmp_path):
     # A third of the nodes are of the target class, and count as successes.
     places = [{"attack": name, "defense": defense} for name in ("ws", "ba") for defense in SCORES]
     runs = [cell(place, 80, 57, attack_success_without_target=15.0) for place in places]
-    assert any("only 15.0% success" in note for note in rank(grid_of(tmp_path, runs)).notes)
+    ranking = rank(grid_of(tmp_path, runs))
+    assert {at.rank for at in ranking.ranked} == {None}
+    assert any("attack failed with no defense: WS, BA" in note for note in ranking.notes)
 
 
 def test_other_datasets_are_not_attacks(tmp_path):

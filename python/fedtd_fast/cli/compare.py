@@ -42,17 +42,20 @@ def command(
     other_code: shared.OtherCode = None,
     dry_run: shared.DryRun = False,
     as_json: shared.Json = False,
+    metrics: shared.Metrics = None,
 ) -> None:
     """Rank defenses by their worst case on one dataset, and write a report."""
     from fedtd_fast.cli import study_summary
     from fedtd_fast.cli.printing import say
-    from fedtd_fast.cli.study import typed
     from fedtd_fast.config import flat_options
     from fedtd_fast.report.build import write_report
+    from fedtd_fast.report.estimates import named
     from fedtd_fast.report.grid import Grid
     from fedtd_fast.report.ranking import rank
     from fedtd_fast.studies import comparison, forecast, runner
+    from fedtd_fast.studies.definition import typed
 
+    chosen = named(_names(metrics))
     given = {name: value for name, value in context.params.items() if value is not None}
     execution = {name: given[name] for name in EXECUTION if name in given}
     base = {name: given[name] for name in (*RUN, "device") if name in given}
@@ -68,7 +71,7 @@ def command(
         runner.Plan(definition)
         comparison.try_data({"data_root": data_root} | base)
         study = runner.complete(definition, out, progress=True, **execution)
-    ranking, page = rank(Grid(study)), write_report(study.folder)
+    ranking, page = rank(Grid(study, chosen)), write_report(study.folder, metrics=_names(metrics))
     summary = study_summary.summarise(study, time.monotonic() - started)
     if as_json:
         rows = {"ranking": [at.row() for at in ranking.ranked], "controls": [at.row() for at in ranking.controls]}
@@ -87,15 +90,18 @@ def _names(text: str | None) -> list[str]:
 
 def _print_ranking(ranking: "Ranking") -> None:
     from fedtd_fast.cli.printing import print_table, say
-    from fedtd_fast.report.sections.worst_case import HEADER, entries, explanation
+    from fedtd_fast.report.sections.worst_case import entries, explanation, header
 
     if not ranking.attacks:
         return say("Nothing is ranked: no finished run had an attacker with test data to trigger.", "yellow")
     standings = ranking.ranked + ranking.controls
-    rows = [[f"{entry.text} {entry.aside}".strip() for entry in entries(at)] for at in standings]
+    boxes = (entries(ranking, standing) for standing in standings)
+    rows = [[f"{entry.text} {entry.aside}\n{entry.verdict}".strip() for entry in row] for row in boxes]
     ranked, controls = rows[: len(ranking.ranked)], rows[len(ranking.ranked) :]
     say()
-    print_table([*ranked, [], *(["control", *row[1:]] for row in controls)], HEADER, numbers_from=3)
+    print_table([*ranked, [], *(["control", *row[1:]] for row in controls)], header(ranking), numbers_from=3)
+    for remark in ranking.remarks:
+        say(f"{remark}.", "yellow")
     say(f"\n{explanation(ranking)} In percent; ± is the 95% interval over the seeds.")
     for note in ranking.notes:
         say(f"Warning: {note}", "yellow")

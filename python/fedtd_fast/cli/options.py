@@ -29,4 +29,5 @@ Protocol = Annotated[str | None, option("NAME", "default, or paper for the paper
 Workers = Annotated[int | None, option("N", "Cells at once; 0 runs them in this process. [default: cores]")]
 WorkerThreads = Annotated[int | None, option("N", "For each worker. [default: 1]")]
 OtherCode = Annotated[str | None, option("keep|rerun", "What to do with results of another version.")]
+Metrics = Annotated[str | None, option("A,B", "The columns, as in auc,macro_f1. The first orders the rows.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the cells, missing data and a time estimate.")]

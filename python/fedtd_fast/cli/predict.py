@@ -12,6 +12,7 @@ from fedtd_fast.cli.options import DataRoot, option
 from fedtd_fast.errors import InputError
 
 COLUMNS = ("id", "label", "confidence")
+PROBABILITY = "probability."
 
 
 def command(
@@ -23,6 +24,7 @@ def command(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read it, as in data.id_column=name.")
     ] = None,
+    probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each class.")] = False,
 ) -> None:
     """Label every node of a graph with a saved model."""
     from fedtd_fast.cli.printing import printable
@@ -38,6 +40,10 @@ def command(
         found = label_graph(path, config)
     values = zip(found.ids, found.labels, (round(percent, 2) for percent in found.confidence), strict=True)
     rows = [dict(zip(COLUMNS, row, strict=True)) for row in values]
+    if probabilities:
+        names = [PROBABILITY + name for name in found.class_names]
+        for row, shares in zip(rows, found.probabilities.tolist(), strict=True):
+            row.update(zip(names, shares, strict=True))
     if target is not None:
         write_csv(target, rows)
     else:
@@ -60,6 +66,7 @@ def _target(name: str) -> Path:
             if not path.is_file():
                 raise InputError(f"--out must name a file, but got {name!r}.")
             with path.open("rb") as file:
-                if file.readline(len(header) + 2).rstrip() not in (b"", header):
+                first = file.readline(2 * len(header)).rstrip().replace(b'"', b"")
+                if first not in (b"", header) and not first.startswith(header + f",{PROBABILITY}".encode()):
                     raise InputError(f"{name} exists and does not hold predictions. Choose another name, or remove it.")
     return path

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from fedtd_fast.cli.options import option
+from fedtd_fast.cli.options import Metrics, option
 from fedtd_fast.errors import InputError
 
 
@@ -12,6 +12,7 @@ def command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A study's folder, finished or not.")],
     where: Annotated[list[str] | None, option("AXIS=VALUE", "Report only those cells. May be repeated.")] = None,
     png: Annotated[bool, typer.Option("--png", help="Write each figure as PNG too.")] = False,
+    metrics: Metrics = None,
 ) -> None:
     """Write a study's tables and figures, and DIR/report.html."""
     from fedtd_fast.cli.printing import say
@@ -23,5 +24,5 @@ def command(
         if not sign:
             raise InputError(f"--where is written AXIS=VALUE, as in dataset=cora, but got {text!r}.")
         chosen.setdefault(axis.strip().lower().replace("-", "_"), []).append(value.strip())
-    page = write_report(folder, where=chosen, png=png)
+    page = write_report(folder, where=chosen, png=png, metrics=(metrics or "").split(","))
     say(f"Report: {page}\nIts tables (CSV, LaTeX) and figures: {page.parent / FILES}")

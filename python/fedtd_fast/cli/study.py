@@ -4,14 +4,14 @@ import contextlib
 import json
 import sys
 import time
-import tomllib
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from fedtd_fast.cli import options as shared
 from fedtd_fast.cli.options import option
 from fedtd_fast.errors import InputError
+from fedtd_fast.studies.definition import read_definition, typed
 
 EXECUTION = ("executor", "workers", "threads", "memory_budget", "data_root", "checkpoint_every", "other_code")
 RAY = ("address", "shards")
@@ -40,14 +40,13 @@ def command(
     """Run a grid of federations, and keep DIR/results.csv current."""
     from fedtd_fast.cli import study_summary
     from fedtd_fast.config import flat_options
-    from fedtd_fast.studies.definition import read_definition
 
     if out is None and not dry_run:
         raise InputError("a study needs a folder for its results: add `--out DIR`.")
     overrides = {name: typed(text) for name, text in flat_options({"set": assignments}).items()}
-    axes = {name: [*map(typed, text.split(","))] for name, text in flat_options({"set": grid}).items()}
+    axes = flat_options({"set": grid})
     definition = read_definition(
-        source, quick=quick, overrides=overrides | ({"device": device} if device else {}), axes=axes
+        source, quick=quick, overrides=overrides | ({"device": device} if device else {}), typed_axes=axes
     )
     execution = {name: context.params[name] for name in (*EXECUTION, *RAY) if context.params[name] is not None}
 
@@ -66,12 +65,3 @@ def command(
     else:
         (study_summary.print_forecast if dry_run else study_summary.print_outcome)(summary)
     raise typer.Exit(1 if summary.get("failures") else 0)
-
-
-def typed(text: str) -> Any:
-    """A number or a switch as the study's file would give it, so that both name the same cell."""
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except ValueError:
-        value = None
-    return value if isinstance(value, int | float | list) else text.strip()

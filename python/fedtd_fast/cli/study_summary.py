@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
+from fedtd_fast.engine import verdicts
+from fedtd_fast.studies.notes import remarks
 from fedtd_fast.studies.results import SavedStudy
 
-MEASURES = ("accuracy", "failure_rate", "balanced")
+MEASURES = ("accuracy", "balanced_accuracy", "attack_success", "failure_rate", "balanced")
+SHOWN = ("accuracy", "balanced_accuracy", "attack_success", "balanced")
 ROWS_SHOWN = 60
 FAILURES_SHOWN = 10
 
@@ -17,19 +20,22 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
     axes = [axis for axis in study.axes if axis != "seed"]
     for cell in study.cells:
         if cell.result:
-            groups.setdefault(tuple(str(cell.axes.get(axis, "-")) for axis in axes), []).append(cell.result)
+            groups.setdefault(tuple(str(cell.axes.get(axis, "-")) for axis in axes), []).append(cell.with_controls)
+    judged = {place: verdicts.judge(runs) for place, runs in groups.items()}
+    finished = sum(map(len, groups.values()))
     return {
         "name": study.name,
         "folder": str(study.folder),
         "cells": len(study.cells),
-        "finished": sum(map(len, groups.values())),
+        "finished": finished,
         "seconds": seconds,
         "means": [
             {"axes": dict(zip(axes, place, strict=True)), "runs": len(runs)}
             | {name: _mean(runs, name) for name in MEASURES}
+            | {"verdict": str(judged[place]), "doubts": judged[place].doubts}
             for place, runs in groups.items()
         ],
-        "notes": list(dict.fromkeys(note for runs in groups.values() for run in runs for note in run["notes"])),
+        **{field: [at.line(finished) for at in remarks(study.cells, field)] for field in ("notes", "warnings")},
         "failures": [
             {"cell": cell.key, "axes": cell.axes, "error": cell.error} for cell in study.cells if not cell.result
         ],
@@ -42,11 +48,18 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
             [
                 *mean["axes"].values(),
                 mean["runs"],
-                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in MEASURES),
+                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in SHOWN),
+                "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED,
             ]
             for mean in means[:ROWS_SHOWN]
         )
-        print_table(rows, [*means[0]["axes"], "runs", *MEASURES], numbers_from=len(means[0]["axes"]))
+        print_table(
+            rows,
+            [*means[0]["axes"], "runs", *(name.replace("_", "\n") for name in SHOWN), "verdict"],
+            numbers_from=len(means[0]["axes"]),
+        )
+        for words in dict.fromkeys(words for mean in means for words in mean["doubts"] if ":" in words):
+            say(f"Verdict: {words}.", "yellow")
         say(f"... and {len(means) - ROWS_SHOWN:,} more rows.\n" if len(means) > ROWS_SHOWN else "")
     print_progress(summary)
     say(f"Results: {summary['folder']}/results.csv. For tables and figures: fedtd report {summary['folder']}")
@@ -55,6 +68,8 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
 def print_progress(summary: Mapping[str, Any]) -> None:
     for note in summary["notes"]:
         say(f"Note: {note}")
+    for warning in summary["warnings"]:
+        say(f"Warning: {warning}", "yellow")
     for failure in summary["failures"][:FAILURES_SHOWN]:
         say(f"Failed ({_place(failure['axes']) or 'the only cell'}): {failure['error']}", "red")
     say(f"{summary['finished']:,} of {summary['cells']:,} cells are finished, after {duration(summary['seconds'])}.")
@@ -86,5 +101,5 @@ def _place(axes: Mapping[str, Any]) -> str:
 
 
 def _mean(runs: list[dict[str, Any]], name: str) -> float | None:
-    values = [run[name] for run in runs if run[name] is not None]
+    values = [run[name] for run in runs if run.get(name) is not None]
     return statistics.fmean(values) if values else None

@@ -4,14 +4,21 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
+from fedtd_fast.engine import verdicts
 
 MEASURES = {
     "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+    "macro_f1": "Macro F1",
+    "auc": "AUC",
+    "average_precision": "Average precision",
     "attack_success": "Attack success",
     "attack_success_with_target": "  counting the target class",
     "attack_success_without_target": "  leaving it out",
+    "attack_success_honest": "  leaving it out, on honest clients",
+    "target_without_trigger": "  leaving it out, with no trigger",
     "failure_rate": "Failure rate",
-    "balanced": "Balanced",
+    "balanced": "Balanced score",
     "attacker_weight": "Attackers' weight",
     "tpr": "Attackers rejected (TPR)",
     "tnr": "Honest accepted (TNR)",
@@ -24,13 +31,17 @@ def print_summary(result: Mapping[str, Any]) -> None:
     say()
     runs = {"this run": result} | {name.replace("_", " "): run for name, run in (result["controls"] or {}).items()}
     rows = [
-        [label, *("-" if run[name] is None else f"{run[name]:.1f}" for run in runs.values())]
+        [label, *("-" if run.get(name) is None else f"{run[name]:.1f}" for run in runs.values())]
         for name, label in MEASURES.items()
-        if any(run[name] is not None for run in runs.values())
+        if any(run.get(name) is not None for run in runs.values())
     ]
-    print_table(rows, ["percent", *runs], numbers_from=1)
-    say()
-    if result["success"] is not None:
+    judged = [verdicts.judge_model([{"config": result["config"], **run}]) for run in runs.values()]
+    print_table([*rows, ["Model", *judged]], ["percent", *runs], numbers_from=1)
+    findings = verdicts.judge([result])
+    say(f"\nVerdict: {findings}.", "bold yellow" if findings.doubts else "bold")
+    if result["controls"] is None and any("not run" in words for words in findings.doubts):
+        say("Add --controls to run what the verdict lacks.")
+    if result["success"] is not None and not findings.failed:
         from fedtd_fast.engine.controls import SUCCESS_RULE
 
         say(f"The defense {'succeeds' if result['success'] else 'fails'} by the study's rule: {SUCCESS_RULE}.", "bold")
@@ -46,6 +57,7 @@ def _facts(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     attackers = f", by {len(result['attackers']):,} of the clients" if result["attackers"] else ", by no client"
     return [
         ("Data", f"{config['dataset']}, {config['partition']} partition, {config['clients']:,} clients{taking_part}"),
+        *([] if (kept := result.get("edges_kept")) is None else [("Edges", f"{kept:.1f}% kept by the partition")]),
         (
             "Training",
             f"{config['model']}, {config['rounds']:,} rounds, {config['protocol']} protocol, seed {config['seed']}",

@@ -35,7 +35,8 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
         )
     with _all_free_memory():
         deal: Any = DEALERS.get(source.kind, deal_samples)
-        federation = deal(whole or source.read(config), source, partition, config)
+        dealing = config if partition.seed is None else replace(config, seed=partition.seed)
+        federation = deal(whole or source.read(config), source, partition, dealing)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
     notes = federation.notes
     if not source.own and isinstance(name := config.dataset, str) and os.path.isdir(name):

@@ -19,7 +19,7 @@ from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
-from fedtd_fast.engine import history, selection
+from fedtd_fast.engine import history, preflight, selection, verdicts
 from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.result import Result
 from fedtd_fast.engine.server import Server, Upload
@@ -57,7 +57,7 @@ class Federation:
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
         if config.defaults == FIRST_DEFAULTS:
             self._notes.append("Settings that were not given have the first release's defaults (defaults=1).")
-        self._describer = Describer(data)
+        self._describer, self._class_names = Describer(data), list(data.class_names)
         self._edges_kept = data.edges_kept if isinstance(data, GraphFederation) else None
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
         self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
@@ -81,7 +81,7 @@ class Federation:
         if self._kind not in cls.kinds:  # type: ignore[attr-defined]
             why = getattr(cls, "limited_because", "")
             raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data{why and ': '}{why}.")
-        return self.config.build(cls, section)
+        return preflight.build_method(self.config, cls, section, self._class_names)
 
     def _defense_setup(self) -> Setup:
         clients, task = len(self._attacks), self.task
@@ -136,13 +136,13 @@ class Federation:
 
     def result(self) -> Result:
         with self._limits():
-            last = self.history[-1] if self.history else {}
-            scores = last if "accuracy" in last else history.score_record(self.task.evaluate(self.model))
+            scores = history.final_record(self.task, self.model, self.history)
             model, config = self.task.export(self.model), self.resolved_config()
             description = self._describer.describe(config, self.defense)
         non_finite = sum(record["non_finite"] for record in self.history)
-        return Result(
-            **{name: scores[name] for name in history.SCORES},
+        result = Result(
+            **scores,
+            class_names=self._class_names,
             **history.mean_rates(self.history),
             non_finite=non_finite,
             attackers=self._attacks.nonzero().flatten().tolist(),
@@ -173,6 +173,8 @@ class Federation:
             model=model,
             model_description=description,
         )
+        result.verdict = str(verdicts.judge([result]))
+        return result
 
     def resolved_config(self) -> dict[str, Any]:
         """Every option and setting with its default filled in, as JSON values."""

@@ -22,11 +22,12 @@ def score_record(scores: Scores) -> Record:
     return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
 
 
-def final_record(task: Task, model: Tensor, history: list[Record], untrained: Scores) -> Record:
+def final_record(task: Task, model: Tensor, history: list[Record]) -> Record:
     """The last model's scores, with those that are measured only once."""
     scored = history and history[-1].keys() >= {*SCORES}
     last = history[-1] if scored else score_record(task.evaluate(model))
     record = {name: last[name] for name in SCORES}
+    untrained = task.evaluate_untrained()
     record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
     if record["attack_success"] is None:
         unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")

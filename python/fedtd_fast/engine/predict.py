@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,17 @@ from fedtd_fast.models.model_file import Description
 
 @dataclass(frozen=True)
 class Labelling:
-    """A value per node, in the dataset's order. `confidence` is the softmax at the label, in percent."""
+    """A value per node, in the dataset's order. `confidence` is the softmax at the label, in percent.
+
+    `probabilities` is nodes x classes, in the order of `class_names`.
+    """
 
     ids: list[str]
     labels: list[str]
     confidence: list[float]
     notes: list[str]
+    class_names: list[str] = field(default_factory=list)
+    probabilities: np.ndarray = field(default_factory=lambda: np.empty((0, 0)), compare=False)
 
 
 def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
@@ -46,15 +51,18 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
         logits = model(features, np.stack(graph.adjacency.nonzero()))
     if not logits.isfinite().all():
         raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
-    confidence, classes = logits.softmax(1).max(1)
+    probabilities = logits.double().softmax(1)
+    confidence, classes = probabilities.max(1)
     labels = [description.class_names[number] for number in classes.tolist()]
     notes = [*graph.notes, *graph.dropped, *unused, *description.caveats, *_agreement(graph, labels)]
-    return Labelling(graph.node_ids(), labels, (100 * confidence).tolist(), notes)
+    return Labelling(
+        graph.node_ids(), labels, (100 * confidence).tolist(), notes, description.class_names, probabilities.numpy()
+    )
 
 
 def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     """The training run's settings. Another dataset takes only those that say what its features are."""
-    taken = {field.name for field in dataclasses.fields(reader_of(dataset)) if field.init}
+    taken = {entry.name for entry in dataclasses.fields(reader_of(dataset)) if entry.init}
     if dataset != description.dataset:
         taken = {name for name in taken if name.endswith(("_column", "_columns")) or name == "featureless"}
     return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}

@@ -1,16 +1,17 @@
 """Checks of a config that need no data, so that a mistake is reported before any slow work."""
 
+import contextlib
 import dataclasses
 import os
 import pkgutil
+from collections.abc import Sequence
 from typing import Any
 
-from fedtd_fast import settings
 from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
-from fedtd_fast.errors import unknown_name
+from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 
 METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense")
@@ -65,4 +66,31 @@ def check_settings(config: Config) -> None:
     if isinstance(config.dataset, str | os.PathLike):
         named = with_methods_named(config)
         for group, cls in load_methods(*(getattr(named, option) for option in METHOD_OPTIONS)).items():
-            settings.build(cls, config.section(group), group)
+            build_method(config, cls, group)
+
+
+def build_method(config: Config, cls: type, group: str, class_names: Sequence[str] | None = None) -> Any:
+    """The method with its settings. `attack.target` may name a class, which only the data can confirm.
+
+    A whole number below the number of classes is a class's number, even where the classes are named by numbers.
+    """
+    if group != "attack" or (target := config.set.get("attack.target")) is None:
+        return config.build(cls, group)
+    name = str(target).strip()
+    with contextlib.suppress(InputError):
+        attack: Any = config.build(cls, group)
+        if class_names is None or name not in class_names or getattr(attack, "target", 0) < len(class_names):
+            return attack
+    attack = _aimed(config, 0).build(cls, group)
+    return attack if class_names is None else _aimed(config, _class_number(name, class_names)).build(cls, group)
+
+
+def _aimed(config: Config, target: int) -> Config:
+    return dataclasses.replace(config, set=config.set | {"attack.target": target})
+
+
+def _class_number(name: str, names: Sequence[str]) -> int:
+    alike = [number for number, known in enumerate(names) if known.casefold() == name.casefold()]
+    if name not in names and len(alike) != 1:
+        raise unknown_name("class for attack.target", name, names)
+    return names.index(name) if name in names else alike[0]

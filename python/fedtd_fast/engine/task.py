@@ -80,7 +80,7 @@ class Task(ABC):
         """The same scores on data that `evaluate` never uses, for choosing settings."""
 
     def evaluate_untrained(self) -> Scores:
-        """The clean scores of the model as it was built. It is called before `arm`."""
+        """The clean scores of the model as it was built, before any warm-up."""
         return Scores(None, None)
 
     def attack_success_on_honest(self, model: Tensor) -> float:

@@ -23,6 +23,7 @@ BACKDOOR_LIMIT = 20.0
 LEARNED, UNLEARNED, MISSES_RARE = "learned", "did not learn", "misses the rare class"
 NO_ATTACK, ATTACK_WORKS, ATTACK_FAILED = "no attack", "attack works with no defense", "attack failed with no defense"
 TRIGGER_RESISTED, TRIGGER_FOOLS = "clean model resists the trigger", "trigger fools a clean model"
+FAILURES = (UNLEARNED, MISSES_RARE, ATTACK_FAILED)
 _SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
 
 

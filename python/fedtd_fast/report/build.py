@@ -9,7 +9,7 @@ from pathlib import Path
 from fedtd_fast import __version__
 from fedtd_fast.engine.files import write_atomically, writing
 from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.report import labels, latex, plotting
+from fedtd_fast.report import estimates, labels, latex, local_paths, plotting
 from fedtd_fast.report.document import Figure, Section, Table
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.sections import (
@@ -22,6 +22,7 @@ from fedtd_fast.report.sections import (
     records,
     scaling,
     summary,
+    verdicts,
     worst_case,
 )
 from fedtd_fast.studies.results import SavedStudy, open_study, write_csv
@@ -34,6 +35,8 @@ SECTIONS = (
     summary.summary,
     records.unfinished,
     means.results,
+    verdicts.verdicts,
+    verdicts.recall_by_class,
     heat_maps.heat_maps,
     means.differences,
     papers.beside_published,
@@ -51,16 +54,26 @@ SECTIONS = (
 
 
 def write_report(
-    folder: str | os.PathLike[str], *, where: Mapping[str, Sequence[str]] | None = None, png: bool = False
+    folder: str | os.PathLike[str],
+    *,
+    where: Mapping[str, Sequence[str]] | None = None,
+    png: bool = False,
+    metrics: Sequence[str] = (),
 ) -> Path:
-    """Returns the page. `where` maps axes to the values to keep, and `png` adds that format of each figure."""
+    """Returns the page. `where` maps axes to the values to keep, and `png` adds that format of each figure.
+
+    `metrics` names the columns, of which the first orders the rows.
+    """
+    chosen = estimates.named(metrics.split(",") if isinstance(metrics, str) else metrics)
     study = _narrowed(open_study(folder), where or {})
-    grid, painter = Grid(study), plotting.Painter(("svg", "pdf", "png") if png else ("svg", "pdf"))
+    hide = local_paths.path_hider(study)
+    study, where = local_paths.without_paths(study, hide), hide({axis: [*at] for axis, at in (where or {}).items()})
+    grid, painter = Grid(study, chosen), plotting.Painter(("svg", "pdf", "png") if png else ("svg", "pdf"))
     with plotting.style():
         sections = [section for make in SECTIONS if (section := make(grid, painter)).blocks]
     _write_files(study.folder / FILES, sections)
     page = study.folder / "report.html"
-    write_atomically(page, _page(grid, sections, where or {}).encode())
+    write_atomically(page, _page(grid, sections, where).encode())
     return page
 
 
@@ -96,8 +109,20 @@ def _page(grid: Grid, sections: list[Section], where: Mapping[str, Sequence[str]
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["plain"] = labels.plain
     return environment.get_template("page.html").render(
-        study=grid.study, facts=summary.facts(grid), sections=sections, where=where, folder=FILES, version=__version__
+        study=grid.study,
+        files=_main_files(grid),
+        facts=summary.facts(grid),
+        sections=sections,
+        where=where,
+        folder=FILES,
+        version=__version__,
     )
+
+
+def _main_files(grid: Grid) -> dict[str, str]:
+    files = {"All tables (LaTeX)": f"{FILES}/tables.tex", "Means (CSV)": f"{FILES}/means.csv"}
+    files |= {"Every run (CSV)": "results.csv"}
+    return {title: path for title, path in files.items() if (grid.study.folder / path).is_file()}
 
 
 def _write_files(folder: Path, sections: list[Section]) -> None:
@@ -119,7 +144,8 @@ def _write_files(folder: Path, sections: list[Section]) -> None:
 def _files(sections: list[Section]) -> Iterator[tuple[str, bytes]]:
     blocks = [block for section in sections for block in section.blocks]
     for figure in (block for block in blocks if isinstance(block, Figure)):
-        yield from ((f"{figure.name}.{suffix}", content) for suffix, content in figure.files.items())
+        for sheet in figure.sheets:
+            yield from ((f"{sheet.name}.{suffix}", content) for suffix, content in sheet.files.items())
     if tables := [block for block in blocks if isinstance(block, Table) and block.name]:
         yield from ((f"{table.name}.tex", latex.table_source(table).encode()) for table in tables)
         yield "tables.tex", latex.document_source(tables).encode()

@@ -1,7 +1,7 @@
 """The parts of a report. They hold plain text only: each format escapes it as it is written."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedtd_fast.report.estimates import Estimate
@@ -11,7 +11,10 @@ from fedtd_fast.studies.store import Record
 
 @dataclass(frozen=True)
 class Entry:
-    """One box of a table. `aside` is set small, `mark` is raised, and `tone` is 1 for better and −1 for worse."""
+    """One box of a table. `aside` is set small, `mark` is raised, and `tone` is 1 for better and −1 for worse.
+
+    `failed` marks the figures of a cell whose model or attack failed, and `verdict` says so under one of them.
+    """
 
     text: str = ABSENT
     aside: str = ""
@@ -19,6 +22,11 @@ class Entry:
     bold: bool = False
     tone: int = 0
     n: int = 0
+    failed: bool = False
+    verdict: str = ""
+
+    def muted(self) -> "Entry":
+        return replace(self, bold=False, tone=0, failed=True)
 
     @classmethod
     def of(cls, found: Estimate | None, *, signed: bool = False, **looks: Any) -> "Entry":
@@ -32,7 +40,7 @@ class Entry:
 class Table:
     """`spans` are headings over runs of columns. The first `labels` columns hold text, and the others numbers.
 
-    A table with no `name` is for the page only.
+    A table with no `name` is for the page only. `remarks` are verdicts that concern whole rows or columns.
     """
 
     name: str
@@ -43,25 +51,38 @@ class Table:
     spans: list[tuple[str, int]] = field(default_factory=list)
     labels: int = 1
     folded: bool = False
+    remarks: list[str] = field(default_factory=list)
 
     @property
     def wide(self) -> bool:
         """Then asides go under their values, not beside them."""
-        return len(self.header) > 10
+        return len(self.header) > 6
 
     @property
     def span_starts(self) -> list[int]:
         return list(itertools.accumulate((width for _, width in self.spans), initial=0))[:-1]
 
+    @property
+    def span_headings(self) -> dict[int, str]:
+        """By the column at which each begins."""
+        return {start: heading for start, (heading, _) in zip(self.span_starts, self.spans, strict=True) if heading}
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """`files` maps a suffix to the picture in that format. `narrow` is an SVG for phones, if one is needed."""
+
+    name: str
+    files: dict[str, bytes]
+    narrow: bytes = b""
+
 
 @dataclass(frozen=True)
 class Figure:
-    """`files` maps a suffix to the picture in that format."""
-
     name: str
     title: str
     caption: str
-    files: dict[str, bytes]
+    sheets: list[Sheet]
 
 
 @dataclass(frozen=True)

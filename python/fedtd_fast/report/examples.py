@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedtd_fast.report import labels
+from fedtd_fast.report import doubts, labels
 from fedtd_fast.report.grid import Grid, Group
 from fedtd_fast.report.plotting import MAX_PANELS
 from fedtd_fast.studies.store import Record
@@ -15,6 +15,10 @@ from fedtd_fast.studies.store import Record
 class Example:
     group: Group
     details: Record
+
+    @property
+    def failure(self) -> list[str]:
+        return [*filter(None, [doubts.failure(self.group.findings)])]
 
     def participants(self, record: Record) -> np.ndarray:
         return np.arange(self.group.config["clients"]) if record["clients"] is None else np.array(record["clients"])

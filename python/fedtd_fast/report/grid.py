@@ -3,12 +3,14 @@
 A group lies in one row, its *method*, which is usually a defense, and in one *scenario*: its place on the other axes.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from fedtd_fast.engine import verdicts
 from fedtd_fast.errors import InputError
 from fedtd_fast.report import estimates, labels
 from fedtd_fast.report.estimates import Estimate, Metric
@@ -52,8 +54,12 @@ class Group:
     def attacked(self) -> bool:
         return bool(self.values(estimates.ATTACKER_SHARE))
 
+    @functools.cached_property
+    def findings(self) -> verdicts.Findings:
+        return verdicts.judge([cell.with_controls for cell in self.runs.values()])
+
     def values(self, metric: Metric) -> dict[int, float]:
-        found = {seed: (cell.result or {}).get(metric.name) for seed, cell in self.runs.items()}
+        found = {seed: metric.value(cell.result or {}) for seed, cell in self.runs.items()}
         return {seed: value for seed, value in found.items() if value is not None}
 
     def mean(self, metric: Metric) -> Estimate | None:
@@ -64,10 +70,13 @@ class Group:
 
 
 class Grid:
-    """`groups` are those with a finished run. `methods` names every row, finished or not."""
+    """`groups` are those with a finished run. `methods` names every row, finished or not.
 
-    def __init__(self, study: SavedStudy) -> None:
-        self.study = study
+    `scores` are the metrics that tables show: those `chosen` by the user, or else the usual ones for these data.
+    """
+
+    def __init__(self, study: SavedStudy, chosen: Sequence[Metric] = ()) -> None:
+        self.study, self.chosen = study, list(chosen)
         planned = _groups(study)
         self.axes = [axis for axis in study.axes if axis != "seed"]
         varying = [axis for axis in self.axes if len({group.level(axis) for group in planned}) > 1]
@@ -76,11 +85,35 @@ class Grid:
         self._place(planned)
         self.methods = list(dict.fromkeys(group.method for group in planned))
         self.groups = [group for group in planned if group.runs]
-        self.on_graphs = any(group.result["kind"] == "graph" for group in self.groups)
-        graph_scores = (estimates.ACCURACY, estimates.FAILURE_RATE, estimates.BALANCED)
-        self.scores = self.measured(
-            graph_scores if self.on_graphs else (estimates.MAIN_ACCURACY, estimates.ATTACK_SUCCESS)
+        self.on_graphs = any(group.result["kind"] in ("graph", "whole-graph") for group in self.groups)
+        datasets = grouped(self.groups, lambda group: group.config["dataset"]).values()
+        self.uneven = bool(datasets) and all(
+            verdicts.uneven(cell.result or {} for group in groups for cell in group.runs.values())
+            and all(group.values(estimates.BALANCED_ACCURACY) for group in groups)
+            for groups in datasets
         )
+        self.combined = estimates.CLASS_BALANCED if self.uneven else estimates.BALANCED
+        picked = [metric for metric in chosen if metric != estimates.CLASS_RECALL]
+        usual = self.measured(self._usual_scores())
+        # A report on backdoors always has attack success.
+        self.scores = list(dict.fromkeys(picked + self.measured([estimates.ATTACK_SUCCESS]))) if picked else usual
+        if not self.measured(self.scores):
+            self.scores = list(dict.fromkeys(picked + usual))
+        # What orders the rows.
+        self.lead = next(iter(self.measured(picked) or self.measured(self.scores)[-1:]), estimates.ACCURACY)
+
+    def _usual_scores(self) -> list[Metric]:
+        learning = [estimates.ACCURACY, *[estimates.BALANCED_ACCURACY] * self.uneven]
+        of_graphs = [*[estimates.FOOLED] * self.uneven, self.combined]
+        return [*learning, estimates.ATTACK_SUCCESS, *of_graphs * self.on_graphs]
+
+    @property
+    def drawn(self) -> list[Metric]:
+        """The metrics that get figures of their own: those chosen, or else one for the model and one for the attack."""
+        if self.measured(metric for metric in self.scores if metric in self.chosen):
+            return self.measured(self.scores)
+        fooled = estimates.FOOLED if self.uneven and self.on_graphs else estimates.ATTACK_SUCCESS
+        return self.measured([estimates.BALANCED_ACCURACY if self.uneven else estimates.ACCURACY, fooled])
 
     @property
     def method_title(self) -> str:
@@ -113,8 +146,12 @@ class Grid:
 
     def columns(self, axes: dict[str, Any], reserved: Sequence[str] = ()) -> Record:
         """The leading columns of a row of a CSV file. An axis may have any name, so ours are kept clear."""
-        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", *reserved}
+        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", "verdict", *reserved}
         return {f"{axis}_label" if axis in taken else axis: axes.get(axis) for axis in self.axes}
+
+    def row(self, group: Group, values: Record, reserved: Sequence[str] = ()) -> Record:
+        """A row of a CSV file, which never goes without its verdict."""
+        return self.columns(group.axes, reserved) | values | {"verdict": str(group.findings)}
 
     def details(self, cell: SavedCell) -> Record | None:
         """None if the history was deleted to save space, which leaves the tables whole."""

@@ -1,10 +1,13 @@
 """Tables as LaTeX. They need the packages booktabs and graphicx."""
 
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Iterator
 
 from fedtd_fast.report.document import Entry, Table
 from fedtd_fast.report.labels import plain
 
+# Letters in a line, and lines in a float.
+HEADING_WIDTH, LABEL_WIDTH, VERDICT_WIDTH, MAX_LINES = 10, 36, 21, 44
 _ESCAPES = str.maketrans(
     {letter: f"\\{letter}" for letter in "#$%&_{}"}
     | {
@@ -24,7 +27,9 @@ _ESCAPES = str.maketrans(
         "−": "$-$",
         "–": "--",
         "Δ": r"$\Delta$",
-        "†": r"\dag{}",
+        "†": r"$\dagger$",
+        "×": r"$\times$",
+        "…": r"\dots{}",
     }
 )
 
@@ -34,22 +39,43 @@ def escaped(text: str) -> str:
 
 
 def table_source(table: Table) -> str:
-    """A float that shrinks to the width of the line if it must."""
-    kind = "table*" if table.wide else "table"
+    """As many floats as the rows need. Each shrinks to the width of the line if it must."""
+    return "".join(_float(table, rows, number) for number, rows in enumerate(_parts(table)))
+
+
+def _parts(table: Table) -> Iterator[list[str]]:
+    rows: list[str] = []
+    used = 0
+    for row in table.rows:
+        boxes = [_lines(entry, table, column) for column, entry in enumerate(row)]
+        height = max(map(len, boxes))
+        if rows and used + height > MAX_LINES:
+            yield rows
+            rows, used = [], 0
+        rows.append(_row(_stacked(lines, table, column) for column, lines in enumerate(boxes)))
+        used += height
+    yield rows
+
+
+def _float(table: Table, rows: list[str], number: int) -> str:
+    kind, title = "table*" if table.wide else "table", escaped(table.title + ", continued" * bool(number))
+    headings = (textwrap.wrap(heading, HEADING_WIDTH, break_long_words=False) for heading in table.header)
+    remarks = [rf"\par{{\footnotesize {escaped(remark)}.\par}}" for remark in table.remarks]
     lines = [
         rf"\begin{{{kind}}}",
-        r"\centering\setlength{\tabcolsep}{4pt}",
-        rf"\caption[{{{escaped(table.title)}}}]{{{escaped(table.title)}. {escaped(table.caption)}}}",
-        rf"\label{{tab:{table.name}}}\smallskip",
+        r"\centering\small\setlength{\tabcolsep}{4pt}",
+        rf"\caption[{{{title}}}]{{{title}. {escaped(table.caption)}}}",
+        rf"\label{{tab:{table.name}{f'-part-{number + 1}' * bool(number)}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{'l' * table.labels}{'r' * (len(table.header) - table.labels)}}}",
         r"\toprule",
         *_spans(table),
-        _row(map(escaped, table.header)),
+        _row(_stacked([*map(escaped, lines)], table, column, "b") for column, lines in enumerate(headings)),
         r"\midrule",
-        *(_row(_entry(entry, stacked=table.wide) for entry in row) for row in table.rows),
+        *rows,
         r"\bottomrule",
-        r"\end{tabular}}",
+        r"\end{tabular}}\par\smallskip",
+        *remarks,
         rf"\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"
@@ -57,7 +83,7 @@ def table_source(table: Table) -> str:
 
 def document_source(tables: Iterable[Table]) -> str:
     inputs = "".join(f"\\input{{{table.name}}}\\clearpage\n" for table in tables)
-    packages = "\\usepackage{booktabs,graphicx}\n\\usepackage[margin=2cm]{geometry}\n"
+    packages = "\\usepackage{booktabs,graphicx}\n\\usepackage[a4paper,margin=2cm]{geometry}\n"
     return f"\\documentclass{{article}}\n{packages}\\begin{{document}}\n{inputs}\\end{{document}}\n"
 
 
@@ -73,12 +99,20 @@ def _row(boxes: Iterable[str]) -> str:
     return " & ".join(boxes) + r" \\"
 
 
-def _entry(entry: Entry, *, stacked: bool) -> str:
-    text = rf"\textbf{{{escaped(entry.text)}}}" if entry.bold else escaped(entry.text)
-    mark = rf"\textsuperscript{{{escaped(entry.mark)}}}" if entry.mark else ""
-    if not entry.aside:
-        return text + mark
-    aside = rf"{{\scriptsize {escaped(entry.aside)}}}"
-    if stacked:
-        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}{mark}\\[-3pt]{aside}\end{{tabular}}"
-    return rf"{text}{mark}\,{aside}"
+def _lines(entry: Entry, table: Table, column: int) -> list[str]:
+    lines = [*map(escaped, textwrap.wrap(plain(entry.text), LABEL_WIDTH))] or [""]
+    lines = [rf"\textbf{{{line}}}" for line in lines] if entry.bold else lines
+    lines[-1] += rf"\textsuperscript{{{escaped(entry.mark)}}}" if entry.mark else ""
+    if entry.aside:
+        aside = rf"{{\scriptsize {escaped(entry.aside)}}}"
+        lines[-1:] = [lines[-1], aside] if table.wide else [rf"{lines[-1]}\,{aside}"]
+    width = LABEL_WIDTH if column < table.labels else VERDICT_WIDTH
+    words = (line for part in entry.verdict.split("; ") for line in textwrap.wrap(part, width))
+    return lines + [rf"{{\scriptsize\itshape {escaped(line)}}}" for line in words]
+
+
+def _stacked(lines: list[str], table: Table, column: int, aligned: str = "t") -> str:
+    if len(lines) < 2:
+        return "".join(lines)
+    side, joined = "l" if column < table.labels else "r", r"\\[-2pt]".join(lines)
+    return rf"\begin{{tabular}}[{aligned}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}"

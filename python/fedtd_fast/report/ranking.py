@@ -1,95 +1,128 @@
-"""Defenses ranked by their worst case: the attack under which each has its lowest mean balanced score."""
+"""Defenses ranked by their worst case: the attack under which each has its lowest mean score."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
-from fedtd_fast.report import labels
-from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, FOOLED, Estimate, Metric, paired
+from fedtd_fast.report import doubts, estimates, labels
+from fedtd_fast.report.controls import UNDEFENDED
+from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
-from fedtd_fast.report.sections.summary import WEAK_ATTACK
 from fedtd_fast.studies.store import Record
 
-MAJORITY = Metric("majority_accuracy", "Accuracy of guessing", "")
 CONTROLS = (NO_DEFENSE, ORACLE)
+EXPORTED = (BALANCED, ACCURACY, ATTACK_SUCCESS, estimates.FOOLED, estimates.BALANCED_ACCURACY)
 
 
 @dataclass(frozen=True)
 class Standing:
-    """`worst` holds a method's runs under its worst attack, and `clean` those with none. A control has no rank."""
+    """`worst` holds a method's runs under its worst attack, `undefended` that attack's runs with no defense, and
+    `clean` the method's runs with no attack. A control has no rank, and nor has a method whose `worst` failed."""
 
     worst: Group
     clean: Group | None
     rank: int | None = None
+    undefended: Group | None = None
+    metric: Metric = BALANCED
 
     @property
     def method(self) -> str:
         return self.worst.method
 
     @property
-    def figures(self) -> dict[str, Estimate | None]:
-        found = {metric.name: self.worst.mean(metric) for metric in (BALANCED, ACCURACY, ATTACK_SUCCESS)}
-        return found | {"clean_accuracy": self.clean.mean(ACCURACY) if self.clean else None}
+    def clean_accuracy(self) -> Estimate | None:
+        return self.clean.mean(ACCURACY) if self.clean else None
+
+    def change(self, metric: Metric) -> Estimate | None:
+        return paired(self.worst.values(metric), self.undefended.values(metric)) if self.undefended else None
 
     def row(self) -> Record:
-        names = {"rank": self.rank, "defense": self.worst.defense, "worst_attack": self.worst.options.get("attack")}
-        figures = {name: found and found.mean for name, found in self.figures.items()}
-        score = self.figures[BALANCED.name]
-        assert score is not None
-        return names | figures | {"balanced_ci95": score.margin, "seeds": score.n, "label": self.method}
+        names = {"rank": self.rank, "defense": self.worst.defense, "worst_attack": self.worst.axes.get("attack")}
+        figures = {metric.name: self.worst.mean(metric) for metric in EXPORTED}
+        figures |= {"score": self.worst.mean(self.metric), "clean_accuracy": self.clean_accuracy}
+        figures["attack_success_difference"] = self.change(ATTACK_SUCCESS)
+        row = names | {name: found and found.mean for name, found in figures.items()}
+        for name in ("score", "balanced", "attack_success", "attack_success_difference"):
+            row[f"{name}_ci95"] = found.margin if (found := figures[name]) else None
+        described = {"seeds": len(self.worst.runs), "label": self.method, "verdict": str(self.worst.findings)}
+        return row | {"ranked_by": self.metric.name} | described
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Empty unless the study's runs differ in nothing but the attack, the defense and the seed."""
+    """Empty unless the study's runs differ in nothing but the attack, the defense and the seed.
+
+    `ranked` ends with those that failed. `shown` are the metrics that explain the first of them, which decides.
+    """
 
     ranked: list[Standing]
     controls: list[Standing]
     attacks: list[str]
     notes: list[str]
+    shown: list[Metric] = field(default_factory=lambda: [BALANCED])
+
+    @property
+    def remarks(self) -> list[str]:
+        return doubts.lines([at.worst for at in self.ranked + self.controls])
 
 
 def rank(grid: Grid) -> Ranking:
     """A defense that lacks a run is left out, since that run could be its worst."""
-    attacked = [group for group in grid.groups if group.attacked and group.values(BALANCED)]
+    metric = grid.lead if grid.lead in grid.chosen else grid.combined
+    attacked = [group for group in grid.groups if group.attacked and group.values(metric)]
     if grid.scenario_axes != ["attack"] or grid.method_axes[:1] != ["defense"] or not attacked:
         return Ranking([], [], [], [])
-    rows = grouped(attacked, lambda group: group.method)
+
+    def score(group: Group) -> float:
+        return round(metric.sign * found.mean, 9) if (found := group.mean(metric)) else 0.0
+
+    def standing(group: Group, rank: int | None = None) -> Standing:
+        return Standing(group, clean.get(group.method), rank, partners.get(group), metric)
+
+    rows, needed = grouped(attacked, lambda group: group.method), _runs(attacked, metric)
     clean = {group.method: group for group in grid.groups if group.options.get("attack") == "none"}
-    needed = _runs(attacked)
-    worst = [min(found, key=_score) for found in rows.values() if _runs(found) == needed]
-    worst.sort(key=lambda group: -_score(group))
-    rivals = [group for group in worst if group.defense not in CONTROLS]
-    ranked = [Standing(at, clean.get(at.method), 1 + sum(_score(by) > _score(at) for by in rivals)) for at in rivals]
-    controls = [Standing(group, clean.get(group.method)) for group in worst if group.defense in CONTROLS]
+    partners = UNDEFENDED.partners(grid)
+    # An attack that wrecks the model is the worst, and one that never took is no test.
+    worst = [
+        min(found, key=lambda group: (not group.findings.model_failed, group.findings.attack_failed, score(group)))
+        for found in rows.values()
+        if _runs(found, metric) == needed
+    ]
+    sound = sorted((group for group in worst if not group.findings.failed), key=score, reverse=True)
+    ordered = sound + [group for group in worst if group.findings.failed]
+    rivals = [group for group in sound if group.defense not in CONTROLS]
+    ranks = {group: 1 + sum(score(other) > score(group) for other in rivals) for group in rivals}
+    ranked = [standing(group, ranks.get(group)) for group in ordered if group.defense not in CONTROLS]
+    controls = [standing(group) for group in ordered if group.defense in CONTROLS]
     attacks = list(dict.fromkeys(group.level("attack") for group in attacked))
-    return Ranking(ranked, controls, attacks, _cautions(ranked, controls) + _gaps(grid, worst, attacks))
+    notes = _cautions(ranked, controls, metric) + _idle(attacked) + _gaps(grid, worst, attacks)
+    return Ranking(ranked, controls, attacks, notes, list(dict.fromkeys([metric, *grid.scores])))
 
 
-def _cautions(ranked: list[Standing], controls: list[Standing]) -> list[str]:
+def _cautions(ranked: list[Standing], controls: list[Standing], metric: Metric) -> list[str]:
     notes = []
-    if ranked:
-        first, others = ranked[0], ranked[1:] + [at for at in controls if at.worst.defense == NO_DEFENSE]
-        leads = {at.method: paired(first.worst.values(BALANCED), at.worst.values(BALANCED)) for at in others}
+    if placed := [at for at in ranked if at.rank]:
+        undefended = [at for at in controls if at.worst.defense == NO_DEFENSE and not at.worst.findings.failed]
+        first, others = placed[0], placed[1:] + undefended
+        leads = {at.method: paired(first.worst.values(metric), at.worst.values(metric)) for at in others}
         if len(first.worst.runs) < 2:
             notes.append("One seed gives no interval, so the order may be chance.")
-        elif close := [method for method, lead in leads.items() if lead and lead.direction <= 0]:
+        elif close := [method for method, lead in leads.items() if lead and metric.sign * lead.direction <= 0]:
             notes.append(
                 f"By the 95% interval of the paired difference, {first.method} is not shown to be better than "
                 f"{labels.joined(close)}."
             )
-    undefended = [at.worst for at in controls if at.worst.defense == NO_DEFENSE]
-    if undefended and (fooled := undefended[0].mean(FOOLED)) and fooled.mean < WEAK_ATTACK:
-        notes.append(
-            f"With no defense the worst attack has only {fooled.mean:.1f}% success on inputs from other classes, so "
-            "the order says little."
-        )
-    # Such a model also resists every backdoor, which is half of its score.
-    if idle := [at.method for at in ranked + controls if _mean(at.worst, ACCURACY) <= _mean(at.worst, MAJORITY)]:
-        notes.append(
-            f"Accuracy is no better than guessing the commonest class under {labels.joined(idle)}, so a low attack "
-            "success is no credit there."
-        )
+    elif ranked:
+        notes.append("No defense is ranked, since the model or the attack failed under each.")
+    if broken := [at.method for at in ranked if at.worst.findings.model_failed]:
+        notes.append(f"Not ranked, since a model that failed can resist every backdoor too: {labels.joined(broken)}.")
     return notes
+
+
+def _idle(attacked: list[Group]) -> list[str]:
+    idle = dict.fromkeys(group.level("attack") for group in attacked if group.findings.attack_failed)
+    return [f"Counted only where it works, since the attack failed with no defense: {labels.joined(idle)}."] * bool(
+        idle
+    )
 
 
 def _gaps(grid: Grid, worst: list[Group], attacks: list[str]) -> list[str]:
@@ -102,13 +135,5 @@ def _gaps(grid: Grid, worst: list[Group], attacks: list[str]) -> list[str]:
     return [f"{text}: {labels.joined(names)}." for text, names in gaps.items() if names]
 
 
-def _runs(groups: list[Group]) -> set[tuple[tuple[str, ...], int]]:
-    return {(group.scenario, seed) for group in groups for seed in group.values(BALANCED)}
-
-
-def _score(group: Group) -> float:
-    return round(_mean(group, BALANCED), 9)
-
-
-def _mean(group: Group, metric: Metric) -> float:
-    return found.mean if (found := group.mean(metric)) else 0.0
+def _runs(groups: list[Group], metric: Metric) -> set[tuple[tuple[str, ...], int]]:
+    return {(group.scenario, seed) for group in groups for seed in group.values(metric)}

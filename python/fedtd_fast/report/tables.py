@@ -1,15 +1,20 @@
 """Tables laid out as in the papers: a row per method, and a run of columns per dataset."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from fedtd_fast.report import labels
+from fedtd_fast.report import doubts, labels
 from fedtd_fast.report.document import Entry, Table
 from fedtd_fast.report.estimates import Estimate, Metric
 from fedtd_fast.report.grid import Grid, Group, grouped
 
-MAX_COLUMNS = 15
+Item = TypeVar("Item")
+Columns = dict[str, dict[str, Group]]
+# So many columns of numbers fit the width of A4.
+MAX_COLUMNS = 9
 
 
 def pivot(
@@ -21,28 +26,59 @@ def pivot(
     title: str,
     caption: str,
     folded: bool = False,
+    groups: Sequence[Group] | None = None,
+    judged: bool = True,
 ) -> list[Table]:
-    """Every box is one group. Axes that the rows and columns cannot hold each split the table in several."""
-    boxes = {(group, metric): entry(group, metric) for group in grid.groups for metric in metrics}
-    filled = [group for group in grid.groups if any(boxes[group, metric].n for metric in metrics)]
+    """Every box is one group. Axes that the rows and columns cannot hold each split the table in several.
+
+    If `judged`, the groups' verdicts stand with their numbers.
+    """
+    boxes = {(group, metric): entry(group, metric) for group in groups or grid.groups for metric in metrics}
     tables: list[Table] = []
-    for place, columns in _pages(grid, filled, MAX_COLUMNS // max(1, len(metrics))):
-        kept = {
-            heading: [metric for metric in metrics if any(boxes[group, metric].n for group in column.values())]
-            for heading, column in columns.items()
-        }
-        slots = [(columns[heading], metric) for heading in kept for metric in kept[heading]]
-        used = [metric for metric in metrics if any(metric in found for found in kept.values())]
-        rows = [
-            [Entry(method), *(boxes[at[method], metric] if method in at else Entry() for at, metric in slots)]
-            for method in grid.methods
-            if any(method in column for column in columns.values())
-        ]
-        header = [grid.method_title.capitalize(), *(metric.short for _, metric in slots)]
-        spans = [("", 1), *((heading, len(found)) for heading, found in kept.items())] if any(columns) else []
-        table = Table(f"{name}-{len(tables) + 1}", titled(title, place), "", header, rows, spans, folded=folded)
-        tables.append(with_counts(table, f"{legend(used)} {caption}"))
+    for some in even_parts(metrics, MAX_COLUMNS):
+        filled = [group for group in groups or grid.groups if any(boxes[group, metric].n for metric in some)]
+        for place, columns in _pages(grid, filled, MAX_COLUMNS // len(some)):
+            methods = [method for method in grid.methods if any(method in column for column in columns.values())]
+            header, spans, rows = [grid.method_title.capitalize()], [("", 1)], [[Entry(method)] for method in methods]
+            for heading, column in columns.items():
+                kept = [at for at in some if at in grid.chosen or any(boxes[group, at].n for group in column.values())]
+                header += [metric.heading for metric in kept]
+                spans.append((heading, len(kept)))
+                for row, group in zip(rows, map(column.get, methods), strict=True):
+                    run = [boxes[group, metric] if group else Entry() for metric in kept]
+                    row += flagged(run, group) if group and judged else run
+            table = Table(f"{name}-{len(tables) + 1}", titled(title, place), "", header, rows, folded=folded)
+            table = dataclasses.replace(table, spans=spans * any(columns), remarks=_remarks(columns) * judged)
+            tables.append(with_counts(table, caption))
     return tables
+
+
+def flagged(run: list[Entry], group: Group) -> list[Entry]:
+    """The boxes of one group. If it failed, none stands out, and the first says why."""
+    if not group.findings.failed:
+        return run
+    first, *others = map(Entry.muted, run)
+    return [dataclasses.replace(first, verdict=doubts.failure(group.findings)), *others]
+
+
+def fitted(table: Table) -> list[Table]:
+    """A table without spans, cut into as many as its columns need."""
+    parts = even_parts(range(table.labels, len(table.header)), MAX_COLUMNS - 1)
+    return [
+        dataclasses.replace(
+            table,
+            name=f"{table.name}-{number}" if number > 1 else table.name,
+            title=f"{table.title}, continued" if number > 1 else table.title,
+            header=[table.header[at] for at in kept],
+            rows=[[row[at] for at in kept] for row in table.rows],
+        )
+        for number, kept in enumerate(([*range(table.labels), *part] for part in parts), 1)
+    ]
+
+
+def even_parts(items: Sequence[Item], limit: int) -> list[Sequence[Item]]:
+    size = math.ceil(len(items) / math.ceil(len(items) / limit)) if items else 1
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def with_counts(table: Table, caption: str) -> Table:
@@ -67,17 +103,25 @@ def difference(found: Estimate | None, metric: Metric) -> Entry:
     return Entry.of(found, signed=True, tone=tone, bold=bool(tone))
 
 
-def legend(metrics: Sequence[Metric]) -> str:
-    return "; ".join(f"{metric.short}: {metric.title.lower()}" for metric in metrics) + "."
-
-
 def titled(title: str, place: Sequence[str]) -> str:
     return f"{title}: {where}" if (where := labels.joined(place)) else title
 
 
-def _pages(
-    grid: Grid, groups: list[Group], width: int
-) -> Iterator[tuple[tuple[str, ...], dict[str, dict[str, Group]]]]:
+def _remarks(columns: Columns) -> list[str]:
+    """The doubts that are not spelt out in the boxes, each once for all the columns that share it."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for heading, column in columns.items():
+        in_boxes = {group.findings.model for group in column.values() if group.findings.model_failed}
+        for words, who in doubts.concerned([*column.values()], lambda group: group.method).items():
+            if words not in in_boxes:
+                places.setdefault((who, words), []).append(heading)
+    return [
+        f"{who}{f' ({doubts.some(headings)})' * (len(headings) < len(columns))}: {words}"
+        for (who, words), headings in places.items()
+    ]
+
+
+def _pages(grid: Grid, groups: list[Group], width: int) -> Iterator[tuple[tuple[str, ...], Columns]]:
     """Each table's place, and its groups by column and row."""
     across = max(
         grid.scenario_axes,
@@ -86,6 +130,5 @@ def _pages(
     )
     for place, members in grouped(groups, lambda group: grid.beside(group, across)).items():
         columns = list(grouped(members, lambda group: group.level(across) if across else "").items())
-        for start in range(0, len(columns), width):
-            page = columns[start : start + width]
+        for page in even_parts(columns, width):
             yield place, {heading: {group.method: group for group in column} for heading, column in page}

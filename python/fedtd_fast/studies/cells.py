@@ -1,5 +1,6 @@
 """The cells of a study: one run each, checked, and named by everything that decides its result."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -69,15 +70,18 @@ class Planner:
             cell = self.cell(
                 _without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}
             )
-            cells.setdefault(cell.key, cell)
+            meant = {name: _whole(value) for name, value in cell.options.items() if name != "data_root"}
+            cells.setdefault(canonical(meant), cell)
         if len({cell.get("defaults") for cell in cells.values()}) > 1:
             raise InputError("a study's cells must all have the same `defaults`. Vary the settings themselves instead.")
         return list(cells.values())
 
     def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
         config, methods = self._resolve(options)
-        for section, method in methods.items():
-            config.build(method, section)
+        read = _as_read(config, methods)
+        # Text becomes what a file would give. A number stays as written, since saved keys were made from it.
+        typed = {name: _typed(value, read[name]) for name, value in config.set.items() if name in read}
+        config = dataclasses.replace(config, set=config.set | typed)
         dealing = {name: value for name, value in options.items() if name.split(".")[0] in _DEALING}
         config = dataclasses.replace(config, **self._implied(canonical(dealing)))
         values = flat_options(settings.values_of(config))
@@ -126,6 +130,28 @@ def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, L
         for levels in itertools.product(*grid.values()):
             options = definition.base | {name: value for level in levels for name, value in level.options.items()}
             yield options, dict(zip(grid, levels, strict=True))
+
+
+def _as_read(config: Config, methods: Mapping[str, type]) -> Options:
+    """Checks the settings, and returns them as their methods hold them."""
+    built = (settings.values_of(preflight.build_method(config, cls, group), group) for group, cls in methods.items())
+    return {name: value for values in built for name, value in values.items()}
+
+
+def _typed(written: Any, read: Any) -> Any:
+    if not isinstance(written, str) or isinstance(read, str):
+        return written
+    if isinstance(read, bool | list | tuple):
+        return read if isinstance(read, bool) else list(read)
+    # A class's name is read as a number too.
+    with contextlib.suppress(ValueError):
+        if float(written) == read:
+            return int(written) if written.strip().lstrip("+-").isdigit() else float(written)
+    return written
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _users_source(method: type) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedtd_fast.attacks import ATTACKS
+from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import implied_options, reader_of
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
@@ -16,9 +16,26 @@ NO_ATTACK = "none"
 # Methods of different families, none of which needs a least number of clients or a particular dataset.
 _PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin")
 _DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
-USUAL_ATTACKS = {"graph": ("renyi", "gta", "ugba", "opt-gdba"), "image": _PATTERNS, "table": _PATTERNS}
+# Attackers who know the defense. A comparison without them would flatter ours.
+VARIANTS: dict[str, Options] = {
+    "renyi-lying": {"attack": "renyi", "attack.report": "clean"},
+    "renyi-adaptive": {
+        "attack": "renyi",
+        "attack.features": "fixed",
+        "attack.adaptive": True,
+        "attack.attachments": 4,
+        "attack.report": "inflate",
+    },
+}
+USUAL_ATTACKS = {
+    "graph": ("renyi", "gta", "ugba", "opt-gdba", "own-features", *VARIANTS),
+    "whole-graph": ("renyi", "ws", "gta", "opt-gdba"),
+    "image": _PATTERNS,
+    "table": _PATTERNS,
+}
 USUAL_DEFENSES = {
     "graph": ("fedtd-guard", "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
+    "whole-graph": ("fedtd", "flame", "fltrust", "multi-krum", "foolsgold", "median", "norm-clip"),
     "image": _DETECTORS,
     "table": _DETECTORS,
 }
@@ -38,9 +55,10 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
         "seed": range(seeds),
     }
     grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}
+    grid["attack"] = [Level(name, VARIANTS.get(name, {"attack": name})) for name in axes["attack"]]
     description = f"Defenses on {config.dataset}, ranked by their worst case."
-    for option, registry in (("attack", ATTACKS), ("defense", DEFENSES)):
-        for name in axes[option]:
+    for option, registry in (("attack", ATTACKS_BY_KIND[kind]), ("defense", DEFENSES)):
+        for name in (level.options[option] for level in grid[option]):
             if kind not in getattr(registry.load(name), "kinds", ()):
                 raise InputError(f"the {option} {name!r} does not work on {kind} data.")
     return Definition("Comparison", description, False, options, [grid], Search())
@@ -49,4 +67,5 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
 def try_data(options: Options) -> None:
     """Sets up one clean run, so that a mistake in the data or the model is one error and not one for every cell."""
     plain = {name: value for name, value in options.items() if not name.startswith(("attack.", "defense."))}
+    plain |= {name: value for name, value in options.items() if name == "attack.target"}
     Federation(Config.from_options(plain | implied_options(plain) | {"attack": NO_ATTACK, "defense": NO_DEFENSE}))

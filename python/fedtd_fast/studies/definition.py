@@ -1,6 +1,8 @@
 """A study as its TOML file gives it: base options, grids of axes, and a search."""
 
+import csv
 import os
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,8 +55,12 @@ def read_definition(
     quick: bool = False,
     overrides: Mapping[str, Any] | None = None,
     axes: Mapping[str, list[Any]] | None = None,
+    typed_axes: Mapping[str, str] | None = None,
 ) -> Definition:
-    """`source` is a preset's name or a file. `overrides` fix options in every cell, and `axes` replace the file's."""
+    """`source` is a preset's name or a file. `overrides` fix options in every cell, and `axes` replace the file's.
+
+    So do `typed_axes`, whose values stand between commas, as on a command line.
+    """
     path = _locate(os.fspath(source))
     whole = _lowered(read_toml(path))
     if not whole:
@@ -71,8 +77,34 @@ def read_definition(
         search = small.pop("search", search)
         grids = _replaced(_replaced(grids, _grid(small.pop("grid", {}))), _seeds(small))
         base, grids = _fixed(base, grids, flat_options(small))
-    base, grids = _fixed(base, _replaced(grids, _grid(axes or {})), flat_options(overrides or {}))
+    chosen = {**(axes or {}), **{axis: _split(text, axis, grids) for axis, text in (typed_axes or {}).items()}}
+    base, grids = _fixed(base, _replaced(grids, _grid(chosen)), flat_options(overrides or {}))
     return Definition(path.stem, description, quick, base, grids, _search(search))
+
+
+def typed(text: str) -> Any:
+    """A number or a switch as the study's file would give it, so that both name the same cell."""
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        value = None
+    return value if isinstance(value, int | float | list) else text.strip()
+
+
+def _split(text: str, axis: str, grids: list[Grid]) -> list[Any]:
+    """A comma parts two values, unless it is in double quotes or in one of the axis's labels."""
+
+    def parts(line: str) -> tuple[str, ...]:
+        return tuple(part.strip() for part in next(csv.reader([" ".join(line.splitlines())], skipinitialspace=True)))
+
+    shown = (level.shown for grid in grids for level in grid.get(axis, ()))
+    labels = {parts(label): label for label in shown if isinstance(label, str) and "," in label}
+    values, rest = [], parts(text) or ("",)
+    while rest:
+        taken = max((known for known in labels if rest[: len(known)] == known), key=len, default=rest[:1])
+        values.append(labels[taken] if taken in labels else typed(taken[0]))
+        rest = rest[len(taken) :]
+    return values
 
 
 def _locate(source: str) -> Path:

@@ -97,7 +97,7 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
     # The default budget follows the free memory of the moment.
     result.config["memory_budget"] = job.cell.get("memory_budget")
     result.versions["code"] = job.code
-    summary = {name: value for name, value in result.items() if name not in (*BULKY, "controls", "success")}
+    summary = {name: value for name, value in result.items() if name not in (*BULKY, "controls", "success", "verdict")}
     details = {name: result[name] for name in BULKY} | {"label_counts": federation.task.label_counts().tolist()}
     return record | {"result": summary}, details
 

@@ -2,14 +2,17 @@
 
 import csv
 import io
+import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedtd_fast.engine.files import write_atomically
+from fedtd_fast.engine.verdicts import judge
 from fedtd_fast.errors import InputError
+from fedtd_fast.studies.controls import controls_by_cell
 from fedtd_fast.studies.store import Record, Store, open_store
 
 if TYPE_CHECKING:
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 PLAIN_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+# The first release's results lack these, and get them as empty columns.
+LATER_SCORES = ("balanced_accuracy", "macro_f1", "auc", "average_precision", "attack_success_honest")
+BY_CLASS = ("class_names", "class_counts", "class_recall")
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,12 @@ class SavedCell:
     options: dict[str, Any]
     result: Record | None
     error: str | None = None
+    controls: dict[str, Record] = field(default_factory=dict, repr=False, compare=False)
+
+    @property
+    def with_controls(self) -> Record:
+        """The result, as a run with controls would give it."""
+        return (self.result or {}) | {"controls": self.controls}
 
 
 @dataclass(frozen=True)
@@ -49,14 +61,14 @@ class SavedStudy:
         return details
 
     def rows(self) -> list[Record]:
-        return table_rows([(cell.key, cell.axes, cell.result) for cell in self.cells if cell.result])
+        return table_rows(self.cells)
 
 
 def open_study(folder: str | os.PathLike[str]) -> SavedStudy:
     store = open_store(folder)
     manifest = store.manifest()
     try:
-        cells = [_saved_cell(store, entry) for entry in manifest["cells"]]
+        cells = controlled([_saved_cell(store, entry) for entry in manifest["cells"]])
         described = (manifest[name] for name in ("name", "description", "quick", "axes", "search"))
         return SavedStudy(store.folder, *described, cells=cells)  # type: ignore[misc]
     except (LookupError, TypeError) as error:
@@ -70,9 +82,15 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
     return pandas.DataFrame(open_study(folder).rows())
 
 
-def table_rows(finished: list[tuple[str, dict[str, Any], Record]]) -> list[Record]:
+def controlled(cells: list[SavedCell]) -> list[SavedCell]:
+    """The cells, each with the results of its controls among them."""
+    found = iter(controls_by_cell([(cell.options, cell.result) for cell in cells if cell.result]))
+    return [replace(cell, controls=next(found)) if cell.result else cell for cell in cells]
+
+
+def table_rows(cells: list[SavedCell]) -> list[Record]:
     """Options, labels of axes that set several options, results, settings, then versions, as far as they are known."""
-    parts = [_columns(*cell) for cell in finished]
+    parts = [_columns(cell.key, cell.axes, cell.with_controls) for cell in cells if cell.result]
     names = list(dict.fromkeys(name for groups in zip(*parts, strict=True) for group in groups for name in group))
     merged = ({name: value for group in groups for name, value in group.items()} for groups in parts)
     return [{name: row.get(name) for name in names} for row in merged]
@@ -105,6 +123,10 @@ def _columns(key: str, axes: dict[str, Any], result: Record) -> tuple[Record, ..
     chosen = options | result["config"]["set"]
     labels = {f"{axis}_label": at for axis, at in axes.items() if isinstance(at, str) and at != chosen.get(axis)}
     scalars = {name: value for name, value in result.items() if not isinstance(value, dict | list)}
+    scalars = {"verdict": None} | scalars | {name: result.get(name) for name in LATER_SCORES}
+    scalars |= {name: json.dumps(result[name], ensure_ascii=False) if result.get(name) else None for name in BY_CLASS}
+    undefined = "; ".join(f"{name}: {reason}" for name, reason in result.get("undefined", {}).items())
+    scalars |= {"verdict": str(judge([result])), "undefined": undefined or None}
     texts = {name: " ".join(result[name]) or None for name in ("notes", "warnings")}
     versions = {f"version.{name}": value for name, value in result["versions"].items()}
     return options, labels, scalars, result["config"]["set"], texts | versions | {"cell": key}

@@ -171,5 +171,5 @@ class _Run:
         for key in (self._store.finished_keys() - self._results.keys()) & {cell.key for cell in self._cells}:
             if record := self._store.record(key):
                 self._results[key] = record["result"]
-        finished = [(cell.key, cell.axes, self._results[cell.key]) for cell in self._cells if cell.key in self._results]
-        results.write_csv(self._store.folder / "results.csv", results.table_rows(finished))
+        cells = [results.SavedCell(at.key, at.axes, at.options, self._results.get(at.key)) for at in self._cells]
+        results.write_csv(self._store.folder / "results.csv", results.table_rows(results.controlled(cells)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.engine.verdicts import LEARNED, judge_model
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.studies.cells import Cell, Planner, canonical, require_within_limit
 from fedtd_fast.studies.definition import Options, Search
@@ -45,13 +46,20 @@ def trials_of(contests: list[Contest]) -> list[Cell]:
 
 
 def decide(contest: Contest, metric: str, scores_of: Callable[[Cell], dict[str, Any] | None]) -> dict[str, Any]:
-    """The candidates' mean scores, and the best, the first on a tie. One with a failed trial cannot win."""
+    """The candidates' mean scores, and the best, the first on a tie. One with a failed trial cannot win.
+
+    Nor can one whose model failed, while another's did not.
+    """
     ranked: list[dict[str, Any]] = []
     for candidate, trials in contest.candidates:
-        values = [_value(scores_of(trial), metric) for trial in trials]
+        scores = [scores_of(trial) for trial in trials]
+        values = [_value(found, metric) for found in scores]
         complete = [value for value in values if value is not None]
-        ranked.append({"settings": candidate, "score": statistics.fmean(complete) if complete == values else None})
-    best = max((entry for entry in ranked if entry["score"] is not None), key=lambda entry: entry["score"], default={})
+        score = statistics.fmean(complete) if complete == values else None
+        verdict = None if score is None else judge_model([*filter(None, scores)])
+        ranked.append({"settings": candidate, "score": score, "verdict": verdict})
+    scored = (entry for entry in ranked if entry["score"] is not None)
+    best = max(scored, key=lambda entry: (entry["verdict"] == LEARNED, entry["score"]), default={})
     axes = {axis: value for axis, value in contest.cells[0].axes.items() if axis != "seed"}
     return {"axes": axes, "metric": metric, "chosen": best.get("settings"), "candidates": ranked}
 

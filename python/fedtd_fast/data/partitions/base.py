@@ -10,7 +10,7 @@ import scipy.sparse
 from fedtd_fast import memory, seeds
 from fedtd_fast.config import Kind
 from fedtd_fast.errors import InputError
-from fedtd_fast.settings import ShareBelowOne
+from fedtd_fast.settings import Index, ShareBelowOne
 
 NOBODY = -1
 EVERYBODY = -2
@@ -54,15 +54,17 @@ class Deal:
 
 @dataclass
 class Partition(ABC):
-    """Its fields are the `partition.*` settings. `assign` fills in those that are `None`.
+    """Its fields are the `partition.*` settings. `assign` fills in those that are `None`, but for `seed`.
 
-    With `one_hop`, a client also gets unlabelled copies of its nodes' neighbours on other clients.
+    With `one_hop`, a client also gets unlabelled copies of its nodes' neighbours on other clients. A `seed` replaces
+    the run's in dealing the items and in splitting them into training and test data.
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
 
     overlap: ShareBelowOne = 0.0
     one_hop: bool = field(default=False, kw_only=True)
+    seed: Index | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:

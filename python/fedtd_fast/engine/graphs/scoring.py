@@ -33,21 +33,26 @@ class GraphScorer:
         # Where clients have models of their own, it is the honest ones' that a backdoor must fool.
         self._deceived = honest[self._everyone[: len(attackers)] % len(honest)] if len(honest) else attackers
 
-    def score(self, model: Tensor, predict: Predict) -> Scores:
+    def clean_scores(self, predict: Predict) -> Scores:
+        return self._clean_scores(predict(self._unlabelled, self._everyone))
+
+    def _clean_scores(self, outputs: Tensor) -> Scores:
         clients, test = self._clients, self._clients.has_role(Role.CLEAN_TEST)
-        outputs = predict(self._unlabelled, self._everyone)
-        said = answers(outputs)
-        right = said == clients.labels
         commonest = clients.labels[test].bincount(minlength=1).argmax()
-        scores = Scores(
-            self._rate(clients, right, test),
+        return Scores(
+            self._rate(clients, answers(outputs) == clients.labels, test),
             self._rate(clients, clients.labels == commonest, test),
             **class_metrics(outputs[test], clients.labels[test]),
         )
+
+    def score(self, model: Tensor, predict: Predict) -> Scores:
+        clients, test = self._clients, self._clients.has_role(Role.CLEAN_TEST)
+        outputs = predict(self._unlabelled, self._everyone)
+        scores, said = self._clean_scores(outputs), answers(outputs)
         if self._attack is None or self._attacked is None:
             return scores
         target = self._attack.target
-        scores = replace(scores, target_recall=self._rate(clients, right, test & (clients.labels == target)))
+        scores = replace(scores, target_recall=self._rate(clients, said == target, test & (clients.labels == target)))
         victims = self._attacked.has_role(Role.ATTACK_TEST).nonzero().flatten()
         if not len(victims):
             return scores

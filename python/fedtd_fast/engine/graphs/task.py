@@ -51,6 +51,7 @@ class GraphTask(Task):
             raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
         self._attack, self._attackers = attack, attackers
         model = self.layout.flatten(self._module)
+        self._untrained = model.clone()
         if attack:
             module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
             classes, predict = self.layout.classes, self.defense.predict
@@ -123,14 +124,22 @@ class GraphTask(Task):
         scorer = GraphScorer(validation_as_test(self._clean), self._attack, self._attackers, self._by_client)
         return scorer.score(model, functools.partial(self._predict, model))
 
-    def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor) -> Tensor:
+    def evaluate_untrained(self) -> Scores:
+        return self._scorer.clean_scores(functools.partial(self._predict, self._untrained, shared=True))
+
+    def attack_success_on_honest(self, model: Tensor) -> float:
+        return self._scorer.success_on_honest(model, functools.partial(self._predict, model))
+
+    def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor, *, shared: bool = False) -> Tensor:
+        """With `shared`, by `model` even where clients have models of their own."""
+
         def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
             ids = torch.arange(len(graphs), device=graphs.device)
-            models = self._models(self._statistics.weights_of(model), owners)
+            models = model[None] if shared else self._models(self._statistics.weights_of(model), owners)
             outputs = self.trainer.run(graphs, ids, models, hidden=self._wants_hidden)
             return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
 
-        return self.defense.predict(clients, run).argmax(1)
+        return self.defense.predict(clients, run)
 
     def label_counts(self) -> Tensor:
         train, classes = self._clean.has_role(Role.TRAIN), self.layout.classes

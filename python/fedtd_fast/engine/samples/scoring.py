@@ -15,10 +15,6 @@ from fedtd_fast.engine.task import Scores
 Cases = tuple[Tensor, Tensor]
 
 
-def predict(network: Network, model: Tensor, inputs: Tensor) -> Tensor:
-    return network.logits(model, inputs)
-
-
 def deal(labels: Tensor, counts: Tensor, seed: int) -> Tensor:
     """An owner for each test sample, drawn in proportion to the clients' training samples of its class.
 

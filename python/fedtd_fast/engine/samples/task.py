@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from dataclasses import replace
 
 import torch
@@ -34,6 +35,8 @@ from fedtd_fast.updates import DenseUpdates, Updates, collect
 
 # Without a held-out share, `validate` scores this many training samples.
 TRAINING_SAMPLES_SCORED = 10_000
+# The untrained model is only a baseline, and is scored on at most so many images.
+UNTRAINED_IMAGES_SCORED = 1000
 
 
 class SampleTask(Task):
@@ -87,6 +90,7 @@ class SampleTask(Task):
         if any(method is not None and method.keeps_previous_model for method in (self.defense, attack)):
             self.state |= state_for_previous(len(clients), self._model)
         described = [self.model_name, self._model_settings] if self.model_name in SAMPLE_MODELS else None
+        self._untrained = self._model.clone()
         self._model = warmed_up(self._model, self._trainer, self._config, data, described)
         return self._model
 
@@ -133,6 +137,11 @@ class SampleTask(Task):
         cases = self._held_out or self._take(self._sample_rows(TRAINING_SAMPLES_SCORED, "validation"))
         return self._score(model, cases, validating=True)
 
+    def evaluate_untrained(self) -> Scores:
+        step = math.ceil(len(self._test[1]) / UNTRAINED_IMAGES_SCORED) if self._data.kind == "image" else 1
+        inputs, labels = (part[:: max(1, step)] for part in self._test)
+        return scoring.scores_of((self._trainer.network.logits(self._untrained, inputs), labels), None, None)
+
     def _score(self, model: Tensor, clean: scoring.Cases, *, validating: bool) -> Scores:
         network, cases, target = self._trainer.network, [clean], None
         if isinstance(self._attack, SampleAttack):
@@ -141,7 +150,7 @@ class SampleTask(Task):
         inputs, labels = zip(*cases, strict=True)
         honest = (~self._attacks).nonzero().flatten()
         if self._personal.method is None:
-            predictions = [scoring.predict(network, model, part) for part in inputs]
+            predictions = [network.logits(model, part) for part in inputs]
         elif not len(honest):
             return Scores(None, None)
         else:

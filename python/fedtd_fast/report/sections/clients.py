@@ -23,7 +23,7 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, groups, lambda details: any(record["weights"] for record in details["history"]))
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 1.7, together=shown.methods, margin=1.6)
+    canvas = plotting.canvas(shown.titles, 1.7, together=shown.methods, margin=0.4, widths=(1.6, 3.6))
     colours = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         clients = _attackers_first(run)
@@ -32,6 +32,7 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
         image = panel.imshow(matrix, cmap=colours, vmin=0, vmax=2, extent=extent)
         _mark_attackers(panel, int(run.attacks(clients).sum()))
         panel.locator_params(axis="x", nbins=4, integer=True)
+        canvas.note(panel, run.failure)
     canvas.colour_bar(image, "Weight over an equal share", extend="max", ticks=[0, 1, 2])
     canvas.label("Round")
     caption = f"""
@@ -61,7 +62,7 @@ def label_shares(grid: Grid, painter: plotting.Painter) -> Section:
     if not found:
         return section
     runs = [Example(groups[0], details) for groups, details in found]
-    canvas = plotting.canvas([_deal_title(grid, groups) for groups, _ in found], 1.7, margin=1.6)
+    canvas = plotting.canvas([_deal_title(grid, groups) for groups, _ in found], 1.7, margin=0.4, widths=(1.6, 3.6))
     for panel, run in zip(canvas.panels, runs, strict=True):
         counts = np.array(run.details["label_counts"], dtype=float)
         counts = counts[spread_over(len(counts), MAX_CLIENTS)]
@@ -96,7 +97,7 @@ def _attackers_first(run: Example) -> np.ndarray:
 
 
 def _mark_attackers(panel: Any, count: int) -> None:
-    panel.set_yticks([(count - 1) / 2] * bool(count), ["attackers"] * bool(count), rotation=90, va="center", size=7.5)
+    panel.set_yticks([(count - 1) / 2] * bool(count), ["attackers"] * bool(count), rotation=90, va="center")
     panel.tick_params(axis="y", length=0, pad=2)
     panel.spines[:].set_visible(True)
     if count:

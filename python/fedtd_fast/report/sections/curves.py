@@ -1,8 +1,8 @@
 """Scores by round."""
 
-from fedtd_fast.report import labels, plotting
+from fedtd_fast.report import doubts, labels, plotting
 from fedtd_fast.report.document import Figure, Section
-from fedtd_fast.report.estimates import Estimate, Metric, estimate
+from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric, estimate
 from fedtd_fast.report.grid import Grid, Group
 
 Curve = dict[int, Estimate]
@@ -12,12 +12,13 @@ MAX_BANDS = 4
 
 def curves(grid: Grid, painter: plotting.Painter) -> Section:
     section = Section("curves", "Training curves", "Means over seeds, in the rounds that were evaluated.")
-    found = {group: _curves(grid, group) for group in grid.groups}
-    for metric in grid.scores:
+    metrics = [metric for metric in SCORES if metric in grid.scores or metric not in DETECTION]
+    found = {group: _curves(grid, group, metrics) for group in grid.groups}
+    for metric in (metric for metric in grid.scores if metric in (*grid.drawn, grid.lead)):
         if drawn := {group: of[metric] for group, of in found.items() if len(of[metric]) > 1}:
             section.blocks.append(_figure(grid, painter, drawn, metric))
     section.data["curves"] = [
-        grid.columns(group.axes, ["round"]) | {"round": number, "metric": metric.name} | point.columns()
+        grid.row(group, {"round": number, "metric": metric.name} | point.columns(), ["round"])
         for group, of in found.items()
         for metric, curve in of.items()
         for number, point in curve.items()
@@ -25,13 +26,13 @@ def curves(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _curves(grid: Grid, group: Group) -> dict[Metric, Curve]:
-    values: dict[Metric, dict[int, list[float]]] = {metric: {} for metric in grid.scores}
+def _curves(grid: Grid, group: Group, metrics: list[Metric]) -> dict[Metric, Curve]:
+    values: dict[Metric, dict[int, list[float]]] = {metric: {} for metric in metrics}
     for details in filter(None, map(grid.details, group.runs.values())):
         for record in details["history"]:
             for metric, by_round in values.items():
-                if record.get(metric.name) is not None:
-                    by_round.setdefault(record["round"], []).append(record[metric.name])
+                if (value := metric.value(record)) is not None:
+                    by_round.setdefault(record["round"], []).append(value)
     return {
         metric: {number: point for number in sorted(by_round) if (point := estimate(by_round[number]))}
         for metric, by_round in values.items()
@@ -41,7 +42,7 @@ def _curves(grid: Grid, group: Group) -> dict[Metric, Curve]:
 def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], metric: Metric) -> Figure:
     scenarios, cut = plotting.first([*grid.scenarios(drawn).items()], plotting.MAX_PANELS, "scenarios")
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
-    canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, panel_width=4.6, sharey=True)
+    canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, widths=(2.0, 5.0), sharey=True)
     styles, handles, unnamed = plotting.line_styles(grid), {}, {}
     banded = len(styles) <= MAX_BANDS and any(point.n > 1 for curve in drawn.values() for point in curve.values())
     for panel, (_, groups) in zip(canvas.panels, scenarios, strict=True):
@@ -57,6 +58,7 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
                 panel.fill_between(rounds, low, high, color=style["color"], alpha=0.12, linewidth=0)
         panel.locator_params(axis="x", nbins=4, integer=True)
         panel.grid(axis="y")
+        canvas.note(panel, doubts.lines(groups))
     canvas.panels[0].set_ylim(plotting.percent_limits(*canvas.panels[0].get_ylim()))
     canvas.legend(handles | unnamed)
     canvas.label("Round", f"{metric.title} (%)")

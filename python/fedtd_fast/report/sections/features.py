@@ -82,7 +82,7 @@ def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, (group for group in _keeping(grid) if group.defense == "fedtd"), _last_with_features)
     if not shown.runs:
         return section
-    canvas, handles = plotting.canvas(shown.titles, 2.2, margin=0.6, panel_width=2.6), {}
+    canvas, handles = plotting.canvas(shown.titles, 2.2, margin=0.6, widths=(1.9, 2.6)), {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         judged, config = Judged.last_of(run, MAX_NODES), run.group.config
         linked = links(judged.features, config["defense.tau"], config["defense.homophily"])
@@ -98,6 +98,7 @@ def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
         panel.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15), aspect="equal", xticks=[], yticks=[])
         panel.set_xlabel(f"{len(ends)} of {count * (count - 1) // 2} links, τ = {config['defense.tau']:g}")
         panel.spines[:].set_visible(False)
+        canvas.note(panel, run.failure)
     canvas.legend(handles)
     caption = f"""
         The last round. A mark's area is the client's weight. {_sampled(shown.runs, MAX_NODES)}
@@ -111,7 +112,7 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, _keeping(grid), _last_with_features)
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 2.2, together=shown.methods, margin=0.4, panel_width=3.2)
+    canvas = plotting.canvas(shown.titles, 2.2, together=shown.methods, margin=0.4, widths=(2.1, 3.2))
     handles: dict[str, Any] = {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         judged = Judged.last_of(run, MAX_POINTS)
@@ -124,6 +125,7 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
         panel.set(xlabel=names[0], ylabel=names[1])
         panel.locator_params(nbins=3)
         panel.locator_params(axis="x", integer=names[0] == "client")
+        canvas.note(panel, run.failure)
     canvas.legend(dict(sorted(handles.items())))
     caption = f"""
         Each defense's own view of the last round that it judged: two of its features, or its one score by client.

@@ -1,21 +1,26 @@
 """Every defense against every attack. A study of one attack has its scenarios across instead."""
 
-import math
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
-from fedtd_fast.report import labels, plotting
+import numpy as np
+
+from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import Metric
 from fedtd_fast.report.grid import Grid, Group, grouped
 
 MAX_COLUMNS = 20
+# So many fit a phone.
+COLUMNS_IN_A_PANEL = 4
 
 
 def heat_maps(grid: Grid, painter: plotting.Painter) -> Section:
     section = Section("heat-maps", "Heat maps")
     attack = axis if (axis := grid.axis_of("attack")) in grid.scenario_axes else None
     # The backdoor's measure first, then what the defense costs in accuracy.
-    for metric in reversed(grid.scores[:2]):
+    for metric in reversed(grid.drawn):
         groups = [group for group in grid.by_scenario() if group.values(metric)]
         if len({group.method for group in groups}) > 1 and len({group.scenario for group in groups}) > 1:
             section.blocks.append(_figure(grid, painter, groups, metric, attack))
@@ -30,39 +35,60 @@ def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: 
     shown, cut = plotting.first([*maps.items()], plotting.MAX_PANELS // 2, "maps")
     rows, cut_rows = plotting.first(grid.rows_of(groups), plotting.MAX_ROWS, "rows")
     columns, cut_columns = plotting.first([*dict.fromkeys(map(column, groups))], MAX_COLUMNS, "columns")
+    parts = [
+        (place, part, [group for group in members if column(group) in part and group.method in rows])
+        for place, members in shown
+        for part in tables.even_parts(columns, COLUMNS_IN_A_PANEL)
+    ]
+    parts = [part for part in parts if part[2]]
+    width = 0.58 * len(parts[0][1])
     canvas = plotting.canvas(
-        [labels.joined(place) for place, _ in shown],
-        0.6 + 0.23 * len(rows),
-        columns=min(5, MAX_COLUMNS // len(columns)),
-        margin=2,
-        panel_width=max(1.6, 0.8 * len(columns)),
+        [labels.joined(place) for place, *_ in parts],
+        0.8 + 0.19 * len(rows),
+        margin=plotting.margin_for(rows),
+        widths=(max(1.5, width), 1.4 * max(1.5, width)),
         sharey=True,
     )
-    for panel, (_, members) in zip(canvas.panels, shown, strict=True):
-        means = {(group.method, column(group)): found.mean for group in members if (found := group.mean(metric))}
-        image = _draw(panel, [[means.get((row, at), math.nan) for at in columns] for row in rows], metric)
-        slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if _crowded(columns, len(shown)) else {}
-        names = [name.replace("\n", ", ") if slanted else name for name in columns]
-        panel.set_xticks(range(len(columns)), [plotting.shortened(name, 40) for name in names], **slanted)
+    for panel, (_, part, members) in zip(canvas.panels, parts, strict=True):
+        image = _draw(panel, {(rows.index(at.method), part.index(column(at))): at for at in members}, metric)
+        panel.set_xticks(range(len(part)), [_folded(name) for name in part], size=8)
         panel.set_yticks(range(len(rows)), map(plotting.shortened, rows))
+        panel.set(xlim=(-0.5, len(part) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+        canvas.note(panel, _notes(members, column))
     canvas.colour_bar(image, f"{metric.title} (%)")
-    caption = f"Means over seeds, in percent. Brighter is better for the defender. {cut} {cut_rows} {cut_columns}"
+    caption = f"""
+        Means over seeds, in percent. Brighter is better for the defender. {plotting.failed_meaning(groups)}
+        {cut} {cut_rows} {cut_columns}"""
     title = f"{metric.title} by {grid.method_title} and {attack or 'scenario'}"
     return painter.finish(canvas, f"heat-map-{metric.name.replace('_', '-')}", title, caption)
 
 
-def _crowded(columns: list[str], maps: int) -> bool:
-    longest = max(len(line) for name in columns for line in name.split("\n"))
-    return longest > min(11, 105 / min(MAX_COLUMNS, maps * len(columns)))
+def _folded(name: str) -> str:
+    return "\n".join(textwrap.fill(line, 9, max_lines=3, placeholder="…") for line in name.split("\n"))
 
 
-def _draw(panel: Any, matrix: list[list[float]], metric: Metric) -> Any:
-    image = panel.imshow(matrix, cmap="cividis" if metric.sign > 0 else "cividis_r", vmin=0, vmax=100)
-    for y, row in enumerate(matrix):
-        for x, value in enumerate(row):
-            if not math.isnan(value):
-                colour = "black" if metric.sign * (value - 50) > 0 else "white"
-                panel.text(x, y, f"{value:.0f}", ha="center", va="center", color=colour, in_layout=False)
+def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:
+    """A doubt that a whole row or a whole column has names only that."""
+    lines = []
+    for words in dict.fromkeys(words for group in members for words in group.findings.doubts):
+        having = [group for group in members if words in group.findings.doubts]
+        names = [f"{group.method} under {column(group)}" for group in having]
+        for key in (lambda group: group.method, column, lambda group: doubts.EVERY):
+            if not {*map(key, having)} & {key(group) for group in members if group not in having}:
+                names = [*map(key, having)]
+        lines.append(f"{doubts.some(names)}: {words}")
+    return lines
+
+
+def _draw(panel: Any, groups: dict[tuple[int, int], Group], metric: Metric) -> Any:
+    """`groups` are by row and column. Those that failed get no colour."""
+    matrix = np.full(np.max([*groups], axis=0) + 1, np.nan)
+    for (y, x), group in groups.items():
+        found, failed = group.mean(metric), group.findings.failed
+        assert found is not None
+        matrix[y, x] = np.nan if failed else found.mean
+        colour = plotting.GREY if failed else "black" if metric.sign * (found.mean - 50) > 0 else "white"
+        panel.text(x, y, f"{found.mean:.0f}{' ×' * failed}", ha="center", va="center", color=colour, in_layout=False)
     panel.spines[:].set_visible(False)
     panel.tick_params(length=0)
-    return image
+    return panel.imshow(matrix, cmap="cividis" if metric.sign > 0 else "cividis_r", vmin=0, vmax=100)

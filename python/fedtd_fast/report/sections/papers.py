@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
-from fedtd_fast.report import labels, plotting, tables
+from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Entry, Figure, Notes, Section
-from fedtd_fast.report.estimates import TNR, TPR, Estimate, Metric
+from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, FAILURE_RATE, TNR, TPR, Estimate, Metric
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.published import KEY, Value, published
 
@@ -25,7 +25,7 @@ def beside_published(grid: Grid, painter: plotting.Painter) -> Section:
         (group, metric): (ours, theirs[metric.name])
         for group in grid.groups
         if (theirs := published(group))
-        for metric in (*grid.scores, TPR, TNR)
+        for metric in (ACCURACY, *([FAILURE_RATE, BALANCED] if grid.on_graphs else [ATTACK_SUCCESS]), TPR, TNR)
         if metric.name in theirs and (ours := group.mean(metric))
     }
     if not pairs:
@@ -42,10 +42,13 @@ def beside_published(grid: Grid, painter: plotting.Painter) -> Section:
     section.blocks += [Notes("Sources and caveats", list(_caveats(pairs))), _figure(painter, pairs, metrics)]
     section.blocks += tables.pivot(grid, metrics, entry, name="published", title="Ours and published", caption=caption)
     section.data["published"] = [
-        grid.columns(group.axes, ["published", "paper", "table", "doubt"])
-        | {"metric": metric.name}
-        | ours.columns()
-        | {"published": theirs.value, "paper": theirs.paper.name, "table": theirs.table, "doubt": theirs.doubt}
+        grid.row(
+            group,
+            {"metric": metric.name}
+            | ours.columns()
+            | {"published": theirs.value, "paper": theirs.paper.name, "table": theirs.table, "doubt": theirs.doubt},
+            ["published", "paper", "table", "doubt"],
+        )
         for (group, metric), (ours, theirs) in pairs.items()
     ]
     return section
@@ -69,22 +72,28 @@ def _caveats(pairs: Pairs) -> Iterator[str]:
 
 
 def _figure(painter: plotting.Painter, pairs: Pairs, metrics: list[Metric]) -> Figure:
-    canvas = plotting.canvas([f"{metric.title} (%)" for metric in metrics], 2.9, columns=4, margin=0.3, panel_width=3.2)
+    canvas = plotting.canvas([f"{metric.title} (%)" for metric in metrics], 2.9, margin=0.3, widths=(2.1, 3.2))
     defenses = [group.defense for group, _ in pairs]
     looks = {name: {"color": colour, "marker": mark} for name, colour, mark in _SINGLED_OUT if name in defenses}
+    looks |= {_kind(group): plotting.FAILED for group, _ in pairs if group.findings.failed}
     handles = {}
     for panel, metric in zip(canvas.panels, metrics, strict=True):
         panel.axline((0, 0), slope=1, color=plotting.GREY, linewidth=0.7)
-        found = [(group.defense, *pair) for (group, measured), pair in pairs.items() if measured == metric]
+        found = [(_kind(group), *pair) for (group, measured), pair in pairs.items() if measured == metric]
         for name, points in grouped(found, lambda point: point[0] if point[0] in looks else "").items():
             style = looks.get(name, {"color": "#9AA5AE", "marker": ".", "zorder": 1.8})
             x, y = [theirs.value for *_, theirs in points], [ours.mean for _, ours, _ in points]
             title = labels.level("defense", name) or ("other defenses" if looks else "defenses")
             (handles[title],) = panel.plot(x, y, linestyle="", **style)
         panel.set(xlim=(-3, 103), ylim=(-3, 103), xlabel="published", ylabel="ours")
+        canvas.note(panel, doubts.over_scenarios(list(dict.fromkeys(group for group, _ in pairs)), "cells"))
     canvas.legend(handles)
     caption = "A point for each pair in the tables below. On the line, our mean equals the published value."
     return painter.finish(canvas, "published", "Ours against published", caption)
+
+
+def _kind(group: Group) -> str:
+    return "model or attack failed" if group.findings.failed else group.defense
 
 
 _SINGLED_OUT = (("fedtd", plotting.BLUE, "o"), ("fedavg", plotting.VERMILION, "s"))

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from fedtd_fast.engine.verdicts import LEARNED
 from fedtd_fast.report import labels, plotting, tables
 from fedtd_fast.report.document import Entry, Section, Table
 from fedtd_fast.report.estimates import Metric, estimate
@@ -12,8 +13,8 @@ from fedtd_fast.studies.store import Record
 MAX_CAUSES = 50
 CELLS_NAMED = 3
 MAX_VALUES = 12
-PER_ROUND = Metric("seconds_per_round", "Milliseconds per round", "ms", -1)
-WHOLE_RUN = Metric("seconds", "Seconds for the setup and all rounds", "s", -1)
+PER_ROUND = Metric("seconds_per_round", "Milliseconds per round", "ms per round", -1)
+WHOLE_RUN = Metric("seconds", "Seconds for the setup and all rounds", "s in all", -1)
 
 
 def seconds_of(result: Record) -> float:
@@ -49,15 +50,16 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
         return section
     rows = []
     for entry in entries:
-        scores = "; ".join(f"{_settings(at['settings'])}: {_score(at['score'])}" for at in entry["candidates"])
+        scores = "; ".join(f"{_settings(at['settings'])}: {_score(at)}" for at in entry["candidates"])
         chosen = _settings(entry["chosen"]) if entry["chosen"] else "none: no candidate has a score"
-        rows.append([Entry(_place(entry["axes"]) or "every cell"), Entry(chosen, bold=True), Entry(scores)])
+        sound = not any(_failure(at) for at in entry["candidates"] if at["settings"] == entry["chosen"])
+        rows.append([Entry(_place(entry["axes"]) or "every cell"), Entry(chosen, bold=sound), Entry(scores)])
     caption = f"Scores are the mean of {entries[0]['metric']}, or of accuracy where there is no attack, in percent."
     section.blocks.append(Table("search", "Choices", caption, ["Cells", "Chosen", "Candidates"], rows, labels=3))
     section.data["search"] = [
         grid.columns(entry["axes"], ["candidate", "score", "chosen"])
         | {"candidate": _settings(at["settings"]), "metric": entry["metric"], "score": at["score"]}
-        | {"chosen": at["settings"] == entry["chosen"]}
+        | {"chosen": at["settings"] == entry["chosen"], "verdict": at.get("verdict")}
         for entry in entries
         for at in entry["candidates"]
     ]
@@ -75,7 +77,7 @@ def times(grid: Grid, painter: plotting.Painter) -> Section:
         f"Wall time inside the cells, without evaluation. The engine was {' or '.join(sorted(ran))}. Cells that ran at "
         "the same time slowed one another, and the first to need a partition or a trigger paid for it in its setup."
     )
-    found = tables.pivot(grid, [PER_ROUND, WHOLE_RUN], entry, name="time", title="Time", caption="")
+    found = tables.pivot(grid, [PER_ROUND, WHOLE_RUN], entry, name="time", title="Time", caption="", judged=False)
     return Section("time", "Time", text, [dataclasses.replace(at, folded=at is not found[0]) for at in found])
 
 
@@ -105,5 +107,9 @@ def _settings(chosen: dict[str, Any]) -> str:
     return labels.joined(labels.setting(name.removeprefix("defense."), value) for name, value in chosen.items())
 
 
-def _score(score: float | None) -> str:
-    return "no score" if score is None else f"{score:.1f}"
+def _score(candidate: Record) -> str:
+    return "no score" if candidate["score"] is None else f"{candidate['score']:.1f}{_failure(candidate)}"
+
+
+def _failure(candidate: Record) -> str:
+    return "" if (verdict := candidate.get("verdict")) in (None, LEARNED) else f" ({verdict})"

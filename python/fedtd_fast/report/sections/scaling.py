@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedtd_fast.report import labels, plotting, tables
+from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import Metric
 from fedtd_fast.report.grid import Grid, Group, grouped
@@ -26,7 +26,7 @@ def scaling(grid: Grid, painter: plotting.Painter) -> Section:
 def _figure(
     grid: Grid, painter: plotting.Painter, axis: str, groups: list[Group], name: str, place: tuple[str, ...]
 ) -> Figure:
-    metrics = [*TIMES, *(metric for metric in grid.scores[:2] if any(group.values(metric) for group in groups))]
+    metrics = [*TIMES, *(metric for metric in grid.drawn if any(group.values(metric) for group in groups))]
     canvas = plotting.canvas([metric.title + " (%)" * (metric not in TIMES) for metric in metrics], 2.5)
     # When the rows are the client counts themselves, all of them make one line.
     alone = axis in grid.method_axes
@@ -45,6 +45,7 @@ def _figure(
                 margins = [found.margin or 0 for _, found in points]
                 panel.errorbar(x, y, yerr=margins, fmt="none", color=style["color"], alpha=0.5, elinewidth=0.8)
         _scale(panel, counts, timed=metric in TIMES)
+        canvas.note(panel, doubts.lines(groups, lambda at: at.method if alone else f"{at.method} at {at.level(axis)}"))
     canvas.legend(handles)
     canvas.label("Clients")
     changing = sorted({option for members in lines.values() for option in _differing(members)} - {"clients"})

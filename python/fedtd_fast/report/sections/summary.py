@@ -1,31 +1,51 @@
 """The top of the page: what was run, what a reader must know first, and the methods side by side."""
 
-import re
+import math
 import statistics
 from collections.abc import Iterator
+from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
-from fedtd_fast.report import labels, plotting, tables
+from fedtd_fast.engine.verdicts import FAILURES
+from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
-from fedtd_fast.report.estimates import ATTACKER_WEIGHT, FOOLED, Estimate, Metric, estimate, paired
+from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sections.records import seconds_of
+from fedtd_fast.studies.notes import remarks
 
 MAX_NOTES = 12
-WEAK_ATTACK = 20
+MAX_LISTED = 5
+STATED = ("rounds", "protocol", "engine", "device")
+OLDER = "the release that ran them did not measure it"
+Gains = dict[str, Estimate | None]
 
 
 class Pool:
-    """The scenarios in which every method has a result, so that all are averaged over the same ones."""
+    """The scenarios in which every method has a result, so that all are averaged over the same ones.
+
+    Those whose attack failed are left out, unless that leaves none.
+    """
 
     def __init__(self, grid: Grid) -> None:
         groups = [group for group in grid.groups if group.attacked] or grid.groups
         self.only_attacked = len(groups) < len(grid.groups)
         methods = {group.method for group in groups}
-        self.scenarios = [found for found in grid.scenarios(groups).values() if len(found) == len(methods)]
+        whole = [found for found in grid.scenarios(groups).values() if len(found) == len(methods)]
+        self.scenarios = [found for found in whole if not any(at.findings.attack_failed for at in found)] or whole
+        self.untested = len(whole) - len(self.scenarios)
         self.groups = [group for found in self.scenarios for group in found]
         self.rows = grouped(self.groups, lambda group: group.method)
+        self.failed = {group.method for group in self.groups if group.findings.failed}
+        found = {method: doubts.over_scenarios(members) for method, members in self.rows.items()}
+        # A doubt that is no failure and that every row has is said once.
+        everywhere = [words for words in next(iter(found.values()), []) if all(words in at for at in found.values())]
+        shared = [words for words in everywhere if not words.startswith(FAILURES)]
+        self.remarks = [f"{doubts.EVERY}: {words}" for words in shared]
+        self.verdicts = {
+            method: "; ".join(words for words in at if words not in shared) for method, at in found.items()
+        }
 
     def values(self, method: str, metric: Metric) -> dict[int, float]:
         """The mean over the scenarios, for each seed that has finished in all of them."""
@@ -42,16 +62,21 @@ def facts(grid: Grid) -> dict[str, str]:
     found = {"Cells finished": f"{len(runs):,} of {len(grid.study.cells):,}"}
     if not runs:
         return found
-    found["Seeds"] = f"{len({run['config']['seed'] for run in runs}):,}"
-    for option in ("dataset", "attack", "defense", "clients", "rounds", "protocol"):
-        values = list(dict.fromkeys(run["config"][option] for run in runs))
-        if isinstance(values[0], int):
-            found[option] = " to ".join(f"{value:,}" for value in sorted({min(values), max(values)}))
-        elif len(values) == 1:
-            found[option] = plotting.shortened(labels.level(option, values[0]))
-        else:
-            found[f"{option}s"] = str(len(values))
+    ran = [run["config"] | {"engine": run["engine"], "device": run["device"]} for run in runs]
+    for option in ("dataset", "partition", "model", "attack", "defense", "clients", *STATED):
+        found[option] = _values(option, list(dict.fromkeys(config[option] for config in ran)))
+    seeds = sorted({config["seed"] for config in ran})
+    found["Seeds"] = f"{len(seeds):,} ({_values('seed', seeds)})"
     return found | {"Wall time in cells": labels.duration(sum(map(seconds_of, runs)))}
+
+
+def _values(option: str, values: list[Any]) -> str:
+    if isinstance(values[0], int):
+        numbers = [f"{value:,}" for value in sorted(values)]
+        return " · ".join(numbers) if len(numbers) <= MAX_LISTED else f"{numbers[0]} to {numbers[-1]}"
+    if len(values) > MAX_LISTED and option not in STATED:
+        return f"{len(values):,} kinds"
+    return " · ".join(plotting.shortened(labels.level(option, value)) for value in values)
 
 
 def summary(grid: Grid, painter: plotting.Painter) -> Section:
@@ -61,36 +86,48 @@ def summary(grid: Grid, painter: plotting.Painter) -> Section:
     scores = [metric for metric in grid.scores if any(pool.values(method, metric) for method in pool.rows)]
     if not scores:
         return section
-    lead = scores[-1]
+    lead = grid.lead if grid.lead in scores else scores[-1]
     means = {method: found for method in pool.rows if (found := pool.mean(method, lead))}
-    ranked = sorted(means, key=lambda method: -lead.sign * means[method].mean)
-    metrics = scores + [metric for metric in [ATTACKER_WEIGHT] if any(pool.values(method, metric) for method in ranked)]
-    controls = plotting.control_rows(pool.groups)
-    undefended = [method for method, defense in controls.items() if defense == NO_DEFENSE]
-    baseline = pool.values(undefended[0], lead) if len(undefended) == 1 and len(ranked) > 1 else {}
-    gains = {method: paired(pool.values(method, lead), baseline) for method in ranked if method not in undefended}
-    section.text = _verdict(pool, scores, {method: means[method] for method in ranked}, gains)
+    ranked = sorted(means, key=lambda method: math.inf if method in pool.failed else -lead.sign * means[method].mean)
+    weighed = not grid.chosen and any(pool.values(method, ATTACKER_WEIGHT) for method in ranked)
+    metrics = [metric for metric in grid.scores if metric in (*scores, *grid.chosen)] + [ATTACKER_WEIGHT] * weighed
+    gains = {metric: _gains(pool, ranked, metric) for metric in scores if metric in (lead, ATTACK_SUCCESS)}
+    section.text = _headline(pool, lead, {method: means[method] for method in ranked}, gains[lead])
     if left_out := [method for method in grid.methods if method not in ranked]:
         section.text += f" Not ranked, for lack of results: {labels.joined(left_out)}."
     if len(ranked) > 1:
-        section.blocks.insert(0, _figure(grid, painter, pool, ranked, metrics))
-    section.blocks.append(_table(grid, pool, ranked, metrics, gains if baseline else {}))
+        section.blocks.insert(0, _figure(grid, painter, pool, ranked, [*scores, *[ATTACKER_WEIGHT] * weighed]))
+    section.blocks += tables.fitted(_table(grid, pool, ranked, metrics, lead, gains))
     return section
 
 
-def _verdict(pool: Pool, scores: list[Metric], means: dict[str, Estimate], gains: dict[str, Estimate | None]) -> str:
-    lead, controls, scenarios = scores[-1], plotting.control_rows(pool.groups), len(pool.scenarios)
-    rivals = [method for method in means if method not in controls]
+def _gains(pool: Pool, ranked: list[str], metric: Metric) -> Gains:
+    """Each row's difference from no defense."""
+    undefended = [method for method, defense in plotting.control_rows(pool.groups).items() if defense == NO_DEFENSE]
+    if len(undefended) != 1:
+        return {}
+    baseline = pool.values(undefended[0], metric)
+    return {method: paired(pool.values(method, metric), baseline) for method in ranked if method not in undefended}
+
+
+def _headline(pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains) -> str:
+    controls, scenarios = plotting.control_rows(pool.groups), len(pool.scenarios)
+    rivals = [method for method in means if method not in controls and method not in pool.failed]
+    failed = doubts.some([method for method in means if method in pool.failed])
+    unranked = f" Not ranked, since the model or the attack failed: {failed}." * bool(failed)
     if not rivals or len(means) < 2:
-        return ""
+        return unranked.strip()
     said = f"Averaged over {scenarios:,} scenarios, the" if scenarios > 1 else "The"
-    said += f" {lead.title.lower()} is {means[rivals[0]].mean:.1f} for {rivals[0]}"
+    said += f" {lead.in_text} is {means[rivals[0]].mean:.1f} for {rivals[0]}"
     said += f", the best of {len(rivals)}" if len(rivals) > 1 else ""
     names = {NO_DEFENSE: "with no defense", ORACLE: "for the oracle"}
-    beside = " and ".join(f"{means[row].mean:.1f} {names[name]}" for row, name in controls.items() if row in means)
+    beside = " and ".join(
+        f"{means[row].mean:.1f} {names[name]}" + f" ({pool.verdicts[row]})" * (row in pool.failed)
+        for row, name in controls.items()
+        if row in means
+    )
     said += f", against {beside}." if beside else "."
-    # A model that has learned nothing also resists every backdoor.
-    if len(scores) > 1 and (accuracy := pool.mean(rivals[0], scores[0])):
+    if lead != ACCURACY and (accuracy := pool.mean(rivals[0], ACCURACY)):
         said += f" The accuracy of {rivals[0]} is {accuracy.mean:.1f}."
     if tested := [gain for method in rivals if (gain := gains.get(method)) and gain.margin is not None]:
         better, worse = (sum(gain.direction * lead.sign == side for gain in tested) for side in (1, -1))
@@ -98,50 +135,57 @@ def _verdict(pool: Pool, scores: list[Metric], means: dict[str, Estimate], gains
             f" By the 95% interval of the paired difference from no defense: {better} better, {worse} worse, and "
             f"{len(tested) - better - worse} not told apart from it."
         )
-    return said
+    return said + unranked
 
 
 def _averaging(grid: Grid, pool: Pool) -> str:
     attacked = " under attack" if pool.only_attacked else ""
+    untested = f" Left out: {labels.counted(pool.untested, 'scenario')} whose attack failed." * bool(pool.untested)
     if len(pool.scenarios) == 1:
         place = labels.joined(pool.groups[0].scenario)
-        return f"For {place}, the one scenario{attacked} that every row has finished." if place else ""
+        return f"For {place}, the one scenario{attacked} that every row has finished.{untested}" if place else ""
     levels = {axis: {group.level(axis) for group in pool.groups} for axis in grid.scenario_axes}
     axes = [axis for axis, found in levels.items() if len(found) > 1]
     fixed = labels.joined(min(found) for found in levels.values() if len(found) == 1)
     only = f" ({fixed} only)" if fixed else ""
     return (
         f"Averaged with equal weights over the {len(pool.scenarios):,} scenarios{attacked} that every row has "
-        f"finished, which differ in {' and '.join(axes)}{only}. Each seed is averaged first."
+        f"finished, which differ in {' and '.join(axes)}{only}. Each seed is averaged first.{untested}"
     )
 
 
 def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str], metrics: list[Metric]) -> Figure:
     rows, cut = plotting.first(ranked, plotting.MAX_ROWS, "rows")
     titles = [f"{metric.title} (%)\n{'higher' if metric.sign > 0 else 'lower'} is better" for metric in metrics]
-    canvas = plotting.canvas(titles, 0.3 + 0.21 * len(rows), sharey=True)
+    canvas = plotting.canvas(
+        titles, 0.75 + 0.18 * len(rows), margin=plotting.margin_for(rows), widths=(1.7, 3.6), sharey=True
+    )
+    judged = grouped(rows, pool.verdicts.__getitem__)
     for panel, metric in zip(canvas.panels, metrics, strict=True):
-        plotting.dots(panel, rows, {row: pool.mean(row, metric) for row in rows}, plotting.control_rows(pool.groups))
+        values = {row: pool.mean(row, metric) for row in rows}
+        plotting.dots(panel, rows, values, plotting.control_rows(pool.groups), pool.failed)
+        canvas.note(panel, [f"{doubts.some(at)}: {words}" for words, at in judged.items() if words] + pool.remarks)
         panel.set_xlim(plotting.percent_limits(*panel.get_xlim()))
     counts = sorted({len(pool.values(row, metric)) for row in rows for metric in metrics} - {0})
     seeds = f"Bars are 95% intervals over {' or '.join(map(str, counts))} seeds." if counts[-1] > 1 else "One seed."
     hollow = "Hollow marks are controls." if plotting.control_rows(pool.groups) else ""
-    caption = f"{_averaging(grid, pool)} {seeds} {hollow} {cut}"
+    caption = f"{_averaging(grid, pool)} {seeds} {hollow} {plotting.failed_meaning(pool.groups)} {cut}"
     return painter.finish(canvas, "summary", "At a glance", caption)
 
 
 def _table(
-    grid: Grid, pool: Pool, ranked: list[str], metrics: list[Metric], gains: dict[str, Estimate | None]
+    grid: Grid, pool: Pool, ranked: list[str], metrics: list[Metric], lead: Metric, gains: dict[Metric, Gains]
 ) -> Table:
-    lead = [metric for metric in metrics if metric != ATTACKER_WEIGHT][-1]
     header = [grid.method_title.capitalize(), *(metric.title for metric in metrics)]
-    rows = [[Entry(method), *(Entry.of(pool.mean(method, metric)) for metric in metrics)] for method in ranked]
-    caption = f"In percent, ranked by {lead.title.lower()}. {_averaging(grid, pool)}"
-    if gains:
-        header.append(f"Δ{lead.short} from no defense")
-        for row, method in zip(rows, ranked, strict=True):
-            row.append(tables.difference(gains.get(method), lead))
-    if gains and not grid.on_graphs:
+    rows = [[Entry.of(pool.mean(method, metric)) for metric in metrics] for method in ranked]
+    order = "Nothing is ranked." if pool.failed >= {*ranked} else f"Ranked by {lead.in_text}."
+    caption = f"In percent. {order} {_averaging(grid, pool)}"
+    for metric, found in gains.items():
+        if any(found.values()):
+            header.append(f"Δ {metric.in_text} from no defense")
+            for row, method in zip(rows, ranked, strict=True):
+                row.append(tables.difference(found.get(method), metric))
+    if any(gains[lead].values()) and not grid.on_graphs:
         # The rule lives beside the engine, whose import of torch the other reports are spared.
         from fedtd_fast.engine.controls import SUCCESS_RULE, succeeds
 
@@ -150,40 +194,37 @@ def _table(
         caption += f" A success is a scenario whose means have {SUCCESS_RULE}."
         for row, method in zip(rows, ranked, strict=True):
             judged = [
-                succeeds(_means(grid, at), _means(grid, partners[at])) for at in pool.rows[method] if at in partners
+                not at.findings.failed and succeeds(_means(at), _means(partners[at]))
+                for at in pool.rows[method]
+                if at in partners
             ]
             row.append(Entry(f"{judged.count(True)} of {len(judged)}") if judged else Entry())
-    return tables.with_counts(Table("summary", "Ranking", "", header, rows), caption)
+    rows = [
+        [Entry(method, verdict=pool.verdicts[method]), *(map(Entry.muted, row) if method in pool.failed else row)]
+        for method, row in zip(ranked, rows, strict=True)
+    ]
+    return tables.with_counts(Table("summary", "Ranking", "", header, rows, remarks=pool.remarks), caption)
 
 
-def _means(grid: Grid, group: Group) -> dict[str, float | None]:
-    return {metric.name: found.mean if (found := group.mean(metric)) else None for metric in grid.scores}
+def _means(group: Group) -> dict[str, float | None]:
+    return {metric.name: found.mean if (found := group.mean(metric)) else None for metric in (ACCURACY, ATTACK_SUCCESS)}
 
 
 def _notes(grid: Grid) -> Iterator[str]:
-    """Each kind of note or warning once: those that differ only in their numbers are one kind."""
-    runs = [(group, cell.result or {}) for group in grid.groups for cell in group.runs.values()]
+    cells = {cell.key: (group, cell) for group in grid.groups for cell in group.runs.values()}
+    runs = [cell.result or {} for _, cell in cells.values()]
     if lacking := len(grid.study.cells) - len(runs):
         yield f"{lacking:,} of {labels.counted(len(grid.study.cells), 'cell')} failed or did not run: see below."
-    if len(versions := {run["versions"].get("code") for _, run in runs}) > 1:
+    if len(versions := {run["versions"].get("code") for run in runs}) > 1:
         yield f"The results come from {len(versions)} versions of the code, which results.csv gives for each cell."
-    # Runs on images and tables warn of this themselves.
-    undefended = [group for group in grid.groups if grid.on_graphs and group.defense == NO_DEFENSE and group.attacked]
-    if weak := [group for group in undefended if (at := group.mean(FOOLED)) and at.mean < WEAK_ATTACK]:
-        yield (
-            f"Even with no defense, attack success on other classes is below {WEAK_ATTACK}% in {len(weak):,} of "
-            f"{labels.counted(len(undefended), 'scenario')}. There the results say little about any defense."
-        )
-    said = [(text, group) for field in ("notes", "warnings") for group, run in runs for text in run[field]]
-    kinds = list(grouped(said, lambda pair: re.sub(r"\d[\d.,]*", "", pair[0])).values())
-    for found in kinds[:MAX_NOTES]:
-        text, group = found[0]
-        methods = list(dict.fromkeys(group.method for _, group in found))
-        who = f" ({labels.joined(methods[:8])}{' and more' * (len(methods) > 8)})" * (len(methods) < len(grid.methods))
-        if any(other != text for other, _ in found):
-            example = labels.joined([group.method, *group.scenario])
-            yield f"In {labels.counted(len(found), 'cell')}{who}, such as {example}: {text}"
-        else:
-            yield text if len(found) == len(runs) else f"In {labels.counted(len(found), 'cell')}{who}: {text}"
+    for metric in grid.chosen:
+        if empty := [run for run in runs if metric.value(run) is None]:
+            reasons = [run["undefined"].get(metric.name, "") if "undefined" in run else OLDER for run in empty]
+            why = "; ".join(filter(None, dict.fromkeys(reasons))) or "it has no meaning there"
+            yield f"{metric.title} has no value in {labels.counted(len(empty), 'cell')}: {why}."
+    kinds = [at for field in ("warnings", "notes") for at in remarks((cell for _, cell in cells.values()), field)]
+    for remark in kinds[:MAX_NOTES]:
+        methods = list(dict.fromkeys(cells[cell.key][0].method for cell in remark.cells))
+        yield remark.line(len(runs), f" ({doubts.some(methods)})" * (len(methods) < len(grid.methods)))
     if len(kinds) > MAX_NOTES:
         yield f"results.csv holds {len(kinds) - MAX_NOTES:,} more kinds of note."

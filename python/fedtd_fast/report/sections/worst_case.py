@@ -1,11 +1,10 @@
 """The defenses ranked by their worst case, in a study of attacks against defenses."""
 
-from fedtd_fast.report import labels, plotting, tables
+from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Entry, Notes, Section, Table
+from fedtd_fast.report.estimates import ATTACK_SUCCESS, MEANINGS
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.ranking import Ranking, Standing, rank
-
-HEADER = ["Rank", "Defense", "Worst attack", "Balanced score", "Accuracy", "Attack success", "Accuracy, no attack"]
 
 
 def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
@@ -16,8 +15,9 @@ def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
         ("ranking-controls", "Controls", "FedAvg is no defense, and the oracle knows who attacks.", ranking.controls),
     ):
         if standings:
-            table = Table(name, title, "", HEADER, [*map(entries, standings)], labels=3)
-            section.blocks.append(tables.with_counts(table, caption))
+            rows, remarks = [entries(ranking, at) for at in standings], doubts.lines([at.worst for at in standings])
+            table = Table(name, title, "", header(ranking), rows, labels=3, remarks=remarks)
+            section.blocks += tables.fitted(tables.with_counts(table, caption))
     if section.blocks:
         section.data["ranking"] = [standing.row() for standing in ranking.ranked + ranking.controls]
     if ranking.notes:
@@ -26,12 +26,22 @@ def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
 
 
 def explanation(ranking: Ranking) -> str:
+    metric = ranking.shown[0]
     return (
-        f"Each defense is shown under the attack, of {labels.joined(ranking.attacks)}, that leaves it the lowest "
-        "balanced score: the mean of accuracy and 100 − attack success. Other attacks may do more harm."
+        f"Each defense is shown under the attack, of {labels.joined(ranking.attacks)}, that leaves it the "
+        f"{'lowest' if metric.sign > 0 else 'highest'} {metric.in_text}. {MEANINGS[metric]} "
+        "Other attacks may do more harm."
     )
 
 
-def entries(standing: Standing) -> list[Entry]:
-    names = (str(standing.rank or labels.ABSENT), standing.method, standing.worst.level("attack"))
-    return [*map(Entry, names), *map(Entry.of, standing.figures.values())]
+def header(ranking: Ranking) -> list[str]:
+    figures = [*(metric.title for metric in ranking.shown), f"Δ {ATTACK_SUCCESS.in_text} from no defense"]
+    return ["Rank", "Defense", "Worst attack", *figures, "Accuracy, no attack"]
+
+
+def entries(ranking: Ranking, standing: Standing) -> list[Entry]:
+    group = standing.worst
+    names = (str(standing.rank or labels.ABSENT), standing.method, group.level("attack"))
+    figures = [Entry.of(group.mean(metric)) for metric in ranking.shown]
+    figures += [Entry.of(standing.change(ATTACK_SUCCESS), signed=True), Entry.of(standing.clean_accuracy)]
+    return [*map(Entry, names), *tables.flagged(figures, group)]
