@@ -1,6 +1,7 @@
 """The order of the packages, and that the engine names no particular method."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,14 @@ def test_every_package_has_a_layer(nodes):
 def test_packages_import_only_from_those_above(nodes):
     uses = ((package, file, name[0]) for package, file, node in nodes for name in imports(node))
     assert not [f"{file} imports {used}" for own, file, used in uses if used != own and RANK[used] >= max(1, RANK[own])]
+
+
+def test_the_files_of_updates_import_each_other_in_one_direction(nodes):
+    order = graphlib.TopologicalSorter()
+    for package, file, node in nodes:
+        if package == "updates":
+            order.add(file.stem, *(name[1] for name in imports(node) if name[0] == "updates"))
+    assert next(order.static_order()) == "base"
 
 
 def test_only_ops_imports_the_extension(nodes):

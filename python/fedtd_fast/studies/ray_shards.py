@@ -20,7 +20,7 @@ from fedtd_fast.engine.graphs.trainer import Lesson, Outputs, Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.studies.ray_cluster import Cluster, Surroundings, deaths
 from fedtd_fast.updates import Updates
-from fedtd_fast.updates.spill_file import Part
+from fedtd_fast.updates.spill_file import Part, in_memory
 from fedtd_fast.updates.spilled import join_rows
 
 DEATHS_ALLOWED = 2
@@ -39,7 +39,7 @@ class Shard:
     def train(self, numbers: Tensor, models: Tensor, lesson: Lesson) -> tuple[Part, Outputs | None]:
         with threads.limited_to(self._threads), memory.limited_to(self._budget):
             updates, outputs = self._trainer.train(self._clients, numbers - self._first, models, lesson, numbers)
-        return updates.run(slice(None)), outputs
+        return in_memory(updates), outputs
 
 
 class Shards:

@@ -2,16 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.errors import InputError
-
-if TYPE_CHECKING:
-    from fedtd_fast.updates.spill_file import Part
 
 
 class Updates(ABC):
@@ -50,7 +46,7 @@ class Updates(ABC):
         """With the chosen rows replaced by the dense `rows`."""
 
     @abstractmethod
-    def run(self, rows: slice) -> "Part":
+    def run(self, rows: slice) -> "Updates":
         """A run of consecutive rows, in memory."""
 
     @abstractmethod

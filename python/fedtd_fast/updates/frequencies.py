@@ -9,6 +9,7 @@ from fedtd_fast.ops.arrays import empty
 from fedtd_fast.updates.base import Updates
 from fedtd_fast.updates.collect import collect
 from fedtd_fast.updates.dense import DenseUpdates
+from fedtd_fast.updates.spill_file import in_memory
 
 
 def low_dct(updates: Updates, keep: int | None = None) -> Updates:
@@ -27,7 +28,7 @@ def low_dct(updates: Updates, keep: int | None = None) -> Updates:
     def transform(rows: slice) -> Updates:
         out = empty(rows.stop - rows.start, size, device=updates.device)
         for block in memory.blocks(len(out), 4 * updates.shape[1]):
-            part = updates.run(slice(rows.start + block.start, rows.start + block.stop))
+            part = in_memory(updates, slice(rows.start + block.start, rows.start + block.stop))
             dct.low_triangle(part.stored, kept, out[block])
         return DenseUpdates(out)
 

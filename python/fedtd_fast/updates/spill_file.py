@@ -11,12 +11,19 @@ import torch
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.arrays import empty
+from fedtd_fast.updates.base import Updates
 from fedtd_fast.updates.dense import DenseUpdates
 from fedtd_fast.updates.row_sparse import RowSparseUpdates
 
 Part = DenseUpdates | RowSparseUpdates
 
 _ADVICE = "Raise memory_budget, set TMPDIR to a folder with more room, or use fewer clients per round."
+
+
+def in_memory(updates: Updates, rows: slice = slice(None)) -> Part:
+    part = updates.run(rows)
+    assert isinstance(part, Part)
+    return part
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.updates.base import Updates
 from fedtd_fast.updates.dense import DenseUpdates
 from fedtd_fast.updates.row_sparse import RowSparseUpdates
-from fedtd_fast.updates.spill_file import Part, Record, SpillFile
+from fedtd_fast.updates.spill_file import Part, Record, SpillFile, in_memory
 
 
 class SpilledUpdates(Updates):
@@ -21,7 +21,7 @@ class SpilledUpdates(Updates):
     file once, and none reads it once for each block.
     """
 
-    def __init__(self, parts: Iterable[Part]) -> None:
+    def __init__(self, parts: Iterable[Updates]) -> None:
         self._file = SpillFile()
         self._records: list[tuple[slice, Record]] = []
         self._last_read: tuple[Record, Part] | None = None
@@ -29,7 +29,7 @@ class SpilledUpdates(Updates):
         self._shared: Tensor | None = None
         self._holders = torch.zeros((), dtype=torch.int64)  # of each feature
         norms, own_rows, count = [], [], 0
-        for part in parts:
+        for part in map(in_memory, parts):
             if isinstance(part, RowSparseUpdates) and (not self._records or _shares(part, self._shared)):
                 self._shared = part.shared
                 self._holders = self._holders + torch.bincount(part.row_ids, minlength=len(part.shared)).cpu()
