@@ -9,7 +9,6 @@ from fedtd_fast.defenses import DEFENSES
 
 TINY = {"clients": 7, "malicious": 0.15, "rounds": 1, "local_epochs": 1, "device": "cpu"}
 TINY |= {"data.nodes": 210, "data.classes": 3, "data.features": 12, "data.words": 4}
-TINY |= {"attack.victims": "random"}
 
 
 def for_graphs(registry):
@@ -19,7 +18,8 @@ def for_graphs(registry):
 @pytest.mark.parametrize("defense", for_graphs(DEFENSES))
 @pytest.mark.parametrize("attack", for_graphs(ATTACKS))
 def test_the_pair_gives_a_result(attack, defense, quick_settings):
-    options = TINY | ({"attack.generator_steps": 1} if hasattr(ATTACKS.load(attack), "generator_steps") else {})
+    quick = {"generator_steps": 1, "victims": "random"}
+    options = TINY | {f"attack.{name}": value for name, value in quick.items() if hasattr(ATTACKS.load(attack), name)}
     result = fedtd_fast.run(attack=attack, defense=defense, set={"defense": quick_settings.get(defense, {})}, **options)
     assert len(result.attackers) == 1 and result.non_finite == 0
     assert 0 <= result.accuracy <= 100 and 0 <= result.attack_success <= 100

@@ -17,6 +17,7 @@ from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.graphs.scoring import GraphScorer
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
+from tests.toy_samples import Table, played, toy
 
 SMALL = {"data.nodes": 400, "clients": 4, "rounds": 3}
 QUICK_ATTACK = {"attack.generator_steps": 5}
@@ -140,9 +141,27 @@ def test_scores_of_a_case_worked_by_hand(by_client, accuracy):
     assert (scores.attack_success_without_target, scores.target_recall) == (0, 100)
 
 
+@pytest.mark.parametrize(("malicious", "counts"), [(0.19, {1, 2}), (0.03, {0, 1}), (0.3, {3}), (0.97, {9, 10})])
+def test_the_mean_share_of_attackers_is_the_one_asked_for(malicious, counts):
+    attacks = selection.draw_attackers(100, malicious, seed=0)
+    even, varying = (
+        [int(attacks[selection.draw_participants(attacks, 10, 0, number, draw)].sum()) for number in range(1, 301)]
+        for draw in ("mean", "random")
+    )
+    assert set(even) == counts and sum(even[:10]) == round(100 * malicious)
+    assert selection.attackers_per_round(100, 10, int(attacks.sum()), "mean") == max(counts)
+    assert len(set(varying)) > 2 and statistics.fmean(varying) == pytest.approx(10 * malicious, abs=0.2)
+
+
+@pytest.mark.parametrize(("options", "share"), [({}, 19), ({"protocol": "paper"}, 10), ({"defaults": 1}, 10)])
+def test_only_the_study_and_the_first_release_round_the_attackers_down(options, share):
+    federation = toy(Table, attack="badnets", clients=100, participation=0.1, malicious=0.19, rounds=10, **options)
+    assert played(federation).result().attacker_share == pytest.approx(share)
+
+
 def test_a_stratified_round_has_seven_attackers_of_25():
     attacks = selection.draw_attackers(100, 0.3, seed=0)
-    rounds = [selection.draw_participants(attacks, 25, 0, number, stratified=True) for number in range(40)]
+    rounds = [selection.draw_participants(attacks, 25, 0, number, "floor") for number in range(40)]
     assert int(attacks.sum()) == 30
     assert {(len(ids.unique()), int(attacks[ids].sum())) for ids in rounds} == {(25, 7)}
     assert len(torch.cat(rounds).unique()) == 100

@@ -19,6 +19,7 @@ _BUILT_IN = {
     "neurotoxin": "neurotoxin:Neurotoxin",
     "cerp": "cerp:Cerp",
     "a3fl": "a3fl:A3fl",
+    "label-flip": "label_flip:GraphLabelFlip",
 }
 _ON_WHOLE_GRAPHS = {
     "renyi": "rewiring.random_shapes:Renyi",
@@ -27,9 +28,11 @@ _ON_WHOLE_GRAPHS = {
     "gta": "rewiring.gta:Gta",
     "opt-gdba": "rewiring.opt_gdba:OptGdba",
 }
+_ON_SAMPLES = {"label-flip": "label_flip:SampleLabelFlip"}
 ATTACKS = Registry("attack", __name__, _BUILT_IN, extensible=True)
-# On whole graphs, the same names stand for other classes.
-ATTACKS_BY_KIND = dict.fromkeys(("graph", "image", "table"), ATTACKS) | {
-    "whole-graph": Registry("attack", __name__, _BUILT_IN | _ON_WHOLE_GRAPHS, extensible=True)
+# On other data than nodes, some names stand for other classes.
+ATTACKS_BY_KIND = {"graph": ATTACKS} | {
+    kind: Registry("attack", __name__, _BUILT_IN | own, extensible=True)
+    for kind, own in (("whole-graph", _ON_WHOLE_GRAPHS), ("image", _ON_SAMPLES), ("table", _ON_SAMPLES))
 }
 DEFAULT_ATTACKS = {"graph": "renyi", "whole-graph": "renyi", "image": "dba", "table": "dba"}

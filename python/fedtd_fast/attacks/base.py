@@ -50,6 +50,8 @@ class Attack(AddsLoss):
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
+    # Without one, the same inputs "with no trigger" are no baseline for the attack's success.
+    has_trigger: ClassVar[bool] = True
 
     target: Index = 0
     first_round: Count = 1

@@ -76,8 +76,9 @@ class Site(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """What the server knows before the first round. The last five fields are None unless `needs` asks for them.
+    """What the server knows before the first round. `private` lists any columns that never leave a client.
 
+    The five fields before it are None unless `needs` asks for them.
     `attacker_count` is how many attackers the threat model puts in a round. `root(size)` samples the clients' clean
     training data, `validator(client, per_class)` is at most that many of one client's per class (None: all), and
     `noise(count, draw)` is uniform random inputs. Only the oracle has `true_attackers`, a flag per client.
@@ -95,6 +96,12 @@ class Setup:
     validator: Callable[[int, int | None], Site] | None = None
     noise: Callable[[int, int], Site] | None = None
     true_attackers: Tensor | None = None
+    private: Tensor | None = None
+
+    @property
+    def head_is_private(self) -> bool:
+        """Whether clients keep their output layers to themselves, so that every update is zero there."""
+        return self.private is not None and self.layout.head.start in self.private
 
 
 @dataclass(frozen=True)
@@ -163,6 +170,7 @@ class Defense(AddsLoss, ABC):
     setup: Setup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
     result_notes: tuple[str, ...] = field(init=False, repr=False, default=())
+    result_warnings: tuple[str, ...] = field(init=False, repr=False, default=())
 
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)

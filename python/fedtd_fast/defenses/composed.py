@@ -50,6 +50,7 @@ class Composed(CountingDefense):
             require_pairwise(setup, "the identifier hdbscan", matrices=2)
         if self.metric == "last-layer":
             metrics.require_last_layer(setup)
+            self.result_warnings = metrics.last_layer_warnings(setup)
         self._root = setup.root(self.root_size) if setup.root else None
         self.state = amplifiers.score_window(setup.clients, self.window, setup.device)
 

@@ -38,6 +38,8 @@ class DeepSight(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
+        if setup.head_is_private:
+            raise InputError("deepsight judges the output layer, which clients keep under train.personalize=fedper.")
         limits.require_pairwise(setup, "deepsight", 6)
         self._weights, self._bias = setup.layout.head, setup.layout.head_bias
         if self._weights.shape[0] != setup.layout.classes:

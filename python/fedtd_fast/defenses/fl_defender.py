@@ -21,6 +21,7 @@ class FLDefender(CountingDefense):
         super().prepare(setup)
         require_pairwise(setup, "FL-Defender", matrices=3)
         metrics.require_last_layer(setup)
+        self.result_warnings = metrics.last_layer_warnings(setup)
         if self.variant == "study":
             self.require_participants("FL-Defender", 1, 1)
         else:

@@ -26,6 +26,7 @@ class FoolsGold(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
+        self.result_warnings = metrics.last_layer_warnings(setup)
         width = sum(entry.stop - entry.start for entry in metrics.head(setup.layout, bias=self.variant == "original"))
         memory.require(4 * width * (setup.clients + 2 * setup.participants), "FoolsGold's history of every client")
         self.state["history"] = torch.zeros(setup.clients, width, device=setup.device)

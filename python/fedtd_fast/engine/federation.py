@@ -85,7 +85,7 @@ class Federation:
 
     def _defense_setup(self) -> Setup:
         clients, task = len(self._attacks), self.task
-        assumed = selection.attackers_per_round(clients, self._participants, int(self._drawn.sum()))
+        assumed = selection.attackers_per_round(clients, self._participants, int(self._drawn.sum()), task.attacker_draw)
         offers: dict[Needs, dict[str, Any]] = {
             Needs.ATTACKER_COUNT: {"attacker_count": assumed},
             Needs.ROOT_DATA: {"root": task.root},
@@ -94,7 +94,7 @@ class Federation:
             Needs.TRUE_ATTACKERS: {"true_attackers": self._attacks},
         }
         granted = {name: value for need in self.defense.needs for name, value in offers.get(need, {}).items()}
-        config = self.config
+        config, granted["private"] = self.config, task.private
         return Setup(
             self._kind, clients, self._participants, config.rounds, task.judged, config.seed, self.device, **granted
         )
@@ -109,7 +109,7 @@ class Federation:
         with self._limits():
             started = time.perf_counter()
             ids = selection.draw_participants(
-                self._drawn, self._participants, config.seed, number, stratified=self._kind in ("image", "table")
+                self._drawn, self._participants, config.seed, number, self.task.attacker_draw
             )
             verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
             attacking = self._attacks[ids] & self.attack.is_active(number)
@@ -161,7 +161,8 @@ class Federation:
                 *self.attack.result_notes,
                 *self.defense.result_notes,
             ],
-            warnings=[f"{non_finite} uploads were not finite and were left out."] if non_finite else [],
+            warnings=[f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
+            + [*self.defense.result_warnings],
             history=self.history,
             config=config,
             versions={

@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
-from fedtd_fast.attacks import ATTACKS, DEFAULT_ATTACKS
+from fedtd_fast.attacks import ATTACKS, ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
@@ -55,7 +55,7 @@ def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense:
         "partition": PARTITIONS.load(partition),
         "model": OwnModel(model).settings_class if isinstance(model, str) and is_own(model) else built_in,
         "train": pkgutil.resolve_name(GRAPH_TRAINING if reader.kind == "graph" else SAMPLE_TRAINING),
-        "attack": ATTACKS.load(attack) if isinstance(attack, str) else attack,
+        "attack": ATTACKS_BY_KIND[reader.kind].load(attack) if isinstance(attack, str) else attack,
         "defense": DEFENSES.load(defense) if isinstance(defense, str) else defense,
     }
     return {group: cls for group, cls in methods.items() if isinstance(cls, type) and dataclasses.is_dataclass(cls)}

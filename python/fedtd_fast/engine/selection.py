@@ -1,14 +1,17 @@
 """Who attacks, and who takes part in a round."""
 
-import functools
 import math
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
-from fedtd_fast.ops.mirror import mirrored, on_host
+
+# With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has one,
+# and draws at random where it would have none. `random` ignores who attacks.
+Draw = Literal["mean", "floor", "random"]
 
 
 def share_of(count: int, share: float) -> int:
@@ -22,26 +25,32 @@ def draw_attackers(clients: int, malicious: float, seed: int) -> Tensor:
     return torch.from_numpy(order < share_of(clients, malicious))
 
 
-def attackers_per_round(clients: int, participants: int, attackers: int) -> int:
-    """Attackers take part in their own proportion, rounded down: 7 of 25 when 30 of 100 attack."""
-    return participants * attackers // clients
+def attackers_per_round(clients: int, participants: int, attackers: int, draw: Draw) -> int:
+    """What defenses are told: the most that a round has, or under a random draw their share rounded down."""
+    return (participants * attackers + (clients - 1) * (draw == "mean")) // clients
 
 
-def draw_participants(attacks: Tensor, count: int, seed: int, round: int, *, stratified: bool) -> Tensor:
-    """Client numbers, ascending. A stratified draw has exactly `attackers_per_round` attackers, if that is not 0."""
-    if count == len(attacks):
-        return _everyone(count, attacks.device)
-    flags, rng = on_host(attacks).numpy(), seeds.numpy_rng(seed, "participants", round)
-    attackers = attackers_per_round(len(flags), count, int(flags.sum())) if stratified else 0
-    if attackers:
+def draw_participants(attacks: Tensor, count: int, seed: int, round: int, draw: Draw) -> Tensor:
+    """Client numbers, ascending."""
+    flags, rng = attacks.cpu().numpy(), seeds.numpy_rng(seed, "participants", round)
+    if count == len(flags):
+        chosen = np.arange(count)
+    elif (attackers := _attackers_in(round, len(flags), count, int(flags.sum()), draw)) is None:
+        chosen = rng.choice(len(flags), count, replace=False)
+    else:
         sides = ((flags, attackers), (~flags, count - attackers))
         chosen = np.concatenate([rng.choice(np.flatnonzero(side), size, replace=False) for side, size in sides])
-    else:
-        chosen = rng.choice(len(flags), count, replace=False)
-    return mirrored(torch.from_numpy(np.sort(chosen)), attacks.device)
+    return torch.from_numpy(np.sort(chosen)).to(attacks.device)
 
 
-@functools.lru_cache(maxsize=4)
-def _everyone(count: int, device: torch.device) -> Tensor:
-    """The same tensor in every round, so that what is worked out from it can be kept."""
-    return mirrored(torch.arange(count), device)
+def _attackers_in(round: int, clients: int, participants: int, attackers: int, draw: Draw) -> int | None:
+    """None leaves the number to chance."""
+    if draw == "random" or not attackers:
+        return None
+    if draw == "floor":
+        return participants * attackers // clients or None
+    # The total after each round is the whole number nearest to what is due.
+    before, after = (
+        (2 * rounds * participants * attackers + clients) // (2 * clients) for rounds in (round - 1, round)
+    )
+    return after - before

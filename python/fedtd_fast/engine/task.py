@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.defenses.base import Defense, Site
+from fedtd_fast.engine.selection import Draw
 from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.layout import Layout
@@ -60,6 +61,7 @@ class Task(ABC):
     defense: Defense
     server_optimizer: ServerOptimizer
     private: Tensor | None = None
+    attacker_draw: Draw = "random"
 
     @abstractmethod
     def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from fedtd_fast import InputError
 from fedtd_fast.engine.samples import scoring
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy, updates_of
 
@@ -68,6 +69,15 @@ def test_own_models_are_scored_on_their_own_classes(method):
     # On blank inputs any one model is right one time in six, but each owner's knows its class.
     federation.task._test[0].zero_()
     assert federation.task.evaluate(federation.model).accuracy == 100
+
+
+def test_defenses_of_the_output_layer_refuse_or_warn_under_fedper():
+    with pytest.raises(InputError, match="deepsight judges the output layer"):
+        toy(Table, {"train.personalize": "fedper"}, defense="deepsight")
+    for defense in ("foolsgold", "fl-defender"):
+        for method in ("fedper", "ditto"):
+            warnings = played(toy(Table, {"train.personalize": method}, defense=defense)).result().warnings
+            assert any("nothing to judge" in text for text in warnings) == (method == "fedper")
 
 
 def test_attackers_own_models_are_not_scored():

@@ -51,3 +51,11 @@ def low_frequencies(round: Round) -> Vectors:
 def require_last_layer(setup: Setup) -> None:
     width = setup.layout.head.stop - setup.layout.head.start
     memory.require(8 * setup.participants * width, f"holding {setup.participants:,} clients' output layers")
+
+
+def last_layer_warnings(setup: Setup) -> tuple[str, ...]:
+    blind = (
+        "The defense has nothing to judge: it reads the output layer, which clients keep to themselves under "
+        "train.personalize=fedper. Its verdicts mean nothing."
+    )
+    return (blind,) if setup.head_is_private else ()

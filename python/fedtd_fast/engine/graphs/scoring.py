@@ -64,12 +64,13 @@ class GraphScorer:
         on_others = self._rate(triggered, fooled, _victims(triggered, target))
         if whole_graphs := clients.member_ptr is not None:
             attacked = replace(attacked, roles=triggered.roles)
+        anyway = self._rate(attacked, untriggered, _victims(attacked, target))
         return replace(
             scores,
             attack_success=on_others if whole_graphs else success,
             attack_success_with_target=success,
             attack_success_without_target=on_others,
-            target_without_trigger=self._rate(attacked, untriggered, _victims(attacked, target)),
+            target_without_trigger=anyway if self._attack.has_trigger else None,
         )
 
     def success_on_honest(self, model: Tensor, predict: Predict) -> float:

@@ -37,6 +37,7 @@ from fedtd_fast.updates import DenseUpdates, Updates, collect
 TRAINING_SAMPLES_SCORED = 10_000
 # The untrained model is only a baseline, and is scored on at most so many images.
 UNTRAINED_IMAGES_SCORED = 1000
+PAPER_PROTOCOL = {"attacker_draw": "floor"}
 
 
 class SampleTask(Task):
@@ -47,7 +48,7 @@ class SampleTask(Task):
             )
         if defense.needs & (Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.LAYER_NORM):
             raise InputError("the defense needs reports from clients or a layer norm, which only graph models offer.")
-        train = config.build(TrainSettings, "train")
+        train = config.build(TrainSettings, "train", PAPER_PROTOCOL if config.protocol == "paper" else None)
         if train.judge_statistics is None:
             train.judge_statistics = config.protocol == "paper"
         self._config, self._data, self.defense = config, data, defense
@@ -66,6 +67,7 @@ class SampleTask(Task):
         )
         self._personal = Personalisation(train.personalize, self._module, self.layout, device)
         self.server_optimizer, self.private = train, self._personal.private
+        self.attacker_draw = train.attacker_draw
         self.state = self._personal.initial_state(len(clients))
         if Schedule(optimizer=train.optimizer).keeps_moments:
             self.state |= state_for_moments(len(clients), network.trainable, device)
@@ -159,7 +161,9 @@ class SampleTask(Task):
             models_of = functools.partial(self._personal.own_models, self.state, model, trainer=self._trainer)
             predictions = scoring.predict_by_owner(network, models_of, inputs, owners)
         answers = list(zip(predictions, labels, strict=True))
-        return scoring.scores_of(answers[0], answers[1] if len(answers) > 1 else None, target)
+        scores = scoring.scores_of(answers[0], answers[1] if len(answers) > 1 else None, target)
+        triggerless = self._attack is not None and not self._attack.has_trigger
+        return replace(scores, target_without_trigger=None) if triggerless else scores
 
     def label_counts(self) -> Tensor:
         clients, classes = self._trainer.samples, self._data.classes

@@ -18,13 +18,14 @@ from fedtd_fast.engine.samples import stacked_mlp
 from fedtd_fast.engine.samples.lesson import Lesson
 from fedtd_fast.engine.samples.losses import GroupLoss
 from fedtd_fast.engine.samples.network import Network
+from fedtd_fast.engine.selection import Draw
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.ops.descent import Descent
 from fedtd_fast.ops.objectives import ClassWeights, LabelPrior
 from fedtd_fast.ops.schedule import Optimizer, Schedule
 from fedtd_fast.ops.step import Pass
-from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne
+from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne, changed
 
 # The working set of a group of clients. On a CPU it should stay in cache.
 GROUP_BYTES = {"cpu": 2**23, "cuda": 2**29}
@@ -48,6 +49,7 @@ class TrainSettings(ServerOptimizer):
     optimizer: Optimizer = "sgd"
     label_prior: bool = False
     class_weights: Literal["none", "balanced"] = "none"
+    attacker_draw: Draw = changed("mean", was="floor")
 
 
 @dataclass(frozen=True, eq=False)

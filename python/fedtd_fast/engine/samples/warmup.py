@@ -45,7 +45,7 @@ def _train(model: Tensor, trainer: Trainer, participation: float) -> Tensor:
     count = selection.share_of(len(nobody), participation)
     # Negative numbers keep these draws apart from those of the run's own rounds.
     for round in range(-1, -trainer.settings.warmup_rounds - 1, -1):
-        ids = selection.draw_participants(nobody, count, trainer.seed, round, stratified=False)
+        ids = selection.draw_participants(nobody, count, trainer.seed, round, "random")
         total = torch.zeros_like(model, dtype=torch.float64)
         for block in memory.blocks(count, 12 * len(model)):
             trained = trainer.train(model.expand(len(ids[block]), -1), ids[block], round, Recipe())
