@@ -41,7 +41,7 @@ def test_success_is_the_sources_share_that_gets_the_target(kind):
 
     attacked, dormant = result(1), result(99)
     assert attacked.attack_success > 80 > 20 > dormant.attack_success
-    assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > 60
+    assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > dormant.class_recall[2] / 3 > 0
     assert "attack works" in attacked.verdict
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fedtd_fast import seeds
 
-# With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has one,
-# and draws at random where it would have none. `random` ignores who attacks.
+# With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has
+# one, and draws at random where it would have none. `random` ignores who attacks.
 Draw = Literal["mean", "floor", "random"]
 
 
