@@ -120,3 +120,31 @@ def test_where_defenses_act():
     assert DEFENSES.load("median").acts == Acts.ON_SERVER
     assert DEFENSES.load("fedtd-guard").acts == Acts.ON_CLIENTS | Acts.ON_SERVER | Acts.IN_PREDICTION
     assert (Declared.acts, Child.acts) == (Acts.ON_CLIENTS, Acts.ON_CLIENTS | Acts.ON_SERVER | Acts.IN_PREDICTION)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("spoiled", ["first layer", "output layer", "report"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"defense": "fedtd", "defense.gamma": 1e6},
+        {"defense": "fedtd-guard"},
+        {"defense": "fedtd-guard", "defense.median_head": True},
+    ],
+    ids=str,
+)
+def test_a_rule_that_is_tried_unscreened_keeps_no_trace_of_a_bad_upload(options, spoiled, bad):
+    federations = [Federation(Config.from_options(GRAPH | options | {"clients": 4, "device": "cpu"})) for _ in range(2)]
+    ours, theirs = (federation._server for federation in federations)
+    model, ids = federations[0].model, torch.arange(4)
+    upload = federations[0].task.train(1, model, ids)
+    rows, reports = upload.updates.rows(ids), dict(upload.reports)
+    if spoiled == "report":
+        reports["homophily"] = reports["homophily"].index_fill(0, ids[3], bad)
+    else:
+        rows[3, 0 if spoiled == "first layer" else -1] = bad
+    decision = ours.step(1, model, ids, Upload(DenseUpdates(rows), upload.sizes, reports))
+    others = Upload(DenseUpdates(rows[:3]), upload.sizes[:3], {name: values[:3] for name, values in reports.items()})
+    assert decision.judged.tolist() == [True, True, True, False]
+    assert torch.equal(decision.model, theirs.step(1, model, ids[:3], others).model)
+    torch.testing.assert_close(*(federation.defense.state for federation in federations), equal_nan=True)

@@ -49,6 +49,15 @@ class MockTensor(torch.Tensor):
     def __repr__(self):
         return f"mock {self.inner!r}"
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, tensor):
+        torch.Tensor.data.__set__(self, tensor)
+        self.inner = tensor.inner
+
     def tolist(self):
         return self.cpu().tolist()
 

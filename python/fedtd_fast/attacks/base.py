@@ -15,6 +15,7 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.mirror import mirrored, on_host, positions
 from fedtd_fast.ops.step import AddsLoss
 from fedtd_fast.ops.step import Step as Step
 from fedtd_fast.settings import Count, Finite, Index
@@ -80,9 +81,9 @@ class Attack(AddsLoss):
 
     def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
         """Changes the attackers' reports. `on_clean_data()` gives those their models would earn without the poison."""
-        liars, honest = mine.nonzero().flatten(), (~mine).nonzero().flatten()
         if self.report == "honest" or not reports:
             return reports
+        liars, honest = positions(on_host(mine), mine.device), positions(~on_host(mine), mine.device)
         if self.report == "collude":
             forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
         elif self.report == "inflate":
@@ -90,7 +91,7 @@ class Attack(AddsLoss):
         elif self.report == "mimic" and len(honest):
             rng = seeds.torch_rng(self.setup.seed, "mimic", round)
             picks = torch.randint(len(honest), (len(liars),), generator=rng)
-            forged = {name: values[honest[picks.to(honest.device)]] for name, values in reports.items()}
+            forged = {name: values[honest[mirrored(picks, honest.device)]] for name, values in reports.items()}
         else:
             forged = on_clean_data()
         return {name: true.index_copy(0, liars, _padded_like(forged[name], true)) for name, true in reports.items()}

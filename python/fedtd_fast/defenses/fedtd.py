@@ -5,6 +5,7 @@ From "Topology- and Distribution-Aware Backdoor Defense Against Federated Graph 
 paper leaves open; each of those choices is a setting here.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -16,10 +17,12 @@ from torch import Tensor
 from fedtd_fast import ops, seeds, threads
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
+from fedtd_fast.defenses.parts import combiners
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
 from fedtd_fast.ops.objectives import MAX_COPIES, MAX_EDGE_ADD, EnergyShift, Perturbation
+from fedtd_fast.ops.similarity import unchecked_virtual_degrees
 from fedtd_fast.settings import Finite, NonNegative, Positive, Share
 
 # Reports must be finite, so an unknown homophily travels as this.
@@ -84,10 +87,11 @@ class FedTD(Defense):
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {"estimate": (self.estimate_size,), "homophily": ()}
 
+    @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
         estimates, homophily = round.reports["estimate"], round.reports["homophily"]
         known = homophily.masked_fill((homophily < 0) | (homophily > 1) | (not self.homophily), math.nan)
-        degrees = ops.virtual_degrees(estimates, known, self.tau) + self.self_links
+        degrees = unchecked_virtual_degrees(estimates, known, self.tau) + self.self_links
         weights = (self.gamma * degrees.double() / degrees.max().clamp(min=1)).softmax(0)
         features = torch.cat([estimates, homophily[:, None]], 1)
         return Verdict(round.model + round.updates.weighted_sum(weights), weights, features=features)
@@ -104,7 +108,12 @@ class FedTD(Defense):
     def _projection(self, summary: Tensor) -> Tensor:
         """The paper gives its one-layer MLP no loss, so it stays a random linear map, the same for all clients."""
         shape = (summary.shape[1], self.estimate_size)
-        return torch.randn(shape, generator=seeds.torch_rng(self.setup.seed, "estimate")).to(summary) / shape[0] ** 0.5
+        return _random_map(shape, self.setup.seed, summary.device)
+
+
+@functools.lru_cache(maxsize=4)
+def _random_map(shape: tuple[int, int], seed: int, device: torch.device) -> Tensor:
+    return (torch.randn(shape, generator=seeds.torch_rng(seed, "estimate")) / shape[0] ** 0.5).to(device)
 
 
 def label_homophily(clients: ClientGraphs) -> Tensor:

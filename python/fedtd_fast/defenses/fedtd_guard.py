@@ -17,6 +17,7 @@ from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, 
 from fedtd_fast.defenses.fedtd import label_homophily
 from fedtd_fast.defenses.parts import combiners, numerics
 from fedtd_fast.models.guards import MAX_HOPS, MAX_LENGTH, MAX_TRUST, NeighbourVotes
+from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
 from fedtd_fast.updates import DenseUpdates
 
@@ -66,6 +67,7 @@ class FedTDGuard(Defense):
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {"homophily": (), "shares": (self.setup.layout.classes,)}
 
+    @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
         # Every client's latest report counts, because attackers can be the majority of one small round. An unknown
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
@@ -74,7 +76,8 @@ class FedTDGuard(Defense):
             self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, 1))
         norms = round.updates.norms()
         # A client with nothing to train on sends only weight decay, and would drag the bound to zero.
-        trained = norms[round.sizes > 0]
+        with_data = positions(on_host(round.sizes) > 0, norms.device)
+        trained = norms[with_data]
         bound = numerics.median(trained) if self.clip and len(trained) else norms.max()
         factors = combiners.clip_factors(norms, bound)
         features = torch.stack([norms, round.reports["homophily"]], 1)
@@ -82,7 +85,7 @@ class FedTDGuard(Defense):
         if self.median_head and len(trained):
             # Only the output layer: in the first, a median would erase every feature that most clients lack.
             for entry in filter(None, (self.setup.layout.head, self.setup.layout.head_bias)):
-                clipped = (round.updates.columns(entry.start, entry.stop) * factors[:, None]).float()[round.sizes > 0]
+                clipped = (round.updates.columns(entry.start, entry.stop) * factors[:, None]).float()[with_data]
                 median = DenseUpdates(clipped).trimmed_mean((len(trained) - 1) // 2)
                 verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop] + median
         return verdict

@@ -24,8 +24,10 @@ from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.result import Result
 from fedtd_fast.engine.server import Server, Upload
 from fedtd_fast.engine.task import Task
+from fedtd_fast.engine.trial import choose_trusted_device
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops.devices import choose_device, repeatable
+from fedtd_fast.ops.devices import repeatable
+from fedtd_fast.ops.mirror import on_host
 from fedtd_fast.registry import Registry
 
 TASKS = {
@@ -42,7 +44,7 @@ class Federation:
     def __init__(self, config: Config) -> None:
         started = time.perf_counter()
         self.config = config
-        self.device, self.device_reason = choose_device(config.device)
+        self.device, self.device_reason = choose_trusted_device(config.device)
         self._threads = config.threads or torch.get_num_threads()
         self._budget = config.memory_budget or memory.default_budget(self.device)
         self.history: list[history.Record] = []
@@ -112,10 +114,10 @@ class Federation:
                 self._drawn, self._participants, config.seed, number, self.task.attacker_draw
             )
             verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
-            attacking = self._attacks[ids] & self.attack.is_active(number)
+            attacking = on_host(self._attacks)[on_host(ids)] & self.attack.is_active(number)
             scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
             everyone = len(ids) == len(self._attacks)
-            record: history.Record = {"round": number, "clients": None if everyone else ids.tolist()}
+            record: history.Record = {"round": number, "clients": None if everyone else on_host(ids).tolist()}
             record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored)
             record["seconds"] = time.perf_counter() - started
             if scored:

@@ -1,6 +1,7 @@
 """The server's step in a round, for every kind of data, in the simulator and in a deployment alike."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from fedtd_fast.defenses.base import Acts, Defense, Reports, Round, Verdict
 from fedtd_fast.engine.server_optimizer import ServerOptimizer, State
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.mirror import all_on_host
 from fedtd_fast.updates import Updates
 
 
@@ -25,7 +27,10 @@ class Upload:
 
 @dataclass(frozen=True)
 class Decision:
-    """`judged` flags the participants whom the verdict covers. In a void round that is nobody, and the model stays."""
+    """`judged` flags the participants whom the verdict covers. In a void round that is nobody, and the model stays.
+
+    `judged` and the verdict's weights may already be on the host.
+    """
 
     model: Tensor
     verdict: Verdict
@@ -50,12 +55,46 @@ class Server:
             self.notes.append("The server's optimiser was not used: under this defense there is no global model.")
 
     def step(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision:
+        rule = getattr(self._defense.aggregate, "__func__", None)
+        if rule is Defense.aggregate or getattr(rule, "is_plain_sum", False):
+            remembered = dict(self._defense.state)
+            if decision := self._unscreened(number, model, ids, upload):
+                return decision
+            self._defense.state = remembered
+        return self._screened(number, model, ids, upload)
+
+    def _unscreened(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision | None:
+        """A finite sum with positive weights shows that every update was finite, which spares a pass over them.
+
+        A GPU is waited for once, when all of the round's work is queued. None if anything may not have been finite.
+        """
+        new, verdict, state = self._proposal(number, model, ids, upload)
+        assert verdict.weights is not None
+        shown = [new, *state.values(), *upload.reports.values()]
+        shown += [] if verdict.features is None else [verdict.features]
+        shown += [] if self._private is None and len(new) == self._trainable else [verdict.model]
+        weights, *sums = all_on_host(verdict.weights, *(values.sum() for values in shown))
+        if not (weights.min() > 0 and all(map(math.isfinite, sums))):
+            return None
+        self.state = state
+        return Decision(new, replace(verdict, weights=weights), torch.ones(len(ids), dtype=torch.bool))
+
+    def _screened(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision:
         judged = _finite(upload)
         void = Decision(model, Verdict(model), torch.zeros_like(judged))
         if not judged.any():
             return void
         if not judged.all():
             ids, upload = ids[judged], _only(upload, judged.nonzero().flatten())
+        new, verdict, state = self._proposal(number, model, ids, upload)
+        # Finite updates can still overflow in a sum.
+        if not all(torch.stack(values.aminmax()).isfinite().all() for values in (new, *state.values())):
+            return void
+        self.state = state
+        return Decision(new, verdict, judged)
+
+    def _proposal(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> tuple[Tensor, Verdict, State]:
+        """The new model, the verdict, and the optimiser's new state."""
         seen, trainable = model[: upload.updates.shape[1]], self._trainable
         verdict = self._defense.aggregate(Round(number, seen, upload.updates, ids, upload.sizes, upload.reports))
         if verdict.model.shape != seen.shape:
@@ -67,11 +106,7 @@ class Server:
         new = torch.cat([weights, statistics])
         if self._private is not None:
             new[self._private] = model[self._private]
-        # Finite updates can still overflow in a sum.
-        if not all(torch.stack(values.aminmax()).isfinite().all() for values in (new, *state.values())):
-            return void
-        self.state = state
-        return Decision(new, verdict, judged)
+        return new, verdict, state
 
 
 def _finite(upload: Upload) -> Tensor:

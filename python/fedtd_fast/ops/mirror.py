@@ -39,6 +39,16 @@ def on_host(tensor: Tensor) -> Tensor:
     return values
 
 
+def taken(values: Tensor, indices: Tensor) -> Tensor:
+    """`values[indices]`, worked out on the host, so that `on_host` knows it too."""
+    return mirrored(on_host(values)[on_host(indices)], values.device)
+
+
+def positions(flags: Tensor, device: torch.device) -> Tensor:
+    """Where the host's flags are set. Indexing with flags on a GPU would wait for it to count them."""
+    return mirrored(flags.nonzero().flatten(), device)
+
+
 def all_on_host(*tensors: Tensor) -> list[Tensor]:
     """Their present values, for the price of one wait."""
     if len(tensors) < 2 or all(tensor.is_cpu for tensor in tensors):

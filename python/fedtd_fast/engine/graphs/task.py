@@ -23,6 +23,7 @@ from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
+from fedtd_fast.ops.mirror import mirrored, on_host, taken
 from fedtd_fast.updates import Updates, collect
 
 
@@ -63,11 +64,13 @@ class GraphTask(Task):
         attack = self._attack if self._attack and self._attack.is_active(round) else None
         clients = attack.poison(round, model) if attack else self._clean
         weights = self._statistics.weights_of(model)
-        models, mine = self._models(weights, ids), torch.isin(ids, self._attackers)
+        models = self._models(weights, ids)
+        if attack:
+            mine = mirrored(torch.isin(on_host(ids), on_host(self._attackers)), ids.device)
         starts = attack.starting_models(models, mine) if attack else models
         updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round)
         reports = self._report(round, clients, ids, outputs)
-        if attack and mine.any():
+        if attack and on_host(mine).any():
 
             def on_clean_data() -> Reports:
                 liars = mine.nonzero().flatten()
@@ -80,7 +83,7 @@ class GraphTask(Task):
             reports = attack.forge(round, reports, mine, on_clean_data)
             updates = attack.tamper(round, weights, updates, mine)
         # The clean counts: an attacker would not give itself away by counting its victims.
-        return Upload(updates, self._sizes[ids], reports, self._statistics.measured())
+        return Upload(updates, taken(self._sizes, ids), reports, self._statistics.measured())
 
     def _train(self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int) -> tuple[Updates, Outputs | None]:
         lesson = replace(
@@ -93,9 +96,9 @@ class GraphTask(Task):
         parts: list[Outputs] = []
 
         def train_some(some: slice) -> Updates:
-            updates, outputs = self.trainer.train(
-                clients, ids[some], models[some] if len(models) > 1 else models, lesson
-            )
+            # A trainer keeps its plan while it is given the same tensor.
+            chosen = ids if some == slice(0, len(ids)) else ids[some]
+            updates, outputs = self.trainer.train(clients, chosen, models[some] if len(models) > 1 else models, lesson)
             parts.extend([outputs] if outputs else [])
             return self._statistics.withhold(updates)
 
