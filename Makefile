@@ -23,6 +23,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # A link to python/ with no build of its own: the rules below put the extension there.
 EDITABLE := -C wheel.cmake=false -C editable.mode=inplace --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
+MOCK_GPU_TESTS := tests/test_on_gpu.py tests/test_doctor.py tests/ops/test_mirror.py
 
 # $(call compile,python,build folder,package folder,CMake options). Ninja cannot join an older make's job server.
 define compile
@@ -39,7 +40,7 @@ run: $(VENV)/.package run-build
 
 test: environment test-build
 	$(PYTEST) $(ARGS)
-	$(if $(ARGS),,$(PYTEST) --dist load --mock-gpu tests/test_on_gpu.py)
+	$(if $(ARGS),,$(PYTEST) --dist load --mock-gpu -m gpu $(MOCK_GPU_TESTS))
 
 # ASan must load first, and needs libstdc++ beside it to follow exceptions. Python never frees all of its memory.
 sanitize: environment sanitize-build

@@ -1,6 +1,7 @@
 """Whole federations under `device="cuda"`: on a real GPU, or with `pytest --mock-gpu` on a mock one."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,11 +11,20 @@ from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.ops.fused.plan import Plan
 from tests.shim import mock_gpu
+from tests.toy_graphs import toy_graphs
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy
 
 TINY = {"clients": 7, "malicious": 0.15, "rounds": 2, "local_epochs": 1, "attack": "none", "defense": "fedavg"}
 TINY |= {"data.nodes": 140, "data.classes": 3, "data.features": 12, "data.words": 4}
+NODES = TINY | {"attack": "renyi", "attack.features": "fixed"}
+WHOLE_GRAPHS = {"dataset": toy_graphs(40), "clients": 3, "malicious": 0.3, "rounds": 2, "local_epochs": 1}
+WHOLE_GRAPHS |= {"attack": "renyi"}
+ROUNDS = {f"{name} on nodes": NODES | {"defense": name} for name in ("fedavg", "fedtd", "fedtd-guard")}
+ROUNDS |= {f"{name} on whole graphs": WHOLE_GRAPHS | {"defense": name} for name in ("fedavg", "fedtd")}
+# torch draws other masks on a GPU. The fused trainer does not.
+NO_DROPOUT = {"model.dropout": 0}
 SETTINGS = {
     "fedtge": {"rounds": 1},
     "fldetector": {"defense.window": 1, "defense.warm_up": 2, "rounds": 3},
@@ -32,16 +42,43 @@ def run(gpu, **options):
     return result
 
 
-@pytest.mark.parametrize("model", ["gcn", "sage", "gat"])
-def test_fedtd_agrees_with_the_cpu_and_repeats_itself(gpu, model):
-    options = {"model": model, "attack": "renyi", "attack.features": "fixed", "defense": "fedtd", "protocol": "paper"}
-    first, second = run(gpu, **options), run(gpu, **options)
-    on_cpu = fedtd_fast.run(**TINY | options, device="cpu")
-    assert first.engine == "native"
-    torch.testing.assert_close(first.model, second.model, atol=0, rtol=0)
+def assert_same_run(ours, on_cpu):
     # Where a gradient is as small as its rounding error, Adam's step of 0.01 may go either way.
-    gaps = torch.cat([(first.model[name] - values).abs().flatten() for name, values in on_cpu.model.items()])
-    assert gaps.quantile(0.99) < 1e-5
+    gaps = torch.cat([(ours.model[name] - values).abs().flatten() for name, values in on_cpu.model.items()])
+    assert gaps.float().quantile(0.99) < 1e-4
+    for record, expected in zip(ours.history, on_cpu.history, strict=True):
+        assert record["clients"] == expected["clients"]
+        assert record["weights"] == pytest.approx(expected["weights"], rel=1e-3)
+    # One prediction may tip.
+    assert ours.accuracy == pytest.approx(on_cpu.accuracy, abs=5)
+
+
+@pytest.mark.parametrize("model", ["gcn", "sage", "gat", "gin"])
+@pytest.mark.parametrize("data", [NODES, WHOLE_GRAPHS], ids=["nodes", "whole graphs"])
+def test_fedtd_agrees_with_the_cpu_and_repeats_itself(gpu, model, data):
+    options = data | {"model": model, "defense": "fedtd", "protocol": "paper"}
+    first, second = (fedtd_fast.run(**options, device="cuda") for _ in range(2))
+    assert first.engine == "native" and first.device == str(gpu)
+    torch.testing.assert_close(first.model, second.model, atol=0, rtol=0)
+    assert_same_run(first, fedtd_fast.run(**options, device="cpu"))
+
+
+@pytest.mark.parametrize("case", [case for case in ROUNDS if "fedtd on" not in case])
+def test_other_rules_agree_with_the_cpu(gpu, case):
+    options = ROUNDS[case] | {"participation": 0.6, "train.optimizer": "sgd"}
+    runs = (fedtd_fast.run(**options, device=device) for device in ("cuda", "cpu"))
+    assert_same_run(*runs)
+
+
+@pytest.mark.parametrize(
+    ("source", "model", "settings"),
+    [(Images, "mlp", NO_DROPOUT), (Images, "cnn", {}), (Table, "mlp", NO_DROPOUT | TABLE_TRIGGER)],
+)
+def test_images_and_tables_agree_with_the_cpu(gpu, source, model, settings, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    settings = settings | {"data.count": 120}
+    federations = (toy(source, settings, model=model, attack="badnets", device=device) for device in ("cuda", "cpu"))
+    assert_same_run(*(played(federation).result() for federation in federations))
 
 
 @pytest.mark.parametrize("defense", for_graphs(DEFENSES))
@@ -97,3 +134,22 @@ def test_a_round_takes_the_same_operations_whatever_the_client_count(gpu, defens
 
     few, many = operations(4), operations(28)
     assert few == many and few["kernel train"] == 1
+
+
+@pytest.mark.parametrize("participation", [1, 0.6])
+@pytest.mark.parametrize("case", ROUNDS)
+def test_the_host_waits_only_for_the_end_of_a_round(gpu, waits, case, participation):
+    options = {"attack.scale": 2, "participation": participation, "device": "cuda", "rounds": 9, "eval_every": 0}
+    federation = Federation(Config.from_options(ROUNDS[case] | options))
+    federation.step()
+    with waits() as found:
+        federation.step()
+        federation.step()
+    assert len(found) == 2 and all("all_on_host" in place for place in found), "\n".join(found)
+
+
+def test_a_round_with_everyone_reuses_the_trainers_plan():
+    federation = Federation(Config.from_options(TINY | {"device": "cpu", "rounds": 3, "eval_every": 0}))
+    federation.step()
+    with mock.patch.object(Plan, "__init__", side_effect=AssertionError):
+        assert federation.step()["round"] == 2

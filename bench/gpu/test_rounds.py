@@ -22,7 +22,8 @@ SPLITS = pytest.mark.parametrize(
     [(2000, "metis"), (10, "louvain")],
     ids=lambda value: f"{'Physics' if HAS_PHYSICS else 'generated'}-{value}" if isinstance(value, int) else value,
 )
-SAMPLED_CLIENTS = 10
+# The loop trains these few, and is charged for all.
+SAMPLED_CLIENTS = 3
 # Without dropout, as a share of the step. It is not 0, because Adam makes a whole step of a gradient's rounding error.
 MOST_GAP = 0.01
 # With dropout, as a multiple of the gap between two of the peer's own draws.

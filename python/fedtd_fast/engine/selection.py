@@ -1,5 +1,6 @@
 """Who attacks, and who takes part in a round."""
 
+import functools
 import math
 from typing import Literal
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
+from fedtd_fast.ops.mirror import mirrored, on_host
 
 # With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has
 # one, and draws at random where it would have none. `random` ignores who attacks.
@@ -32,15 +34,21 @@ def attackers_per_round(clients: int, participants: int, attackers: int, draw: D
 
 def draw_participants(attacks: Tensor, count: int, seed: int, round: int, draw: Draw) -> Tensor:
     """Client numbers, ascending."""
-    flags, rng = attacks.cpu().numpy(), seeds.numpy_rng(seed, "participants", round)
-    if count == len(flags):
-        chosen = np.arange(count)
-    elif (attackers := _attackers_in(round, len(flags), count, int(flags.sum()), draw)) is None:
+    if count == len(attacks):
+        return _everyone(count, attacks.device)
+    flags, rng = on_host(attacks).numpy(), seeds.numpy_rng(seed, "participants", round)
+    if (attackers := _attackers_in(round, len(flags), count, int(flags.sum()), draw)) is None:
         chosen = rng.choice(len(flags), count, replace=False)
     else:
         sides = ((flags, attackers), (~flags, count - attackers))
         chosen = np.concatenate([rng.choice(np.flatnonzero(side), size, replace=False) for side, size in sides])
-    return torch.from_numpy(np.sort(chosen)).to(attacks.device)
+    return mirrored(torch.from_numpy(np.sort(chosen)), attacks.device)
+
+
+@functools.lru_cache(maxsize=4)
+def _everyone(count: int, device: torch.device) -> Tensor:
+    """The same tensor in every round, so that what is worked out from it can be kept."""
+    return mirrored(torch.arange(count), device)
 
 
 def _attackers_in(round: int, clients: int, participants: int, attackers: int, draw: Draw) -> int | None:

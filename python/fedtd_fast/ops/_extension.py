@@ -70,7 +70,9 @@ def call(name: str, /, *args: Any, **fields: Any) -> Any:
 
 def export(value: Any) -> Any:
     """A tensor as the capsule that the extension reads, and anything else as it is."""
-    return to_dlpack(value.detach()) if isinstance(value, torch.Tensor) else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return to_dlpack(value.detach() if value.requires_grad else value)
 
 
 def _context(name: str, device: torch.device) -> Any:
