@@ -17,7 +17,7 @@ PROBABILITY = "probability."
 
 def command(
     path: Annotated[str, typer.Argument(metavar="MODEL", help="A run's folder, or its model.safetensors.")],
-    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A graph's name or path. It needs no labels.")],
+    dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A name or a path. It needs no labels.")],
     out: Annotated[str | None, option("FILE", "The CSV file to write. [default: standard output]")] = None,
     model: Annotated[str | None, option("FILE.py:NAME", "The code of a model of your own.")] = None,
     data_root: DataRoot = None,
@@ -26,7 +26,7 @@ def command(
     ] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each class.")] = False,
 ) -> None:
-    """Label every node of a graph with a saved model."""
+    """Label every node of a graph, or every graph of a set, with a saved model."""
     from fedtd_fast.cli.printing import printable
     from fedtd_fast.config import Config
 

@@ -43,6 +43,6 @@ DEFENSES = Registry(
     },
     extensible=True,
 )
-DEFAULT_DEFENSES = {"graph": "fedtd", "whole-graph": "fedtd", "image": "flame", "table": "flame"}
+DEFAULT_DEFENSES = {"graph": "fedtd", "whole-graph": "flame", "image": "flame", "table": "flame"}
 NO_DEFENSE = "fedavg"
 ORACLE = "oracle"

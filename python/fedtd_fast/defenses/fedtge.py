@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedtd_fast import memory, seeds, threads
-from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Verdict
+from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.ops.objectives import NormCalibration
 from fedtd_fast.settings import Positive, Share
@@ -40,6 +40,11 @@ class FedTGE(Defense):
     score: Literal["code", "paper"] = "code"
     softening: Positive = 0.01
     norm: Literal["local", "shared"] = "local"
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        adapted = "FedTGE's paper classifies only nodes, so this is our adaptation, with an energy for each graph."
+        self.result_notes = (adapted,) if setup.kind == "whole-graph" else ()
 
     def objective(self) -> NormCalibration:
         return NormCalibration(self.steps, self.score, self.softening)

@@ -1,4 +1,4 @@
-"""Labels a whole graph with a saved model."""
+"""Labels a graph's nodes, or a set's graphs, with a saved model."""
 
 import dataclasses
 import os
@@ -12,19 +12,23 @@ import torch
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.federate import read_graph, reader_of
+from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.data.tables import folded
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import model_file, own, saved
 from fedtd_fast.models.model_file import Description
+from fedtd_fast.ops import ragged
+
+LABELLED = {"graph": "nodes", "whole-graph": "whole graphs"}
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """A value per node, in the dataset's order. `confidence` is the softmax at the label, in percent.
+    """A value per node or graph, in the dataset's order. `confidence` is the softmax at the label, in percent.
 
-    `probabilities` is nodes x classes, in the order of `class_names`.
+    `probabilities` has a column per class, in the order of `class_names`.
     """
 
     ids: list[str]
@@ -38,7 +42,7 @@ class Labelling:
 def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
     """`config` gives the dataset, its settings and, for a model of the user's own, `model`."""
     state, description = model_file.read(path)
-    if description.kind != "graph":
+    if description.kind not in LABELLED:
         raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
     if stray := [name for name in config.set if not name.startswith("data.") or name in GRAPH_PREPARATION]:
         raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
@@ -46,9 +50,14 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
         raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
     model = saved.restore(state, description, config.model)
     graph = read_graph(dataclasses.replace(config, set=_inherited(description, config.dataset) | config.set))
+    if (kind := reader_of(config.dataset).kind) != description.kind:
+        raise InputError(
+            f"the model labels {LABELLED[description.kind]}, but these data are for labelling {LABELLED[kind]}."
+        )
+    batch = ragged.owners(torch.from_numpy(graph.member_ptr)) if isinstance(graph, GraphSet) else None
     features, unused = _aligned(graph, description.feature_names)
     with torch.no_grad(), own.blamed("the model cannot run on this graph"):
-        logits = model(features, np.stack(graph.adjacency.nonzero()))
+        logits = model(features, np.stack(graph.adjacency.nonzero()), batch)
     if not logits.isfinite().all():
         raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
     probabilities = logits.double().softmax(1)
@@ -64,7 +73,7 @@ def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     """The training run's settings. Another dataset takes only those that say what its features are."""
     taken = {entry.name for entry in dataclasses.fields(reader_of(dataset)) if entry.init}
     if dataset != description.dataset:
-        taken = {name for name in taken if name.endswith(("_column", "_columns")) or name == "featureless"}
+        taken = {name for name in taken if name.endswith(("_column", "_columns", "featureless", "node_attributes"))}
     return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
 
 
@@ -80,7 +89,7 @@ def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, l
     missing = [name for name, at in zip(wanted, found, strict=True) if at is None]
     if missing := [name for name in missing if folded(name).partition("=")[0] not in categorical]:
         raise InputError(f"the graph lacks features that the model needs: {_some(missing)}. It has {_some(names)}.")
-    padded = scipy.sparse.hstack([graph.features, scipy.sparse.csr_array((len(graph.labels), 1))], format="csr")
+    padded = scipy.sparse.hstack([graph.features, scipy.sparse.csr_array((graph.features.shape[0], 1))], format="csr")
     unused = [names[at] for at in sorted(set(range(len(names))) - set(found))]
     note = [f"Features that the model does not know were left out: {_some(unused)}."] if unused else []
     return padded[:, [len(names) if at is None else at for at in found]], note
@@ -90,10 +99,11 @@ def _agreement(graph: Graph, predicted: list[str]) -> list[str]:
     """Class numbers belong to one file, so names are compared."""
     if not len(known := np.flatnonzero(graph.labels != UNLABELLED).tolist()):
         return []
+    whose, items = ("set's", "graphs") if isinstance(graph, GraphSet) else ("graph's", "nodes")
     alike = sum(graph.class_names[graph.labels[node]].casefold() == predicted[node].casefold() for node in known)
     return [
-        f"The model agrees with {100 * alike / len(known):.1f}% of the graph's own {len(known):,} labels. "
-        "That counts any nodes that it was trained on."
+        f"The model agrees with {100 * alike / len(known):.1f}% of the {whose} own {len(known):,} labels. "
+        f"That counts any {items} that it was trained on."
     ]
 
 

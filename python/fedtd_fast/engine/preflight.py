@@ -12,11 +12,14 @@ from fedtd_fast.config import Config
 from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
+from fedtd_fast.models import GRAPH_MODELS, MODELS_BY_KIND, SAMPLE_MODELS
 
 METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense")
-GRAPH_TRAINING = "fedtd_fast.engine.graphs.choices:TrainSettings"
-SAMPLE_TRAINING = "fedtd_fast.engine.samples.training:TrainSettings"
+TRAINING = {
+    "graph": "fedtd_fast.engine.graphs.choices:TrainSettings",
+    "whole-graph": "fedtd_fast.engine.graphs.choices:WholeGraphTraining",
+    **dict.fromkeys(("image", "table"), "fedtd_fast.engine.samples.training:TrainSettings"),
+}
 
 
 def check_names(config: Config) -> None:
@@ -48,13 +51,13 @@ def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense:
     from fedtd_fast.models.own import OwnModel, is_own
 
     reader = reader_of(dataset)
-    models = GRAPH_MODELS if reader.kind == "graph" else SAMPLE_MODELS
+    models = MODELS_BY_KIND[reader.kind]
     built_in = models.load(model) if isinstance(model, str) and model in models else None
     methods = {
         "data": reader,
         "partition": PARTITIONS.load(partition),
         "model": OwnModel(model).settings_class if isinstance(model, str) and is_own(model) else built_in,
-        "train": pkgutil.resolve_name(GRAPH_TRAINING if reader.kind == "graph" else SAMPLE_TRAINING),
+        "train": pkgutil.resolve_name(TRAINING[reader.kind]),
         "attack": ATTACKS_BY_KIND[reader.kind].load(attack) if isinstance(attack, str) else attack,
         "defense": DEFENSES.load(defense) if isinstance(defense, str) else defense,
     }

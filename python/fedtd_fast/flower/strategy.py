@@ -116,7 +116,8 @@ class DefenseStrategy(Strategy):
         attackers = getattr(self.defense, "attackers", None) if given.attackers is None else given.attackers
         if Needs.ATTACKER_COUNT in needs and attackers is None:
             raise InputError(f"{name} needs the number of attackers to assume in a round: give attackers=.")
-        kinds = [kind for kind in self.defense.kinds if (kind == "graph") == (given.features is not None)]
+        possible = ("image", "table") if given.features is None else ("graph",)
+        kinds = [kind for kind in self.defense.kinds if kind in possible]
         if given.features is None and (not kinds or Needs.REPORTS in needs):
             raise InputError(f"{name} works on graphs: give features=, the number of features of a node.")
         if not kinds:

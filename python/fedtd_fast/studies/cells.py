@@ -109,7 +109,8 @@ class Planner:
         return {
             f"{section}.{name}"
             for section, method in methods.items()
-            for name in config.section(section).keys() - {entry.name for entry in dataclasses.fields(method)}
+            for name in config.section(section).keys()
+            - {entry.name for entry in dataclasses.fields(method) if entry.init}
         }
 
 
