@@ -29,6 +29,9 @@ if(FEDTD_CUDA)
     fedtd_add_target(cuda ${cuda_sources})
     # A call to a host function from device code is only a warning by default, and undefined at run time.
     target_compile_options(kernels_cuda PRIVATE --expt-relaxed-constexpr --Werror=cross-execution-space-call)
+    # The trainer flushes subnormals as on the CPU, and takes the hardware's division and root, which are good to 2 ulp.
+    set_source_files_properties(csrc/cuda/train.cu csrc/cuda/predict.cu
+        PROPERTIES COMPILE_OPTIONS "--ftz=true;--prec-div=false;--prec-sqrt=false")
 endif()
 
 if(FEDTD_SHIM)

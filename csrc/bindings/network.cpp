@@ -47,7 +47,7 @@ void read_network(const py::dict& fields, NetworkArgs& args) {
     Jobs& jobs = args.jobs;
     FEDTD_READ(jobs, clients), FEDTD_READ(jobs, numbers), FEDTD_READ_AS("job_", jobs, sample_ptr);
     FEDTD_READ(jobs, order), FEDTD_READ(jobs, costs), FEDTD_READ(jobs, total_cost);
-    FEDTD_READ(jobs, first_weights), FEDTD_READ(jobs, first_step), FEDTD_READ(jobs, tails);
+    FEDTD_READ(jobs, first_weights), FEDTD_READ(jobs, tails);
     Extent& largest = jobs.largest;
     FEDTD_READ_AS("most_", largest, nodes), FEDTD_READ_AS("most_", largest, neighbors);
     FEDTD_READ_AS("most_", largest, nonzeros), FEDTD_READ_AS("most_", largest, dense_nodes);
@@ -60,8 +60,7 @@ void read_network(const py::dict& fields, NetworkArgs& args) {
     require(jobs.numbers.size == count && jobs.order.size == count && jobs.costs.size == count &&
                 jobs.sample_ptr.size == count + 1,
             "the jobs' arrays differ in length");
-    require((models == 1 || models == count) && jobs.first_weights.size == models * jobs.first_step &&
-                jobs.first_step >= args.shape.first_size(),
+    require((models == 1 || models == count) && jobs.first_weights.size == models * args.shape.first_size(),
             "needed one model, or one for each job");
     require(batch.feature_offsets.size == batch.offsets.size, "the graph and the features differ in their nodes");
     require(batch.dense.size == batch.dense_nodes.size * args.shape.features(),
@@ -91,7 +90,7 @@ void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
     if (EnergyShift& term = terms.energy_shift; fields.contains("energy_shift.weight")) {
         read_perturbation(fields["energy_shift.perturbation"], term.perturbation);
         FEDTD_READ_AS("energy_shift.", term, weight), FEDTD_READ_AS("energy_shift.", term, softening);
-        FEDTD_READ_AS("energy_shift.", term, slope_weights);
+        FEDTD_READ_AS("energy_shift.", term, all_features), FEDTD_READ_AS("energy_shift.", term, slope_weights);
         require(term.slope_weights.empty() || term.slope_weights.size == clients,
                 "needed a slope weight for each client");
     }
@@ -147,9 +146,8 @@ FEDTD_BINDINGS(module) {
 
     module.def("idle_update",
                [](const Context& context, Span<const float> weights, Span<float> update, const py::kwargs& fields) {
-                   require(weights.size >= update.size && update.size % kLanes == 0, "idle_update: bad sizes");
-                   dispatch(FEDTD_KERNEL(idle_update), context,
-                            IdleArgs{read_schedule(fields), {weights.data, update.size}, update});
+                   require(weights.size == update.size && update.size % kLanes == 0, "idle_update: bad sizes");
+                   dispatch(FEDTD_KERNEL(idle_update), context, IdleArgs{read_schedule(fields), weights, update});
                });
 }
 

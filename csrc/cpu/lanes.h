@@ -11,12 +11,15 @@
 
 #include "common/network/args.h"
 
-// Small functions melt into their callers. A phase is a whole loop over a client, and is compiled once.
+// Small functions melt into their callers. A phase is a whole loop over a client, and a routine calls phases.
 #define FEDTD_DEVICE FEDTD_INLINE
 #define FEDTD_PHASE inline __attribute__((noinline))
+#define FEDTD_ROUTINE FEDTD_PHASE
 #define FEDTD_LAMBDA __attribute__((always_inline))
 // Each thread has its own copy of what its team knows.
 #define FEDTD_TEAM_STATE
+#define FEDTD_NO_UNROLL
+#define FEDTD_UNROLL_LOADS
 #define FEDTD_UNROLL _Pragma("GCC unroll 16")
 
 namespace fedtd::FEDTD_TARGET {

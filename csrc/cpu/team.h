@@ -32,6 +32,14 @@ public:
         sync();
     }
 
+    // body(row, column) for each cell of a table, working on single numbers.
+    template <class Body>
+    FEDTD_DEVICE void cells(int count, int columns, Body body) const {
+        rows(count, [=](int row) FEDTD_LAMBDA {
+            for (int column = 0; column < columns; ++column) body(row, column);
+        });
+    }
+
     // Changes what the team knows.
     template <class Change>
     FEDTD_DEVICE void update(Change change) const {

@@ -1,13 +1,14 @@
 // The fused trainer on threads. The mathematics is in common/network.
-#include "cpu/team.h"
+#include "cpu/rows.h"
 
 #include "common/network/train.h"
 
 namespace fedtd::FEDTD_TARGET {
 
 void train(const Context& context, const TrainArgs& args) {
-    run_jobs(context, args,
-             [&](const Team& team, int64_t job, float* memory) { train_client(team, args, job, memory); });
+    run_jobs(context, args, [&](const Team& team, int64_t job, float* memory) {
+        train_client(team, args, job, {memory, nullptr, 0});
+    });
 }
 
 void idle_update(const Context& context, const IdleArgs& args) {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/network/workspace.h"
-#include "cuda/team.h"
+#include "cuda/rows.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -18,10 +18,15 @@ struct Signals {
     unsigned padding[kSignalWords - 3];
 };
 
+constexpr int kBlocksPerProcessor = 2;
+// Of shared memory, for a client that has one block: enough for all that a small one keeps per node.
+constexpr int kNearFloats = 6144;
+
 struct Seat {
     int team;  // -1: none
     int block, blocks;
     int reserved;  // the teams below this start with the job of their own number; the queue holds the rest
+    bool is_new;
 };
 
 FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams) {
@@ -30,7 +35,7 @@ FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams
     const auto total = static_cast<float>(jobs.total_cost);
 
     const int fewest = most_teams < count ? grid / most_teams : 1;
-    Seat seat{-1, 0, 1, 0};
+    Seat seat{-1, 0, 1, 0, true};
     int seated = 0;
     for (; seat.reserved < most_teams; ++seat.reserved) {
         const int64_t job = jobs.order[seat.reserved];
@@ -39,43 +44,52 @@ FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams
         // Past one node for each worker, more blocks would only slow the barriers.
         const int nodes = batch.ptr[jobs.clients[job] + 1] - batch.ptr[jobs.clients[job]];
         const int blocks = min(share, 1 + nodes / (kTeamThreads / kLanes));
-        if (seated <= block && block < seated + blocks) seat = {seat.reserved, block - seated, blocks, seat.reserved};
+        if (seated <= block && block < seated + blocks)
+            seat = {seat.reserved, block - seated, blocks, seat.reserved, true};
         seated += blocks;
     }
     const int extra = (block - seated) / fewest;
     if (block >= seated && seat.reserved + extra < most_teams && seated + (extra + 1) * fewest <= grid) {
-        seat = {seat.reserved + extra, (block - seated) % fewest, fewest, seat.reserved};
+        seat = {seat.reserved + extra, (block - seated) % fewest, fewest, seat.reserved, true};
     }
     return seat;
 }
 
-template <class Args, void (*Run)(const Team&, const Args&, int64_t, float*)>
-__global__ void __launch_bounds__(kTeamThreads, 3)
+// Or -1, if none is left.
+FEDTD_PHASE int64_t next_job(const Team& team, const Jobs& jobs, Seat& seat) {
+    auto* signals = reinterpret_cast<Signals*>(jobs.workspace.data);
+    Signals& own = signals[seat.team];
+    team.each(1, [&](int64_t) {
+        own.place =
+            seat.is_new && seat.team < seat.reserved ? seat.team : seat.reserved + atomicAdd(&signals->taken, 1);
+    });
+    team.update([&] { seat.is_new = false; });
+    return own.place < jobs.order.size ? jobs.order[own.place] : -1;
+}
+
+template <class Args, void (*Run)(const Team&, const Args&, int64_t, const Stores&)>
+__global__ void __launch_bounds__(kTeamThreads, kBlocksPerProcessor)
     work_through_jobs(const __grid_constant__ Args args, int64_t words, int most_teams) {
     const Jobs& jobs = args.jobs;
     __shared__ Seat seat;
     __shared__ Team team;
+    __shared__ Stores stores;
+    __shared__ __align__(64) float near[kNearFloats];
     auto* signals = reinterpret_cast<Signals*>(jobs.workspace.data);
     Team::update([&] {
         seat = find_seat(args.batch, jobs, most_teams);
-        if (seat.team >= 0) team.seat(seat.block, seat.blocks, &signals[seat.team].arrivals);
+        if (seat.team < 0) return;
+        team.seat(seat.block, seat.blocks, &signals[seat.team].arrivals);
+        stores = {jobs.workspace.data + most_teams * kSignalWords + seat.team * (words - kSignalWords),
+                  seat.blocks == 1 ? near : nullptr, kNearFloats};
     });
     if (seat.team < 0) return;
 
-    for (bool is_reserved = seat.team < seat.reserved;; is_reserved = false) {
-        Signals& own = signals[seat.team];
-        team.each(
-            1, [&](int64_t) { own.place = is_reserved ? seat.team : seat.reserved + atomicAdd(&signals->taken, 1); });
-        const int64_t place = own.place;
-        if (place >= jobs.order.size) return;
-        float* memory = jobs.workspace.data + most_teams * kSignalWords + seat.team * (words - kSignalWords);
-        Run(team, args, jobs.order[place], memory);
-        team.sync();
-    }
+    for (int64_t job; (job = next_job(team, jobs, seat)) >= 0; team.sync()) Run(team, args, job, stores);
 }
 
 // Run(team, args, job, memory) for every job.
-template <class Args, void (*Run)(const Team&, const Args&, int64_t, float*)>
+template <class Args, void (*Run)(const Team&, const Args&, int64_t, const Stores&)>
 void run_jobs(const Context& context, const char* name, const Args& args) {
     const Jobs& jobs = args.jobs;
     if (jobs.order.empty()) return;

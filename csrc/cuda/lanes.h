@@ -7,12 +7,17 @@
 #include "common/network/args.h"
 #include "cuda/launch.h"
 
-// Small functions melt into their callers. A phase is a whole loop over a client, and is compiled once.
+// Small functions melt into their callers. A phase is a whole loop over a client, and is compiled once. A routine
+// calls phases, and melts into the kernel, because what it held across those calls would spill to the stack.
 #define FEDTD_DEVICE __device__ __forceinline__
 #define FEDTD_PHASE inline __device__ __attribute__((noinline))
+#define FEDTD_ROUTINE FEDTD_DEVICE
 #define FEDTD_LAMBDA
 // Each block has one copy of what its team knows.
 #define FEDTD_TEAM_STATE __shared__
+// Enough to hide the wait for memory, and not so much that registers spill.
+#define FEDTD_UNROLL_LOADS _Pragma("unroll 4")
+#define FEDTD_NO_UNROLL _Pragma("unroll 1")
 #define FEDTD_UNROLL _Pragma("unroll")
 
 namespace fedtd::FEDTD_TARGET {

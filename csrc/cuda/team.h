@@ -20,7 +20,8 @@ public:
     FEDTD_DEVICE void rows(int count, Body body) const {
         const unsigned workers =
             blocks_ * (kTeamThreads / kLanes);  // unsigned, so that the last stride cannot overflow
-        for (unsigned i = thread() / kLanes; i < static_cast<unsigned>(count); i += workers) body(static_cast<int>(i));
+        FEDTD_NO_UNROLL for (unsigned i = thread() / kLanes; i < static_cast<unsigned>(count); i += workers)
+            body(static_cast<int>(i));
         sync();
     }
 
@@ -28,7 +29,21 @@ public:
     template <class Body>
     FEDTD_DEVICE void each(int64_t count, Body body) const {
         const int threads = blocks_ * kTeamThreads;
-        for (int64_t i = thread(); i < count; i += threads) body(i);
+        FEDTD_NO_UNROLL for (int64_t i = thread(); i < count; i += threads) body(i);
+        sync();
+    }
+
+    // body(row, column) for each cell of a table, one in each thread. It divides once, and not in every turn.
+    template <class Body>
+    FEDTD_DEVICE void cells(int count, int columns, Body body) const {
+        const unsigned threads = blocks_ * kTeamThreads, width = columns, down = threads / width,
+                       along = threads % width;
+        unsigned row = thread() / width, column = thread() % width;
+        FEDTD_NO_UNROLL while (row < static_cast<unsigned>(count)) {
+            body(static_cast<int>(row), static_cast<int>(column));
+            row += down, column += along;
+            if (column >= width) column -= width, ++row;
+        }
         sync();
     }
 

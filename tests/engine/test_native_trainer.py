@@ -133,6 +133,7 @@ LESSONS = {
     "prior-best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), LabelPrior(), False),
     "esc": (DAMPED, EnergyShift(), False),
     "esc-client": (DAMPED, replace(SHIFT, features="client"), False),
+    "esc-client-best": (replace(DAMPED, upload="best"), EnergyShift(features="client"), False),
     "esc-norm": (DAMPED, EnergyShift(units="rms"), True),
     "calibration": (replace(DAMPED, upload="best"), NormCalibration(3), True),
     "calibration-paper": (DAMPED, NormCalibration(2, "paper"), True),

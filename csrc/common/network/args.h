@@ -49,8 +49,7 @@ struct Jobs {
     Span<const int64_t> order;       // the jobs, dearest first
     Span<const float> costs;         // per job, in any unit
     double total_cost;
-    int64_t first_step;                      // from one model's W1 to the next
-    Span<const float> first_weights, tails;  // of each model; its W1 may be the start of a longer row
+    Span<const float> first_weights, tails;  // of each model
     Extent largest;
     Span<float> workspace;  // for one team or more: see workspace_words()
 };

@@ -37,7 +37,7 @@ FEDTD_DEVICE Lanes leaky_slope(Lanes score) { return where_positive(score, 1.0f,
 
 template <class Body>
 FEDTD_DEVICE void for_self_and_neighbors(const Adjacency& graph, int node, Body body) {
-    for (int p = graph.begin[node] - 1, first = p + 1, end = graph.end[node]; p < end; ++p)
+    FEDTD_NO_UNROLL for (int p = graph.begin[node] - 1, first = p + 1, end = graph.end[node]; p < end; ++p)
         body(p < first ? node : graph.neighbor(p));
 }
 

@@ -21,7 +21,7 @@ struct Client {
     FEDTD_DEVICE const Shape& shape() const { return args->shape; }
 
     // `rows` is how many rows of W1 it trains. The passes still need their `tail`.
-    FEDTD_DEVICE void open(const Args& given, int64_t place, int rows, float* memory) {
+    FEDTD_DEVICE void open(const Args& given, int64_t place, int rows, const Stores& memory) {
         args = &given, job = place, number = given.jobs.clients[job];
         const Batch& batch = given.batch;
         const int first = batch.ptr[number], nodes = batch.ptr[number + 1] - first, features = shape().features();
@@ -35,7 +35,7 @@ struct Client {
                 batch.sample_ptr[number + 1] - first_sample,
                 rows};
         const int64_t model = given.jobs.tails.size > shape().tail_size ? job : 0;
-        first_weights = &given.jobs.first_weights[model * given.jobs.first_step];
+        first_weights = &given.jobs.first_weights[model * shape().first_size()];
         tail = &given.jobs.tails[model * shape().tail_size];
         key = derive(given.round_key, given.jobs.numbers[job]);
         Arena arena(memory);
@@ -72,7 +72,7 @@ struct Client {
     }
 
     // `copy` becomes the whole graph with these changes.
-    FEDTD_PHASE void perturb(const Team& team, Key stream, float edge_drop, int64_t added, float feature_drop) {
+    FEDTD_ROUTINE void perturb(const Team& team, Key stream, float edge_drop, int64_t added, float feature_drop) {
         team.update([&]() FEDTD_LAMBDA {
             copy = whole;
             copy.edges = adjacency_in(work.perturbed_edges, size.nodes);
@@ -93,7 +93,7 @@ struct Client {
     }
 
     // Leaves the logits of all of `graph`, without dropout, in the own pass.
-    FEDTD_PHASE void evaluate(const Team& team, const Graph& graph, const float* weights) {
+    FEDTD_ROUTINE void evaluate(const Team& team, const Graph& graph, const float* weights) {
         team.update([&]() FEDTD_LAMBDA { own.graph = graph, own.key = 0, own.dropout_rate = 0; });
         run(team, own, weights);
     }

@@ -78,28 +78,30 @@ FEDTD_PHASE void add_dense_gradient(const Team& team, const Inputs& inputs, cons
 
 // emit(place in the result, X * weights) over the sparse entries, with value(p) standing for entry p.
 template <class Value, class Emit>
-FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float* weights, int any_width, Value value,
+FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float* weights, int width, Value value,
                                  Emit emit) {
-    rows_of_width(team, x.nodes, any_width, [=](int node, int width) FEDTD_LAMBDA {
-        sum_rows(
-            x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry, width,
-            [=](int p)
-                FEDTD_LAMBDA { return Summand<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * width}; },
-            [=](int column, auto sum) FEDTD_LAMBDA { emit(int64_t{node} * width + column, sum); });
+    for_rows(team, x.nodes, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+        columns.sum_rows(
+            x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry,
+            [=](int p) FEDTD_LAMBDA {
+                return Summand<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * columns.width};
+            },
+            [=](int column, auto sum) FEDTD_LAMBDA { emit(int64_t{node} * columns.width + column, sum); });
     });
 }
 
 // emit(place in W1, X^T * G) over the sparse entries, where entry p, by column, meets the G that is slopes(p).
 template <bool EmptyRowsToo, class Slopes, class Emit>
-FEDTD_DEVICE void project_sparse_back(const Team& team, const Inputs& x, Slopes slopes, int any_width, Emit emit) {
-    rows_of_width(team, x.rows, any_width, [=](int row, int width) FEDTD_LAMBDA {
+FEDTD_DEVICE void project_sparse_back(const Team& team, const Inputs& x, Slopes slopes, int width, Emit emit) {
+    for_rows(team, x.rows, width, [=](int row, Columns columns) FEDTD_LAMBDA {
         const int begin = x.row_offsets[row] - x.first_entry, end = x.row_offsets[row + 1] - x.first_entry;
         if (!EmptyRowsToo && begin == end) return;
-        sum_rows(
-            begin, end, width,
-            [=](int p)
-                FEDTD_LAMBDA { return Summand<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * width}; },
-            [=](int column, Lanes sum) FEDTD_LAMBDA { emit(int64_t{row} * width + column, sum); });
+        columns.sum_rows(
+            begin, end,
+            [=](int p) FEDTD_LAMBDA {
+                return Summand<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * columns.width};
+            },
+            [=](int column, Strip sum) FEDTD_LAMBDA { emit(int64_t{row} * columns.width + column, sum); });
     });
 }
 
@@ -107,8 +109,8 @@ FEDTD_PHASE void sparse_projection(const Team& team, const Inputs& inputs, const
                                    float* out) {
     const Inputs x = inputs;
     project_sparse(
-        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Lanes(x.values[p]); },
-        [=](int64_t place, Lanes sum) FEDTD_LAMBDA { store(out + place, sum); });
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return x.values[p]; },
+        [=](int64_t place, Strip sum) FEDTD_LAMBDA { store_strip(out + place, sum); });
 }
 
 // out = X * weights
@@ -118,26 +120,31 @@ FEDTD_DEVICE void project(const Team& team, const Inputs& x, const float* weight
     if (x.dense_count) add_dense_projection(team, x, weights, width, out);
 }
 
+FEDTD_PHASE void sparse_projection_back(const Team& team, const Inputs& inputs, const float* slopes, int width,
+                                        float* gradient) {
+    const Inputs x = inputs;
+    project_sparse_back<false>(
+        team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
+        [=](int64_t place, Strip sum)
+            FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
+}
+
 // gradient += X^T * slopes
-FEDTD_PHASE void project_back(const Team& team, const Inputs& inputs, const float* slopes, int width, float* gradient) {
-    if (const Inputs x = inputs; x.nonzeros) {
-        project_sparse_back<false>(
-            team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
-            [=](int64_t place, Lanes sum) FEDTD_LAMBDA { add_to(gradient + place, sum); });
-    }
-    add_dense_gradient(team, inputs, slopes, width, gradient);
+FEDTD_ROUTINE void project_back(const Team& team, const Inputs& x, const float* slopes, int width, float* gradient) {
+    if (x.nonzeros) sparse_projection_back(team, x, slopes, width, gradient);
+    add_dense_gradient(team, x, slopes, width, gradient);
 }
 
 // Sparse products wait on the rows that they fetch. The next two serve X and a thinned X with one fetch per entry.
-FEDTD_PHASE void project_pair(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* weights,
-                              int width, float* out, float* thin_out) {
+FEDTD_ROUTINE void project_pair(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* weights,
+                                int width, float* out, float* thin_out) {
     const Inputs x = inputs;
     const float* thin_values = thinned.values;
     project_sparse(
-        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Dual{x.values[p], thin_values[p]}; },
-        [=](int64_t place, Dual sums) FEDTD_LAMBDA {
-            store(out + place, sums.value);
-            store(thin_out + place, sums.tangent);
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Pair<float>{x.values[p], thin_values[p]}; },
+        [=](int64_t place, Pair<Strip> sums) FEDTD_LAMBDA {
+            store_strip(out + place, sums.first);
+            store_strip(thin_out + place, sums.second);
         });
     if (inputs.dense_count == 0) return;
     add_dense_projection(team, inputs, weights, width, out);
@@ -145,15 +152,16 @@ FEDTD_PHASE void project_pair(const Team& team, const Inputs& inputs, const Inpu
 }
 
 // Each entry of `thinned` must be X's or zero. `both` is the sum of the two slopes.
-FEDTD_PHASE void project_pair_back(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* slopes,
-                                   const float* thin_slopes, const float* both, int width, float* gradient) {
+FEDTD_ROUTINE void project_pair_back(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* slopes,
+                                     const float* thin_slopes, const float* both, int width, float* gradient) {
     // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
     const int64_t distance = both - slopes;
     const Inputs x = inputs;
     const float* thin_values = thinned.column_values;
     project_sparse_back<false>(
         team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin_values[p] != 0}); }, width,
-        [=](int64_t place, Lanes sum) FEDTD_LAMBDA { add_to(gradient + place, sum); });
+        [=](int64_t place, Strip sum)
+            FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
     add_dense_gradient(team, inputs, slopes, width, gradient);
     add_dense_gradient(team, thinned, thin_slopes, width, gradient);
 }

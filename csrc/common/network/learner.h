@@ -23,36 +23,44 @@ struct Supervision {
 struct Learner : Client<TrainArgs> {
     int width;  // of a row of W1
     int64_t first_size;
-    const int* touched;
+    const int* touched;  // the features that occur on it
+    int touched_count;
     PartialSums tail_gradient;
     int training_samples;
     int step, earlier_steps;  // taken in this round, and in those before by a kept optimiser
+    int epoch, taken;         // training graphs so far in this epoch
+    int best_hits;            // -1 until a validation
+    bool chooses;             // the best epoch
+    bool is_projected;        // the own pass holds X * W1 as the next step will see it
     Supervision known;
     Members minibatch;  // while its `ptr` is null, a step takes the whole client
     Descent descent;
 
+    FEDTD_DEVICE const Schedule& schedule() const { return args->schedule; }
+    FEDTD_DEVICE const Terms& terms() const { return args->terms; }
     FEDTD_DEVICE int64_t parameter_count() const { return first_size + shape().tail_size; }
     FEDTD_DEVICE bool holds_all_rows() const { return size.rows == shape().features(); }
     FEDTD_DEVICE const int* labels() const { return args->labels.data + first_sample; }
     FEDTD_DEVICE const uint8_t* roles() const { return args->roles.data + first_sample; }
 
-    FEDTD_DEVICE void open(const TrainArgs& given, int64_t place, float* memory) {
+    FEDTD_DEVICE void open(const TrainArgs& given, int64_t place, const Stores& memory) {
         Client::open(given, place, static_cast<int>(given.row_ptr[place + 1] - given.row_ptr[place]), memory);
         width = shape().first_width();
         first_size = int64_t{size.rows} * width;
         own.tail = perturbed.tail = work.parameters + first_size;
         tail_gradient = {work.tail_gradient, shape().tail_size, work.chunks, size.nodes};
-        step = 0, earlier_steps = given.steps.empty() ? 0 : given.steps[number];
+        step = epoch = taken = 0, best_hits = -1, earlier_steps = given.steps.empty() ? 0 : given.steps[number];
         if (!given.moments.empty()) {
             work.mean = &given.moments[2 * number * shape().size()];
             work.variance = work.mean + shape().size();
         }
-        minibatch.ptr = nullptr;
+        minibatch.ptr = nullptr, is_projected = false;
 
         // A client that holds fewer rows of W1 than there are features holds exactly those that it touches.
         const ColumnIndex& index = given.index;
         Inputs& x = whole.x;
         touched = index.touched.data + index.touched_ptr[number];
+        touched_count = index.touched_ptr[number + 1] - index.touched_ptr[number];
         x.rows = size.rows;
         x.row_offsets = holds_all_rows() ? work.row_offsets : index.offsets.data + index.touched_ptr[number];
         if (!holds_all_rows()) x.columns = index.local_columns.data + x.first_entry;
@@ -74,13 +82,13 @@ struct Learner : Client<TrainArgs> {
         return total;
     }
 
-    FEDTD_PHASE int count_role(const Team& team, uint8_t role) const {
+    FEDTD_DEVICE int count_role(const Team& team, uint8_t role) const {
         return count(team, [roles = roles(), role](int64_t sample) FEDTD_LAMBDA { return roles[sample] & role; });
     }
 
     // Gives the rows that the client does not touch an empty run of entries each.
     FEDTD_PHASE void spread_offsets(const Team& team) const {
-        const int first = args->index.touched_ptr[number], columns = args->index.touched_ptr[number + 1] - first;
+        const int first = args->index.touched_ptr[number], columns = touched_count;
         const int *offsets = args->index.offsets.data + first, *features = touched, rows = size.rows;
         int* to = work.row_offsets;
         team.each(columns + 1, [=](int64_t c) FEDTD_LAMBDA {
@@ -89,19 +97,20 @@ struct Learner : Client<TrainArgs> {
         });
     }
 
-    // body(a place in the client's rows, the same place in a whole W1) for each of their Lanes.
+    // body(a place in the client's rows, the same place in a whole W1) for each of their Strips.
     template <class Body>
     FEDTD_DEVICE void for_held_weights(const Team& team, Body body) const {
         const int* features = holds_all_rows() ? nullptr : touched;
-        rows_of_width(team, size.rows, width, [=](int row, int row_width) FEDTD_LAMBDA {
-            const int64_t held = int64_t{row} * row_width, origin = int64_t{features ? features[row] : row} * row_width;
-            for (int column = 0; column < row_width; column += kLanes) body(held + column, origin + column);
+        for_rows(team, size.rows, width, [=](int row, Columns columns) FEDTD_LAMBDA {
+            const int64_t held = int64_t{row} * columns.width,
+                          origin = int64_t{features ? features[row] : row} * columns.width;
+            columns.each([=](int column) FEDTD_LAMBDA { body(held + column, origin + column); });
         });
     }
 
-    FEDTD_PHASE void download(const Team& team) const {
+    FEDTD_ROUTINE void download(const Team& team) const {
         for_held_weights(team, [to = work.parameters, from = first_weights](int64_t held, int64_t origin)
-                                   FEDTD_LAMBDA { store(to + held, load(from + origin)); });
+                                   FEDTD_LAMBDA { store_strip(to + held, load_strip(from + origin)); });
         copy_floats(team, tail, work.parameters + first_size, shape().tail_size);
         if (work.first_gradient) fill_zeros(team, work.first_gradient, first_size);
         fill_zeros(team, tail_gradient.data, int64_t{tail_gradient.chunks} * tail_gradient.step);
@@ -113,17 +122,19 @@ struct Learner : Client<TrainArgs> {
         const float* shared = args->shared.empty() ? nullptr : args->shared.data;
         float* out = args->row_updates.data + args->row_ptr[job] * width;
         for_held_weights(team, [=](int64_t held, int64_t origin) FEDTD_LAMBDA {
-            const Lanes update = load(weights + held) - load(start + origin);
-            store(out + held, shared ? update - load(shared + origin) : update);
+            const Strip update = load_strip(weights + held) - load_strip(start + origin);
+            store_strip(out + held, shared ? update - load_strip(shared + origin) : update);
         });
+        if (!args->steps.empty())
+            team.each(1, [&](int64_t) FEDTD_LAMBDA { args->steps[number] = earlier_steps + step; });
         const int* features = holds_all_rows() ? nullptr : touched;
         int* row_ids = args->row_ids.data + args->row_ptr[job];
         team.each(size.rows,
                   [=](int64_t row) FEDTD_LAMBDA { row_ids[row] = features ? features[row] : static_cast<int>(row); });
         const float *trained = own.tail, *tail_start = tail;
         float* tail_out = &args->tail_updates[job * shape().tail_size];
-        team.rows(shape().tail_size / kLanes, [=](int group) FEDTD_LAMBDA {
-            store(tail_out + group * kLanes, load(trained + group * kLanes) - load(tail_start + group * kLanes));
+        for_strips(team, shape().tail_size, [=](int64_t place) FEDTD_LAMBDA {
+            store_strip(tail_out + place, load_strip(trained + place) - load_strip(tail_start + place));
         });
     }
 
@@ -132,7 +143,7 @@ struct Learner : Client<TrainArgs> {
     }
 
     // Readies a pass with dropout over `source`, or its part in the minibatch. Two numbers tell all passes apart.
-    FEDTD_PHASE void begin_pass(const Team& team, Pass& pass, const Graph& source, int step_number, int view) const {
+    FEDTD_ROUTINE void begin_pass(const Team& team, Pass& pass, const Graph& source, int step_number, int view) const {
         if (minibatch.ptr) gather_members(team, source, work.picked, minibatch, *pass.view);
         team.update([&]() FEDTD_LAMBDA {
             pass.graph = minibatch.ptr ? gathered(minibatch, *pass.view, shape().features()) : source;
@@ -143,6 +154,11 @@ struct Learner : Client<TrainArgs> {
         if (!shape().drops_inputs()) return;
         const Dropout dropout = pass.dropout(kInputDropout);
         thin(team, pass.graph.x, pass.view->features, dropout.key, dropout.rate, dropout.scale);
+    }
+
+    FEDTD_DEVICE void run_own(const Team& team) const {
+        if (!is_projected) project(team, own.graph.x, work.parameters, width, own.stage(0).projected.value);
+        forward<Plain>(team, own);
     }
 
     // Back from the slope of the logits, adding to the gradient of everything but W1.
@@ -156,8 +172,7 @@ struct Learner : Client<TrainArgs> {
     FEDTD_PHASE void step_range(const Team& team, int64_t first, int64_t count, PartialSums gradient) const {
         const Descent how = descent;
         float *weights = work.parameters, *means = work.mean, *variances = work.variance;
-        team.rows(static_cast<int>(count / kLanes), [=](int group) FEDTD_LAMBDA {
-            const int64_t place = int64_t{group} * kLanes;
+        for_strips(team, count, [=](int64_t place) FEDTD_LAMBDA {
             how.apply(weights, means, variances, first + place, gradient.take(place));
         });
     }
@@ -170,14 +185,14 @@ struct Learner : Client<TrainArgs> {
         float *weights = work.parameters, *means = work.mean, *variances = work.variance, *rest = work.first_gradient;
         project_sparse_back<true>(
             team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
-            [=](int64_t place, Lanes sum) FEDTD_LAMBDA {
-                if (rest) sum = sum + load(rest + place), store(rest + place, 0.0f);
+            [=](int64_t place, Strip sum) FEDTD_LAMBDA {
+                if (rest) sum = sum + load_strip(rest + place), store_strip(rest + place, 0.0f);
                 how.apply(weights, means, variances, place, sum);
             });
     }
 
     // With `slopes`, W1's gradient still lacks the own pass's X^T * slopes.
-    FEDTD_PHASE void descend(const Team& team, const float* slopes) const {
+    FEDTD_ROUTINE void descend(const Team& team, const float* slopes) const {
         if (slopes) add_dense_gradient(team, own.graph.x, slopes, width, work.first_gradient);
         if (slopes && !minibatch.ptr) {
             step_by_sparse_product(team, slopes);

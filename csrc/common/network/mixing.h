@@ -9,65 +9,65 @@
 
 namespace fedtd::FEDTD_TARGET {
 
-// body(node, width) for every node.
+// body(node, columns) for every node.
 template <class Body>
-FEDTD_DEVICE void visit_nodes(const Team& team, const Adjacency& graph, int any_width, Body body) {
+FEDTD_DEVICE void visit_nodes(const Team& team, const Adjacency& graph, int width, Body body) {
     const int* visits = graph.visits;
-    rows_of_width(team, graph.nodes, any_width,
-                  [=](int place, int width) FEDTD_LAMBDA { body(kVisitsByDegree ? visits[place] : place, width); });
+    for_rows(team, graph.nodes, width,
+             [=](int place, Columns columns) FEDTD_LAMBDA { body(kVisitsByDegree ? visits[place] : place, columns); });
 }
 
 // It is its own transpose. `bias` may be null.
 template <bool Normalised>
-FEDTD_PHASE void sum_with_own(const Team& team, const Adjacency& edges, const float* in, int any_width,
-                              const float* bias, float* out) {
+FEDTD_PHASE void sum_with_own(const Team& team, const Adjacency& edges, const float* in, int width, const float* bias,
+                              float* out) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, any_width, [=](int node, int width) FEDTD_LAMBDA {
-        const int64_t row = int64_t{node} * width;
-        const Lanes scale = Normalised ? graph.scale[node] : 1;
-        sum_rows(
-            graph.begin[node], graph.end[node], width,
+    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+        const int64_t row = int64_t{node} * columns.width;
+        const float scale = Normalised ? graph.scale[node] : 1;
+        columns.sum_rows(
+            graph.begin[node], graph.end[node],
             [=](int p) FEDTD_LAMBDA {
                 const int64_t other = graph.neighbor(p);
-                return Summand<>{Normalised ? graph.scale[other] : 1, in + other * width};
+                return Summand<>{Normalised ? graph.scale[other] : 1, in + other * columns.width};
             },
-            [=](int column, Lanes sum) FEDTD_LAMBDA {
-                const Lanes mixed = scale * (scale * load(in + row + column) + sum);
-                store(out + row + column, bias ? mixed + load(bias + column) : mixed);
+            [=](int column, Strip sum) FEDTD_LAMBDA {
+                const Strip mixed = scale * (scale * load_strip(in + row + column) + sum);
+                store_strip(out + row + column, bias ? mixed + load_strip(bias + column) : mixed);
             });
     });
 }
 
 // The width is that of `out`; `in` has twice that. `bias` may be null.
-FEDTD_PHASE void mean_plus_own(const Team& team, const Adjacency& edges, const float* in, int any_width,
-                               const float* bias, float* out) {
+FEDTD_PHASE void mean_plus_own(const Team& team, const Adjacency& edges, const float* in, int width, const float* bias,
+                               float* out) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, any_width, [=](int node, int width) FEDTD_LAMBDA {
-        const int64_t row = int64_t{node} * width;
-        sum_rows(
-            graph.begin[node], graph.end[node], width,
-            [=](int p) FEDTD_LAMBDA { return Summand<>{1, in + int64_t{graph.neighbor(p)} * 2 * width}; },
-            [=](int column, Lanes sum) FEDTD_LAMBDA {
-                const Lanes mixed = graph.scale[node] * sum + load(in + 2 * row + width + column);
-                store(out + row + column, bias ? mixed + load(bias + column) : mixed);
+    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+        const int64_t row = int64_t{node} * columns.width;
+        columns.sum_rows(
+            graph.begin[node], graph.end[node],
+            [=](int p) FEDTD_LAMBDA { return Summand<>{1, in + int64_t{graph.neighbor(p)} * 2 * columns.width}; },
+            [=](int column, Strip sum) FEDTD_LAMBDA {
+                const Strip mixed = graph.scale[node] * sum + load_strip(in + 2 * row + columns.width + column);
+                store_strip(out + row + column, bias ? mixed + load_strip(bias + column) : mixed);
             });
     });
 }
 
-FEDTD_PHASE void mean_plus_own_back(const Team& team, const Adjacency& edges, const float* d_out, int any_width,
+FEDTD_PHASE void mean_plus_own_back(const Team& team, const Adjacency& edges, const float* d_out, int width,
                                     float* d_in) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, any_width, [=](int node, int width) FEDTD_LAMBDA {
-        const int64_t row = int64_t{node} * width;
-        sum_rows(
-            graph.begin[node], graph.end[node], width,
+    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+        const int64_t row = int64_t{node} * columns.width;
+        columns.sum_rows(
+            graph.begin[node], graph.end[node],
             [=](int p) FEDTD_LAMBDA {
                 const int64_t other = graph.neighbor(p);
-                return Summand<>{graph.scale[other], d_out + other * width};
+                return Summand<>{graph.scale[other], d_out + other * columns.width};
             },
-            [=](int column, Lanes sum) FEDTD_LAMBDA {
-                store(d_in + 2 * row + column, sum);
-                store(d_in + 2 * row + width + column, load(d_out + row + column));
+            [=](int column, Strip sum) FEDTD_LAMBDA {
+                store_strip(d_in + 2 * row + column, sum);
+                store_strip(d_in + 2 * row + columns.width + column, load_strip(d_out + row + column));
             });
     });
 }

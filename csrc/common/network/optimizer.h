@@ -27,7 +27,7 @@ struct Descent {
     }
 
     // SGD keeps its velocity in `mean`.
-    FEDTD_DEVICE void apply(Lanes& weight, Lanes& mean, Lanes& variance, Lanes gradient) const {
+    FEDTD_DEVICE void apply(Strip& weight, Strip& mean, Strip& variance, Strip gradient) const {
         constexpr float kMeanRate = 0.1f, kVarianceRate = 0.001f;  // 1 - beta
         gradient = gradient + decay * weight;
         if (sgd) {
@@ -40,24 +40,24 @@ struct Descent {
         weight = shrink * weight - step_size * mean / (square_root(variance) + epsilon);
     }
 
-    FEDTD_DEVICE void apply(float* weights, float* means, float* variances, int64_t place, Lanes gradient) const {
-        Lanes weight = load(weights + place);
-        Lanes mean = is_first ? Lanes(0.0f) : load(means + place);
-        Lanes variance = is_first || sgd ? Lanes(0.0f) : load(variances + place);
+    FEDTD_DEVICE void apply(float* weights, float* means, float* variances, int64_t place, Strip gradient) const {
+        Strip weight = load_strip(weights + place);
+        Strip mean = is_first ? Strip(0.0f) : load_strip(means + place);
+        Strip variance = is_first || sgd ? Strip(0.0f) : load_strip(variances + place);
         apply(weight, mean, variance, gradient);
-        store(weights + place, weight);
+        store_strip(weights + place, weight);
         if (is_last) return;
-        store(means + place, mean);
-        if (!sgd) store(variances + place, variance);
+        store_strip(means + place, mean);
+        if (!sgd) store_strip(variances + place, variance);
     }
 };
 
-// The updates of Count Lanes of weights from the `first` on, if their gradient is always zero.
+// The updates of Count Strips of weights from the `first` on, if their gradient is always zero.
 template <int Count>
 FEDTD_DEVICE void idle_groups(const IdleArgs& args, int64_t first) {
-    const int64_t groups = args.weights.size / kLanes - first;
-    Lanes weights[Count]{}, means[Count]{}, variances[Count]{};
-    for (int g = 0; g < Count && g < groups; ++g) weights[g] = load(&args.weights[(first + g) * kLanes]);
+    const int64_t groups = args.weights.size / kStrip - first;
+    Strip weights[Count]{}, means[Count]{}, variances[Count]{};
+    for (int g = 0; g < Count && g < groups; ++g) weights[g] = load_strip(&args.weights[(first + g) * kStrip]);
     for (int step = 1; step <= args.schedule.epochs; ++step) {
         const Descent descent = Descent::of(args.schedule, step, false);
         for (int g = 0; g < Count && g < groups; ++g) {
@@ -69,7 +69,7 @@ FEDTD_DEVICE void idle_groups(const IdleArgs& args, int64_t first) {
         }
     }
     for (int g = 0; g < Count && g < groups; ++g)
-        store(&args.update[(first + g) * kLanes], weights[g] - load(&args.weights[(first + g) * kLanes]));
+        store_strip(&args.update[(first + g) * kStrip], weights[g] - load_strip(&args.weights[(first + g) * kStrip]));
 }
 
 }  // namespace fedtd::FEDTD_TARGET

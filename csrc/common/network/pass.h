@@ -37,7 +37,7 @@ FEDTD_DEVICE void mix_back(const Team& team, const Pass& pass, int l) {
     if (mixing == Mixing::gat) attend_back<Run>(team, pass, l);
 }
 
-FEDTD_PHASE void transpose_weights(const Team& team, const Shape& shape, const float* tail, float* to) {
+FEDTD_ROUTINE void transpose_weights(const Team& team, const Shape& shape, const float* tail, float* to) {
     for (int l = 1; l < shape.depth; ++l) {
         const Layer& layer = shape.layers[l];
         transpose(team, tail + layer.weight, layer.projected_width(), layer.input_width(), to + layer.weight);
@@ -46,7 +46,7 @@ FEDTD_PHASE void transpose_weights(const Team& team, const Shape& shape, const f
 
 // From the first stage's `projected` to the last one's output, the logits.
 template <class Run>
-FEDTD_PHASE void forward(const Team& team, const Pass& pass) {
+FEDTD_ROUTINE void forward(const Team& team, const Pass& pass) {
     for (int l = 0; l < pass.shape->depth; ++l) {
         if (pass.is_pooled(l)) pool<Run>(team, pass);
         if (const Layer& layer = pass.layer(l); l > 0) {
@@ -70,7 +70,7 @@ FEDTD_DEVICE const float* skipped_slope(const Pass& pass, int l) {
 // From the slope of the logits to the first stage's d_projected, or with `norms_only` as far as the norms' gradients
 // need.
 template <class Run>
-FEDTD_PHASE void backward(const Team& team, const Pass& pass, bool norms_only = false) {
+FEDTD_ROUTINE void backward(const Team& team, const Pass& pass, bool norms_only = false) {
     for (int l = pass.shape->depth - 1; l >= 0; --l) {
         const bool activates = pass.layer(l).activation != Activation::none;
         if (activates) dropout_back<Run>(team, pass, l);
@@ -117,7 +117,7 @@ FEDTD_DEVICE void add_norm_gradient(const Team& team, const Pass& pass, int l, c
 
 // After backward().
 template <class Run>
-FEDTD_PHASE void add_tail_gradient(const Team& team, const Pass& pass, const PartialSums& tail) {
+FEDTD_ROUTINE void add_tail_gradient(const Team& team, const Pass& pass, const PartialSums& tail) {
     for (int l = 0; l < pass.shape->depth; ++l) {
         const Layer& layer = pass.layer(l);
         const Stage& stage = pass.stage(l);
@@ -138,13 +138,13 @@ FEDTD_PHASE void add_tail_gradient(const Team& team, const Pass& pass, const Par
 }
 
 FEDTD_PHASE void write_unpadded(const Team& team, const float* from, int width, int rows, int columns, float* to) {
-    team.each(rows, [=](int64_t row) FEDTD_LAMBDA {
-        for (int column = 0; column < columns; ++column) to[row * columns + column] = from[row * width + column];
+    team.cells(rows, columns, [=](int row, int column) FEDTD_LAMBDA {
+        to[int64_t{row} * columns + column] = from[int64_t{row} * width + column];
     });
 }
 
 // The hidden units are what the last layer takes in. If it is the only one, the logits stand in.
-FEDTD_PHASE void write_outputs(const Team& team, const Pass& pass, const Outputs& outputs, int64_t first_row) {
+FEDTD_ROUTINE void write_outputs(const Team& team, const Pass& pass, const Outputs& outputs, int64_t first_row) {
     const int last = pass.shape->depth - 1;
     for (int is_hidden = 0; is_hidden < 2; ++is_hidden) {
         const Span<float>& to = is_hidden ? outputs.hidden : outputs.logits;

@@ -17,7 +17,7 @@ FEDTD_PHASE void write_energies(const Team& team, const Pass& pass, float* to, i
     });
 }
 
-FEDTD_PHASE void predict_client(const Team& team, const PredictArgs& args, int64_t job, float* memory) {
+FEDTD_ROUTINE void predict_client(const Team& team, const PredictArgs& args, int64_t job, const Stores& memory) {
     FEDTD_TEAM_STATE Client<PredictArgs> client;
     team.update([&]() FEDTD_LAMBDA {
         client.open(args, job, 0, memory);

@@ -1,50 +1,26 @@
-// The sparse and dense matrix products of which a pass is made. Results go to `emit`, one Lanes at a time, so that a
-// caller can scale, add or scatter them without another trip through memory. Widths are whole Lanes.
+// The sparse and dense matrix products of which a pass is made. Results go to `emit`, a few columns at a time, so that
+// a caller can scale, add or scatter them without another trip through memory. Widths are whole Lanes.
 #pragma once
 
 #include "common/network/dual.h"
 
 namespace fedtd::FEDTD_TARGET {
 
-// A weight that is a Dual stands for two weights, and gives two sums for one reading of the rows.
-template <class Weight = Lanes>
+// Two weights give two sums for one reading of the rows.
+template <class T>
+struct Pair {
+    T first, second;
+};
+
+FEDTD_DEVICE Pair<Strip> operator*(Pair<float> a, Strip b) { return {a.first * b, a.second * b}; }
+FEDTD_DEVICE Pair<Strip> operator+(Pair<Strip> a, Pair<Strip> b) { return {a.first + b.first, a.second + b.second}; }
+
+// For Columns::sum_rows.
+template <class Weight = float>
 struct Summand {
     Weight weight;
     const float* row;
 };
-
-// emit(column, the sum of term(p).weight * term(p).row over p from begin to end).
-template <class Summands, class Emit>
-FEDTD_DEVICE void sum_rows(int begin, int end, int width, Summands term, Emit emit) {
-    using Sum = decltype(term(0).weight);
-    int column = 0;
-    for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
-        Sum left{}, right{};
-        for (int p = begin; p < end; ++p) {
-            const auto next = term(p);
-            left = left + next.weight * load(next.row + column);
-            right = right + next.weight * load(next.row + column + kLanes);
-        }
-        emit(column, left);
-        emit(column + kLanes, right);
-    }
-    if (column == width) return;
-    Sum last{};
-    for (int p = begin; p < end; ++p) {
-        const auto next = term(p);
-        last = last + next.weight * load(next.row + column);
-    }
-    emit(column, last);
-}
-
-// team.rows(count, body), with body(row, width) compiled apart for the two usual widths: on short rows, the loop over
-// columns costs as much as the arithmetic.
-template <class Body>
-FEDTD_DEVICE void rows_of_width(const Team& team, int count, int width, Body body) {
-    if (width == kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, kLanes); });
-    if (width == 2 * kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, 2 * kLanes); });
-    team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, width); });
-}
 
 // The left factor of a dense product. Swapping the two steps transposes it.
 struct Factor {
@@ -63,7 +39,7 @@ FEDTD_DEVICE void multiply_tile(const Factor& left, int first_row, int column, i
         rows[r] = left.data + (first_row + r < left.rows ? first_row + r : left.rows - 1) * left.row_step;
         FEDTD_UNROLL for (int w = 0; w < Width; ++w) sums[r][w] = 0.0f;
     }
-    for (int k = begin; k < end; ++k) {
+    FEDTD_UNROLL_LOADS for (int k = begin; k < end; ++k) {
         const float* other = right(k) + column;
         FEDTD_UNROLL for (int r = 0; r < Rows; ++r) {
             const Lanes factor = rows[r][k * left.depth_step];
@@ -109,11 +85,11 @@ struct PartialSums {
     FEDTD_DEVICE PartialSums from(int offset) const { return {data + offset, step, chunks, rows}; }
 
     // Adds the chunks up, and leaves them zero for the next use.
-    FEDTD_DEVICE Lanes take(int64_t offset) const {
-        Lanes total = 0.0f;
-        for (int chunk = 0; chunk < chunks; ++chunk) {
-            total = total + load(data + chunk * step + offset);
-            store(data + chunk * step + offset, 0.0f);
+    FEDTD_DEVICE Strip take(int64_t offset) const {
+        Strip total = 0.0f;
+        FEDTD_NO_UNROLL for (int chunk = 0; chunk < chunks; ++chunk) {
+            total = total + load_strip(data + chunk * step + offset);
+            store_strip(data + chunk * step + offset, 0.0f);
         }
         return total;
     }
@@ -148,26 +124,23 @@ FEDTD_DEVICE void add_column_sums(const Team& team, int width, PartialSums sums,
 }
 
 FEDTD_PHASE void fill_zeros(const Team& team, float* to, int64_t count) {
-    team.rows(static_cast<int>(count / kLanes), [=](int i) FEDTD_LAMBDA { store(to + int64_t{i} * kLanes, 0.0f); });
+    for_strips(team, count, [=](int64_t place) FEDTD_LAMBDA { store_strip(to + place, 0.0f); });
 }
 
 FEDTD_PHASE void copy_floats(const Team& team, const float* from, float* to, int64_t count) {
-    team.rows(static_cast<int>(count / kLanes),
-              [=](int i) FEDTD_LAMBDA { store(to + int64_t{i} * kLanes, load(from + int64_t{i} * kLanes)); });
+    for_strips(team, count, [=](int64_t place) FEDTD_LAMBDA { store_strip(to + place, load_strip(from + place)); });
 }
 
 FEDTD_PHASE void add_floats(const Team& team, const float* a, const float* b, float* sum, int64_t count) {
-    team.rows(static_cast<int>(count / kLanes), [=](int i) FEDTD_LAMBDA {
-        const int64_t place = int64_t{i} * kLanes;
-        store(sum + place, load(a + place) + load(b + place));
+    for_strips(team, count, [=](int64_t place) FEDTD_LAMBDA {
+        store_strip(sum + place, load_strip(a + place) + load_strip(b + place));
     });
 }
 
 // to (columns x rows) becomes the transpose of from (rows x columns).
 FEDTD_PHASE void transpose(const Team& team, const float* from, int rows, int columns, float* to) {
-    team.each(columns, [=](int64_t column) FEDTD_LAMBDA {
-        for (int64_t row = 0; row < rows; ++row) to[column * rows + row] = from[row * columns + column];
-    });
+    team.cells(columns, rows,
+               [=](int column, int row) FEDTD_LAMBDA { to[column * rows + row] = from[row * columns + column]; });
 }
 
 // out (width x width) becomes scale * left^T * right.
@@ -177,7 +150,7 @@ FEDTD_DEVICE void gram(const Team& team, const float* left, const float* right, 
     const PartialSums sums{scratch, size, chunk_count(rows, size), rows};
     fill_zeros(team, scratch, sums.chunks * size);
     add_transposed_product(team, left, width, width, right, width, sums);
-    team.rows(size / kLanes, [=](int i) FEDTD_LAMBDA { store(out + i * kLanes, scale * sums.take(i * kLanes)); });
+    for_strips(team, size, [=](int64_t place) FEDTD_LAMBDA { store_strip(out + place, scale * sums.take(place)); });
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -14,12 +14,12 @@ FEDTD_DEVICE void take_whole_client(Learner& learner) {
     learner.known = {learner.labels(), learner.roles(), count ? 1.0f / count : 0};
 }
 
-// The next step takes this epoch's training graphs from place `first` on.
-FEDTD_PHASE void take_minibatch(const Team& team, Learner& learner, int epoch, int first) {
+// The next step takes the epoch's next training graphs.
+FEDTD_PHASE void take_minibatch(const Team& team, Learner& learner) {
     const TrainArgs::Memory& work = learner.work;
-    const int total = learner.training_samples, most = learner.args->schedule.batch_size;
+    const int total = learner.training_samples, first = learner.taken, most = learner.schedule().batch_size;
     const int count = total - first < most ? total - first : most;
-    const Key key = derive(derive(learner.key, kEpochs), epoch);
+    const Key key = derive(derive(learner.key, kEpochs), learner.epoch);
     team.each(count, [&](int64_t i) FEDTD_LAMBDA {
         const int member = work.picked[i] = work.training[permuted(key, first + static_cast<int>(i), total)];
         work.batch_labels[i] = learner.labels()[member];
@@ -35,10 +35,11 @@ FEDTD_PHASE void take_minibatch(const Team& team, Learner& learner, int epoch, i
     });
 }
 
-FEDTD_PHASE void prepare_to_train(const Team& team, Learner& learner) {
+FEDTD_PHASE void count_samples(const Team& team, Learner& learner) {
     const int count = learner.count_role(team, kTrainRole);
+    const bool chooses = learner.schedule().keep_best && learner.count_role(team, kValidationRole);
     team.update([&]() FEDTD_LAMBDA {
-        learner.training_samples = count;
+        learner.training_samples = count, learner.chooses = chooses;
         take_whole_client(learner);
     });
     if (learner.shape().pools()) {
@@ -47,66 +48,77 @@ FEDTD_PHASE void prepare_to_train(const Team& team, Learner& learner) {
                 if (learner.roles()[member] & kTrainRole) learner.work.training[next++] = member;
         });
     }
+}
+
+FEDTD_ROUTINE void prepare_to_train(const Team& team, Learner& learner) {
+    count_samples(team, learner);
     if (learner.holds_all_rows()) learner.spread_offsets(team);
     prepare_to_mix(team, learner.whole.edges, learner.shape().first().mixing, learner.work.own_edges);
     learner.download(team);
 }
 
-FEDTD_PHASE void train_epoch(const Team& team, Learner& learner, int epoch, bool is_projected) {
-    const Schedule& schedule = learner.args->schedule;
-    for (int first = 0, left = learner.shape().pools() ? learner.training_samples : 1; left > 0;) {
-        if (learner.shape().pools()) take_minibatch(team, learner, epoch, first);
-        left -= schedule.batch_size;
-        first += left > 0 ? schedule.batch_size : 0;
-        team.update([&]() FEDTD_LAMBDA {
-            const bool is_last = left <= 0 && epoch == schedule.epochs - 1 && learner.args->moments.empty();
-            learner.descent = Descent::of(schedule, learner.earlier_steps + learner.step + 1, is_last);
-        });
-        if (learner.args->terms.energy_shift.is_present()) {
+FEDTD_PHASE void begin_step(const Team& team, Learner& learner) {
+    team.update([&]() FEDTD_LAMBDA {
+        const Schedule& schedule = learner.schedule();
+        learner.taken = learner.minibatch.ptr ? learner.taken + learner.minibatch.count : learner.training_samples;
+        const bool is_last = learner.taken == learner.training_samples && learner.epoch == schedule.epochs - 1;
+        learner.descent =
+            Descent::of(schedule, learner.earlier_steps + learner.step + 1, is_last && learner.args->moments.empty());
+    });
+}
+
+// Nodes make one step, even if none of them trains.
+FEDTD_ROUTINE void train_epoch(const Team& team, Learner& learner) {
+    if (learner.shape().pools() && learner.training_samples == 0) return;
+    do {
+        if (learner.shape().pools()) take_minibatch(team, learner);
+        begin_step(team, learner);
+        if (learner.terms().energy_shift.is_present()) {
             energy_shift_step(team, learner);
         } else {
-            cross_entropy_step(team, learner, is_projected);
+            cross_entropy_step(team, learner);
         }
-        team.update([&]() FEDTD_LAMBDA { ++learner.step; });
-    }
+        team.update([&]() FEDTD_LAMBDA { ++learner.step, learner.is_projected = false; });
+    } while (learner.taken < learner.training_samples);
 }
 
-// Leaves the client with its last parameters, or with those that did best on its validation samples.
-FEDTD_PHASE void train_epochs(const Team& team, Learner& learner) {
-    const TrainArgs::Memory& work = learner.work;
-    const bool chooses = learner.args->schedule.keep_best && learner.count_role(team, kValidationRole);
-    int best_hits = -1;
-    for (int epoch = 0; epoch < learner.args->schedule.epochs; ++epoch) {
-        // The last evaluation's X * W1 serves the next step, unless that sees other features.
-        train_epoch(team, learner, epoch,
-                    best_hits >= 0 && !learner.shape().pools() && !learner.shape().drops_inputs());
-        if (!chooses) continue;
-        learner.evaluate(team, learner.whole, work.parameters);
-        if (const int hits = validation_hits(team, learner); hits > best_hits) {
-            best_hits = hits;
-            copy_floats(team, work.parameters, work.best, learner.parameter_count());
-        }
-    }
-    if (best_hits < 0) return;
-    copy_floats(team, work.best, work.parameters, learner.parameter_count());
-    learner.weights_changed(team);
+FEDTD_ROUTINE void keep_if_best(const Team& team, Learner& learner) {
+    learner.evaluate(team, learner.whole, learner.work.parameters);
+    const int hits = validation_hits(team, learner);
+    const bool is_best = hits > learner.best_hits;
+    team.update([&]() FEDTD_LAMBDA {
+        if (is_best) learner.best_hits = hits;
+        learner.is_projected = !learner.shape().pools() && !learner.shape().drops_inputs();
+    });
+    if (is_best) copy_floats(team, learner.work.parameters, learner.work.best, learner.parameter_count());
 }
 
-FEDTD_PHASE void train_client(const Team& team, const TrainArgs& args, int64_t job, float* memory) {
-    FEDTD_TEAM_STATE Learner learner;
+FEDTD_PHASE void begin_job(const Team& team, Learner& learner, const TrainArgs& args, int64_t job,
+                           const Stores& memory) {
     team.update([&]() FEDTD_LAMBDA { learner.open(args, job, memory); });
+}
+
+FEDTD_ROUTINE void train_client(const Team& team, const TrainArgs& args, int64_t job, const Stores& memory) {
+    FEDTD_TEAM_STATE Learner learner;
+    begin_job(team, learner, args, job, memory);
     prepare_to_train(team, learner);
-    train_epochs(team, learner);
-    if (!args.steps.empty())
-        team.each(1, [&](int64_t) FEDTD_LAMBDA { args.steps[learner.number] = learner.earlier_steps + learner.step; });
-    if (args.terms.norm_calibration.is_present()) {
+    while (learner.epoch < learner.schedule().epochs) {
+        train_epoch(team, learner);
+        if (learner.chooses) keep_if_best(team, learner);
+        team.update([&]() FEDTD_LAMBDA { ++learner.epoch, learner.taken = 0; });
+    }
+    if (learner.best_hits >= 0) {
+        copy_floats(team, learner.work.best, learner.work.parameters, learner.parameter_count());
+        learner.weights_changed(team);
+    }
+    if (learner.terms().norm_calibration.is_present()) {
         team.update([&]() FEDTD_LAMBDA { take_whole_client(learner); });
         calibrate_norms(team, learner);
     }
     learner.upload(team);
-    if (args.outputs.logits.empty()) return;
+    if (learner.args->outputs.logits.empty()) return;
     learner.evaluate(team, learner.whole, learner.work.parameters);
-    write_outputs(team, learner.own, args.outputs, args.jobs.sample_ptr[learner.job]);
+    write_outputs(team, learner.own, learner.args->outputs, learner.args->jobs.sample_ptr[learner.job]);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -6,13 +6,23 @@
 
 namespace fedtd {
 
+// A team's memory, and a smaller store that is quicker to reach: a GPU block's shared memory.
+struct Stores {
+    float *memory, *near;
+    int near_size;
+};
+
+// What comes first and fits goes to the near store.
 class Arena {
 public:
-    FEDTD_INLINE explicit Arena(float* memory) : memory_(memory) {}
+    FEDTD_INLINE explicit Arena(const Stores& stores) : stores_(stores) {}
 
     FEDTD_INLINE float* floats(int64_t count) {
-        float* start = memory_ ? memory_ + used_ : nullptr;
-        used_ += (count + kLanes - 1) & -int64_t{kLanes};
+        count = (count + kLanes - 1) & -int64_t{kLanes};
+        if (stores_.near && count <= stores_.near_size)
+            return stores_.near + (stores_.near_size -= static_cast<int>(count));
+        float* start = stores_.memory ? stores_.memory + used_ : nullptr;
+        used_ += count;
         return start;
     }
     // A place that one client used for floats may hold the next one's integers; a team's barrier lies between.
@@ -20,7 +30,7 @@ public:
     FEDTD_INLINE int64_t used() const { return used_; }
 
 private:
-    float* memory_;
+    Stores stores_;
     int64_t used_ = 0;
 };
 
@@ -186,7 +196,7 @@ constexpr int kSignalWords = 32;
 // The floats that one team needs for any of the jobs: a multiple of kLanes.
 template <class Args>
 int64_t workspace_words(const Args& args) {
-    Arena arena(nullptr);
+    Arena arena({});
     typename Args::Memory measured;
     measured.carve(arena, args, args.jobs.largest);
     return kSignalWords + arena.used();

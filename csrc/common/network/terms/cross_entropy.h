@@ -16,8 +16,8 @@ template <bool Adds>
 FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, float* slopes) {
     const Matrix logits = learner.own.last_stage().output;
     const Supervision known = learner.known;
-    const float* offsets = by_class(learner, learner.args->terms.label_prior.offsets);
-    const float* weights = by_class(learner, learner.args->terms.class_weights.weights);
+    const float* offsets = by_class(learner, learner.terms().label_prior.offsets);
+    const float* weights = by_class(learner, learner.terms().class_weights.weights);
     const int classes = learner.shape().classes();
     team.rows(learner.own.graph.samples(), [=](int row) FEDTD_LAMBDA {
         float* out = slopes + at(logits, row);
@@ -37,14 +37,10 @@ FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, 
     });
 }
 
-// A step on cross-entropy alone. With `is_projected`, the own pass already holds X * W1.
-FEDTD_PHASE void cross_entropy_step(const Team& team, Learner& learner, bool is_projected) {
+// A step on cross-entropy alone.
+FEDTD_ROUTINE void cross_entropy_step(const Team& team, Learner& learner) {
     learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
-    if (is_projected) {
-        forward<Plain>(team, learner.own);
-    } else {
-        learner.run(team, learner.own, learner.work.parameters);
-    }
+    learner.run_own(team);
     cross_entropy_slopes<false>(team, learner, learner.own.last_stage().d_output.value);
     learner.add_tail<Plain>(team, learner.own);
     learner.descend(team, learner.own.stage(0).d_projected.value);
@@ -53,7 +49,7 @@ FEDTD_PHASE void cross_entropy_step(const Team& team, Learner& learner, bool is_
 // After an evaluation.
 FEDTD_PHASE int validation_hits(const Team& team, const Learner& learner) {
     const Matrix logits = learner.own.last_stage().output;
-    const float* offsets = by_class(learner, learner.args->terms.label_prior.offsets);
+    const float* offsets = by_class(learner, learner.terms().label_prior.offsets);
     const int *labels = learner.labels(), classes = learner.shape().classes();
     const uint8_t* roles = learner.roles();
     return learner.count(team, [=](int64_t sample) FEDTD_LAMBDA {

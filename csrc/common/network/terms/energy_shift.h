@@ -8,7 +8,7 @@ namespace fedtd::FEDTD_TARGET {
 
 // The factor on the gradient of |dS/dX|^2.
 FEDTD_DEVICE float slope_factor(const Learner& learner) {
-    const EnergyShift& term = learner.args->terms.energy_shift;
+    const EnergyShift& term = learner.terms().energy_shift;
     return 2 * term.weight * per_sample(learner) *
            (term.slope_weights.empty() ? 1 : term.slope_weights[learner.number]);
 }
@@ -18,39 +18,77 @@ FEDTD_DEVICE bool is_paired(const Learner& learner) {
     return !learner.shape().drops_inputs() && !learner.minibatch.ptr;
 }
 
+// Whether it holds rows of W1 along whose features the slope is not taken. A dense node has every feature.
+FEDTD_DEVICE bool holds_other_rows(const Learner& learner) {
+    return !learner.terms().energy_shift.all_features && !learner.size.dense_nodes &&
+           learner.size.rows > learner.touched_count;
+}
+
+// The rows of W1 that count, end to end. With other rows held, they are a copy that pick_rows() makes.
+FEDTD_DEVICE Factor counted_rows(const Learner& learner) {
+    if (holds_other_rows(learner))
+        return {learner.work.terms.energy_shift.own_rows, learner.touched_count, learner.width, 1};
+    return {learner.work.parameters, learner.size.rows, learner.width, 1};
+}
+
+FEDTD_PHASE void pick_rows(const Team& team, const Learner& learner) {
+    const float* from = learner.work.parameters;
+    float* to = learner.work.terms.energy_shift.own_rows;
+    const int* features = learner.touched;
+    for_rows(team, learner.touched_count, learner.width, [=](int row, Columns columns) FEDTD_LAMBDA {
+        columns.each([=](int column) FEDTD_LAMBDA {
+            store_strip(to + int64_t{row} * columns.width + column,
+                        load_strip(from + int64_t{features[row]} * columns.width + column));
+        });
+    });
+}
+
+// The gradient of the rows that count gains those rows times `square`.
+FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, const float* square) {
+    const Factor rows = counted_rows(learner);
+    const int* features = holds_other_rows(learner) ? learner.touched : nullptr;
+    const int width = learner.width;
+    float* gradient = learner.work.first_gradient;
+    team.rows(ceil_div(rows.rows, kTileRows), [=](int band) FEDTD_LAMBDA {
+        multiply_band(
+            rows, band, width, 0, width, [=](int k) FEDTD_LAMBDA { return square + k * width; },
+            [=](int row, int column, Lanes sum)
+                FEDTD_LAMBDA { add_to(gradient + int64_t{features ? features[row] : row} * width + column, sum); });
+    });
+}
+
 // Forward on one perturbed copy, and with the first on the client's own graph too.
-FEDTD_PHASE void run_both(const Team& team, Learner& learner, int copy) {
-    const Perturbation& how = learner.args->terms.energy_shift.perturbation;
+FEDTD_ROUTINE void run_both(const Team& team, Learner& learner, int copy) {
+    const Perturbation& how = learner.terms().energy_shift.perturbation;
     const Pass &own = learner.own, &perturbed = learner.perturbed;
     if (learner.step == 0 || how.copies > 1) learner.perturb(team, how, copy);
     learner.begin_pass(team, learner.perturbed, learner.copy, learner.step, 1 + copy);
     if (is_paired(learner)) {
         project_pair(team, own.graph.x, perturbed.graph.x, learner.work.parameters, learner.width,
                      own.stage(0).projected.value, perturbed.stage(0).projected.value);
-        if (copy == 0) forward<Plain>(team, own);
-        forward<Plain>(team, perturbed);
     } else {
-        if (copy == 0) learner.run(team, own, learner.work.parameters);
-        learner.run(team, perturbed, learner.work.parameters);
+        if (copy == 0) project(team, own.graph.x, learner.work.parameters, learner.width, own.stage(0).projected.value);
+        project(team, perturbed.graph.x, learner.work.parameters, learner.width, perturbed.stage(0).projected.value);
     }
+    if (copy == 0) forward<Plain>(team, own);
+    forward<Plain>(team, perturbed);
 }
 
 // Adds the part of W1's gradient that G^T G gives, and sets the tangent of X * W1 in both passes. The perturbation is a
 // constant offset, so both move with X and their slopes add.
-FEDTD_PHASE void move_along_slopes(const Team& team, const Learner& learner) {
+FEDTD_ROUTINE void move_along_slopes(const Team& team, const Learner& learner) {
     const auto& memory = learner.work.terms.energy_shift;
     const Stage &own = learner.own.stage(0), &perturbed = learner.perturbed.stage(0);
     const int nodes = learner.own.graph.edges.nodes;
     add_floats(team, own.d_projected.value, perturbed.d_projected.value, memory.slope, at(own.projected, nodes));
     gram(team, memory.slope, memory.slope, nodes, learner.width, slope_factor(learner), memory.grams.partial,
          memory.grams.results[1]);
-    times_square(team, learner, learner.work.parameters, learner.size.rows, memory.grams.results[1],
-                 learner.work.first_gradient, true);
+    add_rows_times(team, learner, memory.grams.results[1]);
     times_square(team, learner, memory.slope, nodes, memory.grams.results[0], own.projected.tangent);
     copy_floats(team, own.projected.tangent, perturbed.projected.tangent, at(own.projected, nodes));
 }
 
-FEDTD_PHASE void project_both_back(const Team& team, const Learner& learner) {
+FEDTD_ROUTINE void project_both_back(const Team& team, const Learner& learner) {
     const Pass &own = learner.own, &perturbed = learner.perturbed;
     const Matrix &slope = own.stage(0).d_projected, &other_slope = perturbed.stage(0).d_projected;
     if (is_paired(learner)) {
@@ -65,17 +103,18 @@ FEDTD_PHASE void project_both_back(const Team& team, const Learner& learner) {
 }
 
 // A step on cross-entropy + L_ESC. Cross-entropy's slope rides back with the first copy's tangents.
-FEDTD_PHASE void energy_shift_step(const Team& team, Learner& learner) {
-    const EnergyShift& term = learner.args->terms.energy_shift;
+FEDTD_ROUTINE void energy_shift_step(const Team& team, Learner& learner) {
+    const auto term = [&]() FEDTD_LAMBDA -> const EnergyShift& { return learner.terms().energy_shift; };
     const GramBuffers& grams = learner.work.terms.energy_shift.grams;
     learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
-    gram(team, learner.work.parameters, learner.work.parameters, learner.size.rows, learner.width,
-         slope_factor(learner), grams.partial, grams.results[0]);
-    for (int copy = 0; copy < term.perturbation.copies; ++copy) {
+    if (holds_other_rows(learner)) pick_rows(team, learner);
+    const Factor rows = counted_rows(learner);
+    gram(team, rows.data, rows.data, rows.rows, learner.width, slope_factor(learner), grams.partial, grams.results[0]);
+    for (int copy = 0; copy < term().perturbation.copies; ++copy) {
         run_both(team, learner, copy);
-        find_slopes(team, learner, term.softening, true);
+        find_slopes(team, learner, term().softening, true);
         move_along_slopes(team, learner);
-        follow_tangents(team, learner, term.weight, term.softening, true);
+        follow_tangents(team, learner, term().weight, term().softening, true);
         if (copy == 0) cross_entropy_slopes<true>(team, learner, learner.own.last_stage().d_output.tangent);
         learner.add_tail<Tangent>(team, learner.own);
         learner.add_tail<Tangent>(team, learner.perturbed);

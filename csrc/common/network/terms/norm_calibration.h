@@ -10,10 +10,10 @@
 namespace fedtd::FEDTD_TARGET {
 
 // Makes V, and the products W1^T V and V^T W1.
-FEDTD_PHASE void shuffle_weights(const Team& team, const Learner& learner, int step) {
+FEDTD_ROUTINE void shuffle_weights(const Team& team, const Learner& learner, int step) {
     const auto& memory = learner.work.terms.norm_calibration;
     const int features = learner.size.rows, width = learner.width;
-    const int* destination = &learner.args->terms.norm_calibration.shuffles[int64_t{step} * features];
+    const int* destination = &learner.terms().norm_calibration.shuffles[int64_t{step} * features];
     const float* weights = learner.work.parameters;
     float* shuffled = memory.shuffled;
     team.rows(features, [=](int row) FEDTD_LAMBDA {
@@ -26,7 +26,7 @@ FEDTD_PHASE void shuffle_weights(const Team& team, const Learner& learner, int s
 }
 
 // Sets the tangent of X * W1 in both passes.
-FEDTD_PHASE void move_along_shuffled_slopes(const Team& team, const Learner& learner) {
+FEDTD_ROUTINE void move_along_shuffled_slopes(const Team& team, const Learner& learner) {
     float* const* grams = learner.work.terms.norm_calibration.grams.results;
     const Stage &own = learner.own.stage(0), &other = learner.perturbed.stage(0);
     times_square(team, learner, own.d_projected.value, learner.size.nodes, grams[0], own.projected.tangent);
@@ -35,7 +35,7 @@ FEDTD_PHASE void move_along_shuffled_slopes(const Team& team, const Learner& lea
     times_square(team, learner, other.d_projected.value, learner.size.nodes, grams[0], other.projected.tangent, true);
 }
 
-FEDTD_PHASE void step_norms(const Team& team, const Learner& learner) {
+FEDTD_ROUTINE void step_norms(const Team& team, const Learner& learner) {
     backward<Tangent>(team, learner.own, true);
     backward<Tangent>(team, learner.perturbed, true);
     for (int l = 0; l < learner.shape().depth; ++l) {
@@ -49,34 +49,31 @@ FEDTD_PHASE void step_norms(const Team& team, const Learner& learner) {
 }
 
 // On the whole client.
-FEDTD_PHASE void calibrate_norms(const Team& team, Learner& learner) {
-    const NormCalibration& term = learner.args->terms.norm_calibration;
-    const auto& memory = learner.work.terms.norm_calibration;
+FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
+    const auto term = [&]() FEDTD_LAMBDA -> const NormCalibration& { return learner.terms().norm_calibration; };
+    const GramBuffers& grams = learner.work.terms.norm_calibration.grams;
     const Extent& size = learner.size;
     team.update([&]() FEDTD_LAMBDA {
-        learner.descent = Descent::of(learner.args->schedule, 1, true);
-        learner.own.graph = learner.whole;
+        learner.descent = Descent::of(learner.schedule(), 1, true);
+        learner.own.graph = learner.whole, learner.is_projected = false;
     });
-    learner.perturb(team, derive(term.key, learner.args->jobs.numbers[learner.job]), 1,
+    learner.perturb(team, derive(term().key, learner.args->jobs.numbers[learner.job]), 1,
                     size.nodes ? size.neighbors / size.nodes * size.nodes : 0, 0);
     gram(team, learner.work.parameters, learner.work.parameters, size.rows, learner.width, 2 * per_sample(learner),
-         memory.grams.partial, memory.grams.results[0]);
-    for (int step = 0; int64_t{step} * size.rows < term.shuffles.size; ++step) {
+         grams.partial, grams.results[0]);
+    for (int step = 0; int64_t{step} * size.rows < term().shuffles.size; ++step) {
         shuffle_weights(team, learner, step);
         learner.begin_pass(team, learner.own, learner.whole, learner.step + 1 + step, 0);
         learner.begin_pass(team, learner.perturbed, learner.copy, learner.step + 1 + step, 1);
-        if (step == 0 || learner.shape().drops_inputs()) {
-            learner.run(team, learner.own, learner.work.parameters);
-        } else {
-            forward<Plain>(team, learner.own);
-        }
-        learner.run(team, learner.perturbed, memory.shuffled);
-        find_slopes(team, learner, term.softening, term.bracketed);
+        learner.run_own(team);
+        team.update([&]() FEDTD_LAMBDA { learner.is_projected = !learner.shape().drops_inputs(); });
+        learner.run(team, learner.perturbed, learner.work.terms.norm_calibration.shuffled);
+        find_slopes(team, learner, term().softening, term().bracketed);
         move_along_shuffled_slopes(team, learner);
-        follow_tangents(team, learner, 1, term.softening, term.bracketed);
+        follow_tangents(team, learner, 1, term().softening, term().bracketed);
         step_norms(team, learner);
     }
-    cross_entropy_step(team, learner, !learner.shape().drops_inputs());
+    cross_entropy_step(team, learner);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -17,6 +17,7 @@ struct ClassWeights {
 struct EnergyShift {
     Perturbation perturbation;
     float weight, softening;
+    bool all_features;                // otherwise the slope is taken only along those that the client has
     Span<const float> slope_weights;  // per client, a further factor on |dS/dX|^2; empty: 1
 
     FEDTD_INLINE bool is_present() const { return perturbation.copies > 0; }
@@ -28,11 +29,12 @@ struct EnergyShift {
     }
 
     struct Memory {
-        float* slope;
+        float *slope, *own_rows;
         GramBuffers grams;
 
-        FEDTD_INLINE void carve(Arena& arena, const Shape& shape, const Extent& size) {
+        FEDTD_INLINE void carve(Arena& arena, const EnergyShift& term, const Shape& shape, const Extent& size) {
             slope = arena.floats(int64_t{size.nodes} * shape.first_width());
+            own_rows = arena.floats(term.all_features ? 0 : int64_t{size.rows} * shape.first_width());
             grams.carve(arena, shape, size);
         }
     };
@@ -78,7 +80,7 @@ struct Terms {
         NormCalibration::Memory norm_calibration;
 
         FEDTD_INLINE void carve(Arena& arena, const Terms& terms, const Shape& shape, const Extent& size) {
-            if (terms.energy_shift.is_present()) energy_shift.carve(arena, shape, size);
+            if (terms.energy_shift.is_present()) energy_shift.carve(arena, terms.energy_shift, shape, size);
             if (terms.norm_calibration.is_present()) norm_calibration.carve(arena, shape, size);
         }
     };

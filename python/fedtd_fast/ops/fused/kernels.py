@@ -122,6 +122,9 @@ class FusedNetwork:
         fields |= {"labels": labels, "roles": roles, "shared": shared if held is None else None}
         fields |= {"moments": moments and moments.values, "steps": moments and moments.steps}
         self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
+        if moments:
+            # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
+            moments.steps[jobs.ids] *= tails.isfinite().all(1)
         return Trained(
             packing.unpack_rows(shared),
             fields["row_ptr"],

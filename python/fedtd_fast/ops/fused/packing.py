@@ -35,11 +35,11 @@ class Packing:
         """M x P as the kernels' fields. W₁ is not copied when it needs no padding."""
         first_size = self._network.features * self._network.row_width
         tails = models.new_zeros(len(models), self.tail_size).index_copy_(1, self._tail_places, models[:, first_size:])
-        first = models.contiguous()
-        if self._units % LANES:
-            rows = models[:, :first_size].unflatten(1, (-1, self._units))
-            first = functional.pad(rows, (0, -self._units % LANES)).flatten(1)
-        return {"first_weights": first, "first_step": first.shape[1], "tails": tails}
+        first = models[:, :first_size]
+        # A GPU loads 16 bytes at once, from a multiple of 16.
+        if self._units % LANES or first.data_ptr() % 16:
+            first = functional.pad(first.unflatten(1, (-1, self._units)), (0, -self._units % LANES))
+        return {"first_weights": first.contiguous(), "tails": tails}
 
     def unpack_rows(self, rows: Tensor) -> Tensor:
         """Rows of W₁."""

@@ -44,6 +44,7 @@ class EnergyShift(Term):
             "perturbation": call.batch.perturbation_fields(self.perturbation),
             "weight": self.weight,
             "softening": self.softening,
+            "all_features": self.touches_all_rows,
             "slope_weights": call.batch.mean_squares if self.units == "rms" else None,
         }
         return {"energy_shift": fields}
