@@ -44,12 +44,12 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     notes += split_notes(source, partition)
     clients = ClientGraphs(
         induced_subgraphs(graph.adjacency, deal),
-        Features.from_matrix(graph.features[deal.items]),
+        Features.from_matrix(graph.features[deal.items]).with_length(source.row_length),
         torch.from_numpy(graph.labels[deal.items]),
         torch.from_numpy(roles),
     )
     if partition.one_hop:
-        clients = with_one_hop(clients, graph, deal, node_bytes)
+        clients = with_one_hop(clients, graph, deal, node_bytes, source.row_length)
     return GraphFederation(
         clients,
         graph.classes,
@@ -116,7 +116,7 @@ def induced_subgraphs(adjacency: scipy.sparse.csr_array, deal: Deal) -> Graphs:
     return Graphs.unchecked(_int32(offsets), _int32(neighbors), _int32(deal.ptr))
 
 
-def with_one_hop(clients: ClientGraphs, graph: Graph, deal: Deal, node_bytes: int) -> ClientGraphs:
+def with_one_hop(clients: ClientGraphs, graph: Graph, deal: Deal, node_bytes: int, row_length: float) -> ClientGraphs:
     """Adds to each client the other clients' nodes that are joined to its own, with those edges and no label."""
     total, rows = len(deal.owner), graph.adjacency[deal.items]
     near = np.repeat(np.arange(len(deal.items)), np.diff(rows.indptr))
@@ -126,7 +126,8 @@ def with_one_hop(clients: ClientGraphs, graph: Graph, deal: Deal, node_bytes: in
     memory.require(len(keys) * node_bytes, f"partition.one_hop, which copies {len(keys):,} nodes,")
     holders, originals = np.divmod(keys, total)
     edges = torch.from_numpy(np.stack([near[outward], len(deal.items) + copy]))
-    grown = clients.attach(torch.from_numpy(holders), Features.from_matrix(graph.features[originals]), edges)
+    features = Features.from_matrix(graph.features[originals]).with_length(row_length)
+    grown = clients.attach(torch.from_numpy(holders), features, edges)
 
     tested = np.zeros(total, bool)
     tested[deal.items] = clients.has_role(TEST).numpy()

@@ -101,7 +101,7 @@ def deal_graph_set(
     parts = edges.indptr, edges.indices, np.array([0, edges.shape[0]])
     together = WholeGraphs(
         Graphs.unchecked(*(torch.from_numpy(part).int() for part in parts)),
-        Features.from_matrix(features),
+        Features.from_matrix(features).with_length(source.row_length),
         torch.from_numpy(graphs.labels),
         roles.new_zeros(count),
         member_ptr=torch.from_numpy(graphs.member_ptr),

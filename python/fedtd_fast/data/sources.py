@@ -3,17 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import scipy.sparse
 import torch
+from pydantic import Field
 
 from fedtd_fast import cache
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops.features import MAX_WIDTH
+from fedtd_fast.ops.features import MAX_LENGTH, MAX_WIDTH
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.settings import Count, Share
 
@@ -200,6 +201,7 @@ class GraphSource(ABC):
     test_split: Literal["all", "halves"] = "all"
     shared_roles: Literal["same", "independent"] = "same"
     split: Literal["random", "given"] = field(default="random", kw_only=True)
+    row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = field(default=0.0, kw_only=True)
     needs_labels: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:

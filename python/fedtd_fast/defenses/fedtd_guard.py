@@ -16,7 +16,8 @@ from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Verdict
 from fedtd_fast.defenses.fedtd import label_homophily
 from fedtd_fast.defenses.parts import combiners, numerics
-from fedtd_fast.models.guards import MAX_HOPS, MAX_LENGTH, MAX_TRUST, NeighbourVotes
+from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
+from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
 from fedtd_fast.updates import DenseUpdates

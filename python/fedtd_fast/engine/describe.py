@@ -9,7 +9,7 @@ from fedtd_fast.defenses.base import Defense
 from fedtd_fast.models import guards
 from fedtd_fast.models.model_file import Architecture, Description, Preparation
 
-GRAPH_PREPARATION = ("data.binarize", "data.row_normalize")
+GRAPH_PREPARATION = ("data.binarize", "data.row_normalize", "data.row_length")
 DIFFERS = "The saved model does not give the run's predictions:"
 
 
@@ -21,8 +21,8 @@ class Describer:
         self._on_graphs = isinstance(data, GraphFederation)
         if isinstance(data, GraphFederation):
             self._shape = [data.clients.features.width]
-            binarize, normalize = (bool(data.settings.get(name)) for name in GRAPH_PREPARATION)
-            self._preparation = Preparation(binarize, normalize)
+            binarize, normalize, length = (data.settings.get(name, 0) for name in GRAPH_PREPARATION)
+            self._preparation = Preparation(bool(binarize), bool(normalize), row_length=length)
         else:
             self._shape = list(data.clients.inputs.shape[1:])
             mean, std = (part.flatten().tolist() for part in (data.clients.mean, data.clients.std))
@@ -71,6 +71,9 @@ def saving_notes(description: Description) -> list[str]:
     steps = ["its guard"] * (description.guard is not None)
     steps += ["binary features"] * description.preparation.binarize
     steps += ["the normalisation of rows"] * description.preparation.row_normalize
+    steps += [f"rows scaled to length {description.preparation.row_length:g}"] * bool(
+        description.preparation.row_length
+    )
     bare = (
         f"The saved weights give the run's predictions only with {' and '.join(steps)}. `fedtd predict` and "
         "`load_model` see to that; a plain `load_state_dict` does not."

@@ -12,12 +12,13 @@ from torch.nn.functional import embedding_bag
 from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.settings import Finite
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
 
-MAX_TRUST, MAX_HOPS, MAX_LENGTH = 1000, 100, 1e6
+MAX_TRUST, MAX_HOPS = 1000, 100
 # Counted beside a node's neighbours, so that one or two neighbours weigh less than a crowd.
 ABSTENTIONS = 2
 SHARPNESS = 2

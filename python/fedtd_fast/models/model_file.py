@@ -14,6 +14,7 @@ from torch import Tensor
 from fedtd_fast import checksums
 from fedtd_fast.config import Kind
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.settings import Count, Finite, Positive
 
 FILE_NAME = "model.safetensors"
@@ -39,6 +40,7 @@ class Preparation:
     row_normalize: bool = False
     mean: list[Finite] = field(default_factory=list)
     std: list[Positive] = field(default_factory=list)
+    row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = 0.0
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,7 @@ class SavedGraphModel(SavedModel):
             features = replace(features, values=values, dense=dense)
         if self.description.preparation.row_normalize:
             features = _row_normalized(features)
+        features = features.with_length(self.description.preparation.row_length)
         device, count = next(self.parameters()).device, features.num_nodes
         labels = torch.full((count,), UNLABELLED, dtype=torch.int32, device=device)
         graph = Graphs.from_edge_index(torch.as_tensor(edge_index), count).to(device)

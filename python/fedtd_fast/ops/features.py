@@ -12,6 +12,7 @@ from fedtd_fast.ops import ragged
 
 MAX_WIDTH = 2**24
 MAX_NONZEROS = 2**31 - 1
+MAX_LENGTH = 1e6
 # Past this share of non-zeros, a dense product beats the sparse one.
 DENSE_ABOVE = 0.5
 
@@ -136,7 +137,9 @@ class Features:
             return norms.index_add_(0, self.dense_nodes, self.dense.square().sum(1))
 
     def with_length(self, length: float) -> "Features":
-        """With every row that is not empty scaled to this Euclidean length."""
+        """With every row that is not empty scaled to this Euclidean length. 0 leaves them as they are."""
+        if not length:
+            return self
         scale = (length / self.squared_norms().sqrt()).nan_to_num(0, 0)
         values, dense = self.values * scale[ragged.owners(self.offsets)], self.dense * scale[self.dense_nodes, None]
         return Features(self.offsets, self.columns, values, self.dense_nodes, dense)

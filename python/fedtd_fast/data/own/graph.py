@@ -77,7 +77,7 @@ class OwnGraph(Labelling, GraphSource):
     def _scale_notes(self, graph: Graph) -> tuple[str, ...]:
         largest = np.abs(graph.features.data).max(initial=0)
         note = f"Features reach {largest:,.6g} and are used unscaled. Training goes better with values near 1."
-        return (note,) if largest > LARGE_FEATURE and not self.row_normalize else ()
+        return (note,) if largest > LARGE_FEATURE and not (self.row_normalize or self.row_length) else ()
 
     def _with_made_up_features(self, graph: Graph) -> Graph:
         if self.featureless == "degree":

@@ -13,6 +13,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
 from fedtd_fast.engine.graphs import choices, sites
+from fedtd_fast.engine.graphs.row_length import RowScaler
 from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
 from fedtd_fast.engine.graphs.statistics import RunningStatistics
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
@@ -20,6 +21,7 @@ from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.task import Scores, Task
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
@@ -44,6 +46,7 @@ class GraphTask(Task):
         self.state, self.defense = {}, defense
         self._plain_lesson = Lesson(config.seed, 0, schedule)
         self._by_client = data.average_over_clients
+        self._scaled = RowScaler(data.settings.get("data.row_length", 0))
         self._with_test = data.clients.to(device)
         self._clean = self._with_test.without_test()
 
@@ -55,14 +58,14 @@ class GraphTask(Task):
         self._untrained = model.clone()
         if attack:
             module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
-            classes, predict = self.layout.classes, self.defense.predict
+            classes, predict = self.layout.classes, self._defended
             attack.prepare(AttackSetup(self._clean, attackers, classes, module, self.layout, seed, predict=predict))
         self._scorer = GraphScorer(self._with_test, attack, attackers, self._by_client)
         return model
 
     def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
         attack = self._attack if self._attack and self._attack.is_active(round) else None
-        clients = attack.poison(round, model) if attack else self._clean
+        clients = self._scaled(attack.poison(round, model)) if attack else self._clean
         weights = self._statistics.weights_of(model)
         models = self._models(weights, ids)
         if attack:
@@ -142,7 +145,10 @@ class GraphTask(Task):
             outputs = self.trainer.run(graphs, ids, models, hidden=self._wants_hidden)
             return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
 
-        return self.defense.predict(clients, run)
+        return self._defended(clients, run)
+
+    def _defended(self, clients: ClientGraphs, run: Run) -> Tensor:
+        return self.defense.predict(self._scaled(clients), run)
 
     def label_counts(self) -> Tensor:
         train, classes = self._clean.has_role(Role.TRAIN), self.layout.classes
@@ -160,7 +166,7 @@ class GraphTask(Task):
 
     def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
         lesson = replace(self._plain_lesson, seed=seeds.key(self._plain_lesson.seed, "server"))
-        return sites.GraphSite(graph, nodes, self.trainer, lesson, self._statistics.complete)
+        return sites.GraphSite(self._scaled(graph), nodes, self.trainer, lesson, self._statistics.complete)
 
     def export(self, model: Tensor) -> dict[str, Tensor]:
         module = copy.deepcopy(self._module).cpu()
