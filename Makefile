@@ -2,6 +2,7 @@
 #
 #   make run [ARGS=...]     one federation: fedtd run ARGS
 #   make test [ARGS=...]    the tests, on every instruction set and on the CUDA sources through the shim
+#   make test-lowest        a quick part of them, on the lowest versions that pyproject.toml allows
 #   make sanitize           the native tests under AddressSanitizer and UBSan (Linux, GCC)
 #   make lint               ruff, mypy and clang-format
 #   make bench              the benchmarks; saves its run in .benchmarks/
@@ -13,17 +14,33 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# Where there is no GPU. PyPI's torch for Linux brings several gigabytes of CUDA libraries.
+CPU_TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 # The CUDA kernels take a while to compile, so a checkout builds them only where they can run.
 CUDA ?= $(if $(shell command -v nvidia-smi),AUTO,OFF)
 SETS ?= native
 SHIM ?= ON
 
 BIN := $(abspath $(VENV))/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP_INSTALL := -m pip install --disable-pip-version-check
+INSTALL := $(BIN)/python $(PIP_INSTALL) --quiet
+LOWEST := build/lowest
 # A link to python/ with no build of its own: the rules below put the extension there.
 EDITABLE := -C wheel.cmake=false -C editable.mode=inplace --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 MOCK_GPU_TESTS := tests/test_on_gpu.py tests/test_doctor.py tests/ops/test_mirror.py
+LOWEST_TESTS := tests/data tests/cli tests/report tests/models tests/defenses/test_attack_matrix.py \
+    tests/engine/test_run.py tests/studies/test_runner.py tests/test_checksums.py -k "not same_counts"
+
+# $(call cpu_torch,python). Your own index comes first, as it may mirror that build. Failing both, PyPI's follows later.
+define cpu_torch
+	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi > /dev/null; then \
+	    echo "No GPU found: downloading the CPU build of $(TORCH), about 200 MB."; \
+	    $(1) $(PIP_INSTALL) --no-deps "$(TORCH)+cpu" 2> /dev/null || \
+	    $(1) $(PIP_INSTALL) --no-deps --retries 1 --index-url $(CPU_TORCH_INDEX) "$(TORCH)" || \
+	    echo "That failed, so the CUDA build will be downloaded instead: several gigabytes."; \
+	fi
+endef
 
 # $(call compile,python,build folder,package folder,CMake options). Ninja cannot join an older make's job server.
 define compile
@@ -32,7 +49,8 @@ define compile
 	MAKEFLAGS= cmake --build $(2)
 endef
 
-.PHONY: run test sanitize lint bench bench-check gpu-check bench-gpu wheel dev environment run-build test-build sanitize-build
+.PHONY: run test test-lowest sanitize lint bench bench-check gpu-check bench-gpu wheel dev environment
+.PHONY: run-build test-build sanitize-build
 run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
 
 run: $(VENV)/.package run-build
@@ -41,6 +59,9 @@ run: $(VENV)/.package run-build
 test: environment test-build
 	$(PYTEST) $(ARGS)
 	$(if $(ARGS),,$(PYTEST) --dist load --mock-gpu -m gpu $(MOCK_GPU_TESTS))
+
+test-lowest: $(LOWEST)/.installed run-build
+	PYTHONPATH=python OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q $(or $(ARGS),$(LOWEST_TESTS))
 
 # ASan must load first, and needs libstdc++ beside it to follow exceptions. Python never frees all of its memory.
 sanitize: environment sanitize-build
@@ -94,15 +115,22 @@ environment: $(VENV)/.dev
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
+	@echo "Downloading the build tools into $(VENV): CMake, Ninja and pybind11."
 	$(INSTALL) cmake ninja pybind11
 	touch $@
 
-$(VENV)/.package: pyproject.toml $(VENV)/.tools
-	$(INSTALL) "$(TORCH)" $(EDITABLE) .
+$(VENV)/.torch: $(VENV)/.tools
+	$(call cpu_torch,$(BIN)/python)
+	touch $@
+
+$(VENV)/.package: pyproject.toml $(VENV)/.torch
+	@echo "Downloading the libraries in pyproject.toml into $(VENV). With a GPU, torch alone is several gigabytes."
+	$(BIN)/python $(PIP_INSTALL) "$(TORCH)" $(EDITABLE) .
 	touch $@
 
 # ByzFL checks our aggregation rules. Its own dependencies, torchvision among them, are not needed for that.
-$(VENV)/.dev: pyproject.toml $(VENV)/.tools
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	@echo "Downloading the libraries in pyproject.toml into $(VENV), with those for tests and linting."
 	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[dev]"
 	$(INSTALL) --no-deps byzfl==0.0.11
 	touch $(VENV)/.package $@
@@ -113,4 +141,12 @@ $(VENV)/.bench: $(VENV)/.dev
 
 $(VENV)/.cupy: $(VENV)/.dev
 	$(INSTALL) "cupy-cuda$$($(BIN)/python -c "import torch; print(torch.version.cuda.split('.')[0])")x"
+	touch $@
+
+# Each lower bound becomes a pin, but torch's, which TORCH gives.
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -nE 's/^    "([a-z0-9-]+)>=([0-9.]+)",$$/\1==\2/p' pyproject.toml > $(LOWEST)/pins.txt
+	$(call cpu_torch,$(LOWEST)/bin/python)
+	$(LOWEST)/bin/python $(PIP_INSTALL) --quiet "$(TORCH)" --requirement $(LOWEST)/pins.txt hypothesis pytest
 	touch $@

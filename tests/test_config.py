@@ -58,3 +58,13 @@ def test_memory_budget(text, size):
 def test_mistakes_are_named(options, message):
     with pytest.raises(InputError, match=message):
         Config.from_options(options)
+
+
+@pytest.mark.parametrize("name", ["attack.scale", "train.learning_rate"])
+@pytest.mark.parametrize("dataset", ["synthetic", "mnist"])
+def test_a_number_past_float32_is_refused_before_any_data_are_read(dataset, name):
+    from fedtd_fast.engine import preflight
+
+    options = {"dataset": dataset, "attack": "renyi" if dataset == "synthetic" else "model-replacement", name: "1e300"}
+    with pytest.raises(InputError, match=f"{name}: .*float32"):
+        preflight.check_settings(Config.from_options(options))

@@ -5,15 +5,25 @@ import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+from pydantic_core import PydanticCustomError
 
 from fedtd_fast.errors import InputError, unknown_name
 
+LARGEST = 3.4e38
+
+
+def _fits_float32(value: float) -> float:
+    if abs(value) > LARGEST:
+        raise PydanticCustomError("float32", f"Input should be at most {LARGEST} in size, since training is in float32")
+    return value
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
-Finite = Annotated[float, Field(allow_inf_nan=False)]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Finite = Annotated[float, Field(allow_inf_nan=False), AfterValidator(_fits_float32)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), AfterValidator(_fits_float32)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(_fits_float32)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 
