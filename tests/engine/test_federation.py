@@ -81,7 +81,7 @@ def test_both_engines_and_a_users_pyg_module_reach_the_same_model(defense):
     module = PygGcn(start.task.layout.entries[0].shape[0], start.task.layout.classes)
     module.load_state_dict(start.task.export(start.model))
     by_pyg = run(model=module, **options)
-    assert (native.engine, by_torch.engine, by_pyg.engine) == ("native", "torch", "torch")
+    assert (native.engine, by_torch.engine, by_pyg.engine) == ("native", "torch", "batched")
     torch.testing.assert_close(native.model, by_torch.model, atol=2e-4, rtol=0)
     torch.testing.assert_close(native.model, by_pyg.model, atol=2e-4, rtol=0)
 

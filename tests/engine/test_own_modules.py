@@ -50,7 +50,7 @@ def working_on(registry, kind):
 @pytest.mark.parametrize("defense", working_on(DEFENSES, "graph"))
 def test_every_defense_trains_a_graph_module(defense):
     result = run(Deep, defense)
-    assert sound(result) and result.engine == "torch"
+    assert sound(result) and result.engine == "batched"
     assert not torch.equal(result.model["norms.0.running_mean"], torch.zeros(8))
     Deep(12, 3).load_state_dict(result.model)
 

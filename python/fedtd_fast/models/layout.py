@@ -65,7 +65,7 @@ class Layout:
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Views by name. Leading dimensions, such as one for clients, are kept."""
-        return {e.name: flat[..., e.start : e.stop].reshape(*flat.shape[:-1], *e.shape) for e in self.entries}
+        return {e.name: flat[..., e.start : e.stop].reshape(flat.shape[:-1] + e.shape) for e in self.entries}
 
     def flatten(self, module: nn.Module) -> Tensor:
         state = _state(module)

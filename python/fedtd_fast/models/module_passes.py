@@ -5,13 +5,19 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graph_step import Frozen, Group
+from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.step import NOT_KEPT, Pass
+
+
+def group_of(data: ClientGraphs, numbers: Tensor) -> Group:
+    rows, train = Segments(data.ptr), data.has_role(Role.TRAIN)
+    return Group(numbers.contiguous(), data.graph, data.features, data.member_ptr, rows, data.labels.long(), train)
 
 
 class ModulePasses:

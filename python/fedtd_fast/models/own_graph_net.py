@@ -51,6 +51,9 @@ class OwnGraphNet(nn.Module):
 
     def logits_and_hidden(self, x: Tensor, edge_index: Tensor, batch: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The hidden units are what the last layer of weights takes in. Without such a layer, the logits stand in."""
+        if self.pools and not len(x):
+            # PyG's pooling and norms fail on a batch of no graphs.
+            return x.new_zeros(0, self._widths[0]), x.new_zeros(0, self._widths[1])
         inputs: list[Tensor] = []
         layer = self.module.get_submodule(self._output_layer or "")
         with layer.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments[:1])):
@@ -88,6 +91,7 @@ class OwnGraphNet(nn.Module):
         check_logits(self.module, logits, rows, classes, noun)
         if logits.logsumexp(1).abs().max() < 1e-6:
             raise InputError("the model returns log-probabilities, whose energy is always 0. Return the logits.")
+        self._widths = [values.shape[1] for values in self.logits_and_hidden(x, edges, batch)]
 
     def _noting(self, name: str, rows: int) -> Callable[[nn.Module, tuple[Any, ...]], None]:
         def note(layer: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -89,16 +89,21 @@ class LocalRound:
     """What lasts through the steps of a group's round."""
 
     seed: int
+    round: int
     group: Group
     frozen: dict[Frozen, Pass] = field(default_factory=dict)
     edge_lists: list[tuple[Tensor, Adjacency]] = field(default_factory=list)
+
+    def key(self, number: int, place: int) -> int:
+        """Of the draws in a step, or in an epoch's minibatch number `place`."""
+        return seeds.key(self.seed, "local step", self.round, number, place)
 
 
 @dataclass(eq=False, kw_only=True)
 class GraphStep(Step):
     """On whole graphs a row is a graph of the minibatch, `number` counts epochs, and a client may have no row.
 
-    `members` then says which of `whole.group`'s graphs those are. The last four fields are for the built-in terms.
+    `members` then says which of `whole.group`'s graphs those are. `group` has the step's data, and `passes` its models.
     """
 
     whole: LocalRound
@@ -107,6 +112,28 @@ class GraphStep(Step):
     passes: Passes
     key: int
     _draws: int = field(default=0, init=False)
+
+    @classmethod
+    def begin(
+        cls, whole: LocalRound, group: Group, members: Tensor | None, passes: Passes, number: int, key: int
+    ) -> "GraphStep":
+        """Makes the pass on the clients' own graphs."""
+        logits, hidden = passes.run(group.edges, None, None, True)
+        return cls(
+            round=whole.round,
+            number=number,
+            clients=group.numbers,
+            owner=group.rows.owner,
+            labels=group.labels,
+            train=group.train,
+            logits=logits,
+            hidden=hidden,
+            whole=whole,
+            group=group,
+            members=members,
+            passes=passes,
+            key=key,
+        )
 
     @property
     def graph(self) -> Graphs:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.ops import _extension, ragged
+from fedtd_fast.ops.segments import Segments
 
 
 class Pattern:
@@ -21,15 +22,28 @@ class Pattern:
         self.height = offsets.shape[0] - 1
 
     @cached_property
+    def by_row(self) -> Segments:
+        return Segments(self.offsets)
+
+    @property
     def rows(self) -> Tensor:
         """Each entry's row."""
-        return ragged.owners(self.offsets)
+        return self.by_row.owner
 
     @cached_property
     def transposed(self) -> "tuple[Pattern, Tensor]":
         """The pattern by column, and where each of its entries lies in this one."""
         offsets, order = grouped(self.columns, self.width)
         return Pattern(offsets, self.rows.index_select(0, order), self.height), order
+
+    def at_columns(self, dense: Tensor) -> Tensor:
+        """For each entry, the row of `dense` that its column names."""
+        return self._selection @ dense
+
+    @cached_property
+    def _selection(self) -> "Sparse":
+        entries = torch.arange(len(self.columns) + 1, device=self.columns.device)
+        return Sparse(Pattern(entries, self.columns, self.width), torch.ones_like(self.columns, dtype=torch.float32))
 
     def pair_products(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left·rightᵀ on this pattern."""

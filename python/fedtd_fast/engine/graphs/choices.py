@@ -11,19 +11,24 @@ from fedtd_fast import seeds, settings
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs, Objective
+from fedtd_fast.engine.graphs.batched_trainer import BatchedTrainer
+from fedtd_fast.engine.graphs.batching_trial import batched
 from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
 from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.engine.graphs.trainer import Trainer
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import MODELS_BY_KIND, own
+from fedtd_fast.models.batched.graph_net import BatchedGraphNet
+from fedtd_fast.models.batched.net import BatchedNet
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.norms import calibrated_parameters, norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.energy_reference import energy, score_loss
-from fedtd_fast.ops.objectives import ClassWeights, EnergyShift, LabelPrior, NormCalibration, terms_of
+from fedtd_fast.ops.objectives import ClassWeights, LabelPrior, terms_of
 from fedtd_fast.ops.schedule import Optimizer, Schedule
+from fedtd_fast.ops.step import AddsLoss, LocalLoss
 from fedtd_fast.settings import Count, NonNegative, Positive, ShareBelowOne
 
 DEFAULT_MODELS = {"graph": "gcn", "whole-graph": "gin"}
@@ -100,22 +105,35 @@ def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
     with own.seeded(0):
         if not torch.allclose(net(x, edges), net(x, edges), equal_nan=True):
             yield "The model's predictions are random, so the seed does not fix them. Does its dropout ignore eval()?"
-        if any(isinstance(term, EnergyShift | NormCalibration) for term in terms_of(defense.objective())):
+        if any(term.needs_slopes for term in terms_of(defense.objective())):
             with own.blamed("this defense's loss needs the model's second derivatives in x, which fail"):
                 x.requires_grad_()
                 score_loss(energy(net.train()(x, edges)), x).backward()
 
 
-def choose_trainer(config: Config, module: Net, layout: Layout, defense: Defense) -> tuple[Trainer, str]:
-    """The trainer, and the reason for it."""
+def choose_trainer(
+    config: Config, module: Net, layout: Layout, defense: Defense, attack: AddsLoss | None = None
+) -> tuple[Trainer, str]:
+    """The fastest trainer that can do the job, or the one asked for, and the reason for it."""
+    objective, losses = defense.objective(), [loss for method in (defense, attack) if (loss := LocalLoss.of(method))]
     if config.engine == "torch":
-        reason = "as asked"
+        return TorchTrainer(copy.deepcopy(module), layout), "as asked"
+    net: BatchedNet | None = None
+    if callable(objective):
+        reason = f"no fused kernel for {type(defense).__name__}.objective, which takes one client at a time"
     elif not isinstance(module, GraphNet):
         reason = "no fused kernel for this model"
-    elif callable(defense.objective()):
-        reason = "no fused kernel for this defense's loss"
+        if config.engine != "native":
+            found = batched(module, layout, slopes=any(term.needs_slopes for term in terms_of(objective)))
+            net, reason = (None, found) if isinstance(found, str) else (found, reason)
+    elif losses or config.engine == "batched":
+        net = BatchedGraphNet(module.network)
+        reason = f"no fused kernel for {' or '.join(loss.name for loss in losses)}" if losses else "as asked"
     else:
         return NativeTrainer(module.network), "fused kernels"
-    if config.engine == "native":
-        raise InputError(f"the native engine cannot train this job: {reason}. Use engine=auto or torch.")
-    return TorchTrainer(copy.deepcopy(module), layout), reason
+    if config.engine == "native" or (config.engine == "batched" and net is None):
+        raise InputError(f"the {config.engine} engine cannot train this job: {reason}. Use engine=auto or torch.")
+    if net is None:
+        return TorchTrainer(copy.deepcopy(module), layout), reason
+    predictor = NativeTrainer(module.network) if isinstance(module, GraphNet) else None
+    return BatchedTrainer(net, layout, predictor), reason

@@ -8,15 +8,14 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
+from fedtd_fast.models.module_passes import group_of
 from fedtd_fast.ops import ragged, random
 from fedtd_fast.ops.graph_step import GraphStep, Group, LocalRound, Passes
 from fedtd_fast.ops.objectives import minibatches, round_key, terms_of
-from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.step import LocalLoss, Pass
 from fedtd_fast.ops.terms.cross_entropy import CrossEntropy
 
@@ -50,11 +49,6 @@ class Batch(NamedTuple):
     members: Tensor | None = None
 
 
-def group_of(data: ClientGraphs, numbers: Tensor) -> Group:
-    rows, train = Segments(data.ptr), data.has_role(Role.TRAIN)
-    return Group(numbers.contiguous(), data.graph, data.features, data.member_ptr, rows, data.labels.long(), train)
-
-
 class LocalTraining:
     """All of the group's clients have the same `losses`. `replacement` gives the loss that stands for cross-entropy."""
 
@@ -69,7 +63,7 @@ class LocalTraining:
         self._learners, self._data, self._group, self._lesson = learners, data, group, lesson
         self._replacement, self._terms = replacement, terms_of(lesson.objective)
         self._losses = [loss for loss in lesson.losses if loss.applies_to(group.numbers[:1]).any()]
-        self._round = LocalRound(lesson.seed, group)
+        self._round = LocalRound(lesson.seed, lesson.round, group)
         self._caches: dict[LocalLoss | None, dict[object, object]] = {key: {} for key in (None, *self._losses)}
         self._cross_entropy = CrossEntropy(group, self._terms)
         self._unchecked = set(self._losses)
@@ -105,27 +99,12 @@ class LocalTraining:
         return sum((value.sum() for value in values if value is not None), total)
 
     def step(self, number: int, place: int, members: Tensor | None, group: Group, *, slopes: bool = False) -> GraphStep:
-        lesson = self._lesson
-        key = seeds.key(lesson.seed, "local step", lesson.round, number, place)
-        passes = self._learners.passes(group, key, slopes=slopes)
-        logits, hidden = passes.run(group.edges, None, None, True)
-        return GraphStep(
-            round=lesson.round,
-            number=number,
-            clients=group.numbers,
-            owner=group.rows.owner,
-            labels=group.labels,
-            train=group.train,
-            logits=logits,
-            hidden=hidden,
-            sent=lesson.sent,
-            cache=self._caches[None],
-            whole=self._round,
-            group=group,
-            members=members,
-            passes=passes,
-            key=key,
+        key = self._round.key(number, place)
+        step = GraphStep.begin(
+            self._round, group, members, self._learners.passes(group, key, slopes=slopes), number, key
         )
+        step.sent, step.cache = self._lesson.sent, self._caches[None]
+        return step
 
     def _own_loss(self, loss: LocalLoss, step: GraphStep) -> Tensor | None:
         step.cache = self._caches[loss]

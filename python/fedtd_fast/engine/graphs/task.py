@@ -12,7 +12,7 @@ from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
-from fedtd_fast.engine.graphs import choices, sites
+from fedtd_fast.engine.graphs import choices, client_memory, sites
 from fedtd_fast.engine.graphs.row_length import RowScaler
 from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
 from fedtd_fast.engine.graphs.statistics import RunningStatistics
@@ -26,6 +26,8 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.mirror import mirrored, on_host, taken
+from fedtd_fast.ops.objectives import ClassWeights
+from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.updates import Updates, collect
 
 
@@ -35,6 +37,8 @@ class GraphTask(Task):
     def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
         schedule, self.server_optimizer = choices.choose_schedule(config, data.kind)
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
+        self._config, self._objective = config, functools.partial(self.server_optimizer.objective, defense)
+        self._server_objective = ClassWeights() if self.server_optimizer.class_weights == "balanced" else None
         self.layout = Layout.of(module, data.classes)
         self.judged = self.layout.without_statistics()
         self.notes = tuple(choices.vet(module, defense)) if isinstance(module, OwnGraphNet) else ()
@@ -55,6 +59,11 @@ class GraphTask(Task):
             raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
         self._attack, self._attackers = attack, attackers
         model = self.layout.flatten(self._module)
+        if LocalLoss.of(attack) and self.engine == "native":
+            choice = choices.choose_trainer(self._config, self._module, self.layout, self.defense, attack)
+            self.trainer, self.engine_reason, self.engine = *choice, choice[0].name
+        if self.defense.keeps_previous_model or (attack and attack.keeps_previous_model):
+            self.state |= client_memory.room_for_previous(len(self._clean), model)
         self._untrained = model.clone()
         if attack:
             module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
@@ -71,7 +80,7 @@ class GraphTask(Task):
         if attack:
             mine = mirrored(torch.isin(on_host(ids), on_host(self._attackers)), ids.device)
         starts = attack.starting_models(models, mine) if attack else models
-        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round)
+        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round, attack)
         reports = self._report(round, clients, ids, outputs)
         if attack and on_host(mine).any():
 
@@ -88,20 +97,28 @@ class GraphTask(Task):
         # The clean counts: an attacker would not give itself away by counting its victims.
         return Upload(updates, taken(self._sizes, ids), reports, self._statistics.measured())
 
-    def _train(self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int) -> tuple[Updates, Outputs | None]:
+    def _train(
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int, attack: Attack | None
+    ) -> tuple[Updates, Outputs | None]:
+        losses = tuple(filter(None, (LocalLoss.of(self.defense), LocalLoss.of(attack, only=self._attackers))))
         lesson = replace(
             self._plain_lesson,
             round=round,
-            objective=self.defense.objective(),
+            objective=self._objective(),
+            losses=losses,
+            sent=self.defense.broadcast() if losses else {},
             outputs=Needs.REPORTS in self.defense.needs,
             hidden=self._wants_hidden,
         )
+        lesson = client_memory.recalled(lesson, self.state, len(clients), self.trainer, ids, models)
         parts: list[Outputs] = []
 
         def train_some(some: slice) -> Updates:
             # A trainer keeps its plan while it is given the same tensor.
             chosen = ids if some == slice(0, len(ids)) else ids[some]
-            updates, outputs = self.trainer.train(clients, chosen, models[some] if len(models) > 1 else models, lesson)
+            starts = models[some] if len(models) > 1 else models
+            updates, outputs = self.trainer.train(clients, chosen, starts, lesson)
+            client_memory.keep_previous(self.state, chosen, starts, updates)
             parts.extend([outputs] if outputs else [])
             return self._statistics.withhold(updates)
 
@@ -165,7 +182,8 @@ class GraphTask(Task):
         return self._site(*sites.noise_graph(self._clean, count, self._plain_lesson.seed, draw))
 
     def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
-        lesson = replace(self._plain_lesson, seed=seeds.key(self._plain_lesson.seed, "server"))
+        seed = seeds.key(self._plain_lesson.seed, "server")
+        lesson = replace(self._plain_lesson, seed=seed, objective=self._server_objective)
         return sites.GraphSite(self._scaled(graph), nodes, self.trainer, lesson, self._statistics.complete)
 
     def export(self, model: Tensor) -> dict[str, Tensor]:

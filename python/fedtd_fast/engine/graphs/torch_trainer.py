@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.engine.graphs.local_training import Descend, LocalTraining, group_of
+from fedtd_fast.engine.graphs.local_training import Descend, LocalTraining
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.models.module_passes import ModulePasses, outputs_of
+from fedtd_fast.models.module_passes import ModulePasses, group_of, outputs_of
 from fedtd_fast.models.norms import calibrated_parameters
 from fedtd_fast.ops.graph_step import Frozen, Group
-from fedtd_fast.ops.objectives import Moments, Schedule
+from fedtd_fast.ops.objectives import Schedule
 from fedtd_fast.updates import DenseUpdates, Updates
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -111,9 +111,16 @@ class _Learner:
         if not self._lesson.schedule.keeps_moments or moments is None:
             yield functools.partial(_descend, optimizer)
             return
-        self._adopt(optimizer, moments, client)
+        own = moments.values[client]
+        # The optimiser changes these views in place.
+        for name, both in self._layout.without_statistics().split(own).items():
+            state = dict(zip(MOMENTS, both, strict=True)) | {"step": moments.steps[client].float()}
+            optimizer.state[self._module.get_parameter(name)] = state
         yield functools.partial(_descend, optimizer)
         moments.steps[client] = max(int(state["step"]) for state in optimizer.state.values())
+        # A client whose training diverged starts afresh.
+        if not own.isfinite().all():
+            moments.values[client], moments.steps[client] = 0, 0
 
     def leaves(self) -> list[nn.Parameter]:
         return [value for value in self._module.parameters() if value.requires_grad]
@@ -124,13 +131,6 @@ class _Learner:
 
     def recall(self) -> None:
         self._layout.load(self._module, self._remembered)
-
-    def _adopt(self, optimizer: torch.optim.Optimizer, moments: Moments, client: int) -> None:
-        """The optimiser's state becomes views of the client's moments, which it then changes in place."""
-        views = self._layout.without_statistics().split(moments.values[client])
-        for name, both in views.items():
-            state = dict(zip(MOMENTS, both, strict=True)) | {"step": moments.steps[client].float()}
-            optimizer.state[self._module.get_parameter(name)] = state
 
 
 def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> Callable[[], Tensor]:

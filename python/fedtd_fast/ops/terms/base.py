@@ -47,7 +47,7 @@ class Term(ABC):
 
     @property
     def needs_slopes(self) -> bool:
-        """Whether `loss` takes slopes along the features."""
+        """Whether its losses take slopes along the features."""
         return False
 
     def logit_offsets(self, counts: Tensor) -> Tensor | None:
@@ -64,7 +64,7 @@ class Term(ABC):
 
     def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[[GraphStep], Tensor]] | None:
         """A phase after training: for each loss, a step of a fresh optimiser on the normalisation layers alone, and
-        then one of cross-entropy on everything. The losses may take slopes."""
+        then one of cross-entropy on everything."""
         return None
 
 

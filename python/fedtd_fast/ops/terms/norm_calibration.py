@@ -53,6 +53,10 @@ class NormCalibration(Term):
         }
         return {"norm_calibration": fields}
 
+    @property
+    def needs_slopes(self) -> bool:
+        return True
+
     def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[[GraphStep], Tensor]]:
         keys = energies.client_keys(run_key(seed), group.numbers)
         edges = Adjacency(energies.calibration_edges(group.graph, keys, group.member_ptr), group.graph.num_nodes)

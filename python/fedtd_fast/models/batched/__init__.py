@@ -1,0 +1,1 @@
+"""Graph models for many clients at once, each client with its own parameters."""

@@ -1,0 +1,85 @@
+"""`GraphNet` for many clients at once."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedtd_fast.models.batched.inputs import Dropout, Inputs
+from fedtd_fast.models.batched.net import Stacked
+from fedtd_fast.models.graph_net import ATTENTION_SLOPE
+from fedtd_fast.ops.adjacency import Adjacency
+from fedtd_fast.ops.network import Layer, Network
+from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.step import Pass
+
+
+class BatchedGraphNet:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self.floats_per_node = 4 * sum(layer.parts * layer.units for layer in network.stack)
+
+    def by_feature(self, slopes: bool) -> dict[str, bool]:
+        return {"weight1": False}
+
+    def counters(self, clients: int) -> dict[str, Tensor]:
+        return {}
+
+    def run(self, own: Stacked, x: Inputs, edges: Adjacency, dropout: Dropout, *, training: bool, dense: bool) -> Pass:
+        network, group = self.network, x.held.group
+        rate, rows, last = network.dropout if training else 0.0, group.nodes, network.stack[-1]
+        if rate and network.kind == "gat":
+            x = x.dropped(dropout, rate)
+        outputs: list[Tensor] = []
+        for layer in network.stack:
+            if not outputs:
+                values = x.times(own["weight1"])
+            else:
+                if layer is last and network.pools:
+                    members = Segments(group.graph.ptr) if group.members is None else group.members
+                    hidden = outputs[-1] = getattr(members, network.readout)(outputs[-1])
+                    rows = group.rows
+                weights = own[layer.name("weight")]
+                weights = torch.cat(weights.chunk(2, 2), 1) if layer.parts == 2 else weights
+                values = rows.matmul(outputs[-1], weights, transposed=True)
+            if layer.mixing == "gat":
+                values = _attend(layer, own, values, edges.unweighted(), rows, dropout, rate)
+            values = _mix(layer, values, edges) + rows.spread(own[layer.name("bias")])
+            if layer is last:
+                break
+            hidden = _activate(layer, own, values, rows)
+            if layer.skip:
+                hidden = hidden + outputs[-layer.skip]
+            outputs.append(dropout(hidden, rate, rows) if layer.drops else hidden)
+        return Pass(values, hidden if outputs else values)
+
+
+def _mix(layer: Layer, values: Tensor, edges: Adjacency) -> Tensor:
+    if layer.mixing == "gcn":
+        return edges.normalised_sum(values)
+    if layer.mixing == "sage":
+        sent, own = values.chunk(2, 1)
+        return own + edges.mean(sent)
+    return values + edges.sum(values) if layer.mixing == "sum" else values
+
+
+def _activate(layer: Layer, own: Stacked, values: Tensor, rows: Segments) -> Tensor:
+    values = functional.elu(values) if layer.activation == "elu" else values.relu_()
+    if not layer.layer_norm:
+        return values
+    gain, shift = (rows.spread(own[layer.name(role)]) for role in ("norm_weight", "norm_bias"))
+    return torch.addcmul(shift, functional.layer_norm(values, values.shape[1:]), gain)
+
+
+def _attend(
+    layer: Layer, own: Stacked, values: Tensor, edges: Adjacency, nodes: Segments, dropout: Dropout, rate: float
+) -> Tensor:
+    by_head = values.unflatten(1, (-1, layer.heads))
+    as_source, as_target = (
+        (by_head * nodes.spread(own[layer.name(role)]).view_as(by_head)).sum(1) for role in ("source", "target")
+    )
+    pattern = edges.with_loops.by_target[0]
+    by_target, by_client = pattern.by_row, Segments(pattern.offsets[nodes.ptr])
+    scores = functional.leaky_relu(pattern.at_columns(as_source) + by_target.spread(as_target), ATTENTION_SLOPE)
+    weights = (scores - by_target.spread(by_target.max(scores.detach()))).exp()
+    weights = dropout(weights / by_target.spread(by_target.sum(weights)), rate, by_client)
+    return by_target.sum(pattern.at_columns(values).unflatten(1, (-1, layer.heads)) * weights[:, None]).flatten(1)

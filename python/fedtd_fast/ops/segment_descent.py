@@ -1,0 +1,47 @@
+"""A `Schedule`'s optimiser in one pass over weights of which each client holds its own number of rows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.ops import _extension
+from fedtd_fast.ops.schedule import Schedule
+from fedtd_fast.ops.segments import Segments
+
+
+class SegmentDescent:
+    """`steps` counts each client's steps, and `moments` has the two of each named tensor. SGD uses only the first."""
+
+    def __init__(self, schedule: Schedule, clients: int, device: torch.device) -> None:
+        self.moments: dict[str, tuple[Tensor, Tensor]] = {}
+        self.steps = self._current = torch.zeros(clients, dtype=torch.long, device=device)
+        self._advanced = 0
+        adam, decoupled = schedule.optimizer != "sgd", schedule.decouples_decay
+        self._rule = adam, decoupled, schedule.learning_rate, schedule.weight_decay, schedule.momentum
+
+    def resume(self, moments: dict[str, tuple[Tensor, Tensor]], steps: Tensor) -> None:
+        self.moments, self.steps = moments, steps.long()
+
+    def advance(self, active: Tensor | None = None) -> None:
+        """Begins a step, for the flagged clients or for all."""
+        self.steps, self._advanced = self.steps + (1 if active is None else active), self._advanced + 1
+        self._current = self.steps if active is None else self.steps * active
+
+    def step(
+        self,
+        name: str,
+        weights: Tensor,
+        gradient: Tensor | None,
+        rows: Segments,
+        pull: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """Changes `weights` in place. With `pull` (c, anchors), client k's gradient gains c[k]·(weights - anchors)."""
+        if name not in self.moments:
+            # The kernel reads no moments at a client's first step.
+            blank = torch.empty_like if self._advanced == 1 else torch.zeros_like
+            self.moments[name] = blank(weights), blank(weights)
+        gradient = torch.zeros_like(weights) if gradient is None else gradient.contiguous()
+        sizes = rows.ptr, rows.rows, math.prod(weights.shape[1:]), self._current
+        arrays = gradient, *(pull or (None, None)), weights, *self.moments[name]
+        _extension.call("segment_descent", *sizes, *self._rule, *arrays)
