@@ -1,23 +1,32 @@
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
 from torch.nn import functional
 
+import fedtd_fast
 from fedtd_fast import memory
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses.base import Local, Round
+from fedtd_fast.defenses.fggp import FGGP
 from fedtd_fast.defenses.parts import finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss
+from fedtd_fast.defenses.parts.prototype_loss import prototype_loss
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.module_passes import ModulePasses, group_of
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.graph_step import GraphStep, LocalRound
 from fedtd_fast.ops.network import Network
+from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.updates import DenseUpdates
+from tests.engine.test_batched_trainer import SGD, assert_near, network_of, node_clients, train, trainers
 
 NODES = 14
 
@@ -85,21 +94,65 @@ def dense_loss(net, client, nearest, noise):
     return loss
 
 
+def step_of(net, client, number=0, round=1):
+    group = group_of(client, torch.tensor([number]))
+    passes = ModulePasses(net, group, client.features.to_dense(), {"received": net.state_dict()})
+    return GraphStep.begin(LocalRound(0, round, group), group, None, passes, 0, key=1)
+
+
 @pytest.mark.parametrize(("kind", "layer_norm"), [("gcn", False), ("gcn", True), ("sage", False), ("gat", False)])
 def test_with_every_pair_the_loss_and_its_gradient_are_the_dense_ones(client, kind, layer_norm):
-    net, rng = network(kind, layer_norm=layer_norm), seeded(2)
-    nearest = finch.nearest_by_cosine(torch.randn(NODES, 4, generator=rng), 2)
-    graph = AugmentedGraph(client.graph, nearest, 200, rng)
-    noise = torch.rand(NODES * (NODES - 1) // 2, generator=torch.Generator().set_state(rng.get_state()))
-    losses = PrototypeLoss(client, graph, 0.5, seeded(3))(net), dense_loss(net, client, nearest, noise)
+    net = network(kind, layer_norm=layer_norm)
+    nearest = finch.nearest_by_cosine(torch.randn(NODES, 4, generator=seeded(2)), 2)
+    added = torch.stack([torch.arange(NODES).repeat_interleave(2), nearest.flatten()])
+    graph = AugmentedGraph(client.graph, added, torch.cartesian_prod(torch.arange(NODES), torch.arange(NODES)).T)
+    step, noise = step_of(net, client), step_of(net, client).rand(counts=graph.by_client.sizes)
+    ours = functional.cross_entropy(step.logits[step.train], step.labels[step.train]) + prototype_loss(step, graph, 0.5)
+    losses = ours[0], dense_loss(net, client, nearest, noise)
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(loss, net.parameters()) for loss in losses), atol=1e-5, rtol=1e-4)
 
 
-def test_the_pairs_grow_with_the_nodes_not_their_square():
-    graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), 50_000)
-    ring = torch.arange(50_000).roll(1)[:, None]
-    assert 190_000 < AugmentedGraph(graph, ring, 3, seeded(0)).pairs.shape[1] <= 200_000
+@pytest.mark.parametrize("kind", ["gcn", "sage", "gin"])
+def test_batched_clients_train_as_in_the_loop(fggp, kind):
+    (model, loop, batched, _), clients = trainers(network_of(kind)), node_clients()
+    lessons = [Lesson(0, 1, SGD, losses=(LocalLoss(fggp()),)) for _ in range(2)]
+    assert_near(train(batched, clients, model, lessons[0])[0], train(loop, clients, model, lessons[1])[0])
+
+
+def test_a_subclass_that_overrides_the_objective_gets_the_whole_loss_from_its_parent():
+    @dataclass
+    class Wrapped(FGGP):
+        def objective(self):
+            whole = super().objective()
+            return lambda *arguments: whole(*arguments)
+
+    options = {
+        "engine": "torch",
+        "attack": "none",
+        "clients": 2,
+        "data.nodes": 60,
+        "rounds": 1,
+        "model.dropout": 0,
+        "device": "cpu",
+    }
+    plain, wrapped = (
+        fedtd_fast.run(defense=chosen, **options, **{"train.optimizer": "sgd"}) for chosen in (FGGP, Wrapped)
+    )
+    torch.testing.assert_close(wrapped.model, plain.model)
+
+
+def test_the_pairs_grow_with_the_nodes_not_their_square(fggp):
+    count, defense = 50_000, fggp()
+    graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), count)
+    zeros = torch.zeros(count, dtype=torch.int32)
+    step = step_of(network(), ClientGraphs(graph, Features.from_dense(torch.ones(count, 6)), zeros, zeros.byte()))
+    defense.state |= {
+        "stamp.0": torch.tensor([0, count]),
+        "nearest.0": torch.arange(count).roll(1)[:, None].repeat(1, 3),
+    }
+    defense.local_loss(step)
+    assert 190_000 < step.cache[FGGP].pairs.shape[1] <= 200_000
 
 
 def test_the_tiled_neighbours_are_scikit_learns():
@@ -113,7 +166,7 @@ def test_neighbours_come_from_the_model_of_every_twentieth_round(fggp, client):
     defense, seen = fggp(), []
     for number in (1, 20, 21):
         net = GraphNet(network().network, seeded(number))
-        defense.objective()(net, client, 2, number)
+        defense.local_loss(step_of(net, client, 2, number))
         embedding = net.embed(client.features.times(net.weight1), client.graph.edge_index()).detach()
         seen.append(torch.equal(defense.state["nearest.2"], finch.nearest_by_cosine(embedding, 3)))
     assert seen == [True, False, True]
@@ -149,6 +202,7 @@ def test_a_run_with_tiny_clients_resumes_bit_for_bit():
     options |= {"data.nodes": 40, "partition": "quantity", "partition.min_size": 1, "rounds": 3, "device": "cpu"}
     first, second = (Federation(Config.from_options(options)) for _ in range(2))
     first.step()
+    assert first.task.engine == "batched"
     second.restore(first.state(), first.history)
     for federation in (first, second, first, second):
         assert federation.step()["non_finite"] == 0

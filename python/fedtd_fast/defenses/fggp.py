@@ -3,22 +3,24 @@
 It addresses domain shift, and filters nobody.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, cast
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from fedtd_fast import memory, seeds, threads
-from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast import memory, threads
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports, Round, Setup, Step, Verdict
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, memberships
-from fedtd_fast.models.own_graph_net import Net
+from fedtd_fast.defenses.parts.one_client import OneClientLoss
+from fedtd_fast.defenses.parts.prototype_loss import memberships, prototype_loss
+from fedtd_fast.ops.graph_step import GraphStep
 from fedtd_fast.settings import Count, Positive
 
 PerNode = Annotated[int, Field(ge=0, le=1000)]
@@ -47,38 +49,48 @@ class FGGP(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        self._latest: tuple[tuple[ClientGraphs, int], PrototypeLoss] | None = None
+        self._for_subclasses = OneClientLoss(self._loss, setup.seed)
 
-    def objective(self) -> CustomLoss:
-        return self._loss
+    def local_loss(self, step: Step) -> Tensor | None:
+        return None if self._has_own_objective else self._loss(cast(GraphStep, step))
 
-    def _loss(self, module: nn.Module, client: ClientGraphs, number: int, round: int) -> Tensor:
-        net = cast(Net, module)
-        if not client.graph.num_nodes:
-            return 0 * next(value for value in net.parameters() if value.requires_grad).sum()
-        if self._latest is None or self._latest[0] != (client, round):
-            generator = seeds.torch_rng(self.setup.seed, "fggp", round, number, device=client.device)
-            graph = AugmentedGraph(client.graph, self._nearest(net, client, number, round), self.pairs, generator)
-            self._latest = (client, round), PrototypeLoss(client, graph, self.temperature, generator)
-        return self._latest[1](net)
+    def objective(self) -> CustomLoss | None:
+        """A subclass that overrides this decides the whole loss, and gets FGGP's from `super()`."""
+        return (lambda *arguments: self._for_subclasses(*arguments)) if self._has_own_objective else None
 
-    @torch.no_grad()
-    def _nearest(self, net: Net, client: ClientGraphs, number: int, round: int) -> Tensor:
-        """Called at a client's first step of a round, when `net` is still the global model."""
-        stamp = torch.tensor([(round - 1) // self.refresh, client.graph.num_nodes], device=client.device)
-        if not torch.equal(stamp, self.state.get(f"stamp.{number}", stamp[:0])):
-            embedding = net.eval().run(client.features, client.graph.edge_index())[1]
-            net.train()
-            self.state[f"stamp.{number}"] = stamp
-            self.state[f"nearest.{number}"] = finch.nearest_by_cosine(embedding, self.neighbors)
-        return self.state[f"nearest.{number}"]
+    @property
+    def _has_own_objective(self) -> bool:
+        return type(self).objective is not FGGP.objective
+
+    def _loss(self, step: GraphStep) -> Tensor:
+        if FGGP not in step.cache:
+            first, sizes = step.graph.ptr[step.owner], step.group.nodes.sizes[step.owner]
+            strangers = first + (step.rand(2, self.pairs).permute(1, 2, 0).double() * sizes).long()
+            step.cache[FGGP] = AugmentedGraph(step.graph, self._nearest(step), strangers.flatten(1))
+        return prototype_loss(step, step.cache[FGGP], self.temperature)
+
+    def _nearest(self, step: GraphStep) -> Tensor:
+        """An edge from each node to each of its nearest."""
+        nodes, period, tables = step.group.nodes, (step.round - 1) // self.refresh, []
+        for number, (first, stop) in zip(step.clients.tolist(), itertools.pairwise(nodes.ptr.tolist()), strict=True):
+            stamp = self.state.get(f"stamp.{number}")
+            if stamp is None or stamp.tolist() != [period, stop - first]:
+                self.state[f"stamp.{number}"] = step.clients.new_tensor([period, stop - first])
+                self.state[f"nearest.{number}"] = finch.nearest_by_cosine(
+                    step.received.hidden[first:stop], self.neighbors
+                )
+            tables.append(self.state[f"nearest.{number}"].flatten())
+        sources = torch.repeat_interleave((nodes.sizes - 1).clamp(0, self.neighbors)[step.owner])
+        return torch.stack([sources, torch.cat(tables) + nodes.ptr[step.owner[sources]]])
 
     @threads.limited_to(1)
     def report(self, local: Local) -> Reports:
         """A class that a client neither holds nor predicts has a prototype of zeros."""
         assert local.hidden is not None
         clients, classes = local.reporting(), local.logits.shape[1]
-        confidence, labels = memberships(local.logits.T.log_softmax(0), clients).max(0)
+        confidence, labels = memberships(
+            local.logits.T.log_softmax(0), clients.labels, clients.has_role(Role.TRAIN)
+        ).max(0)
         weighted = functional.pad(local.hidden, (0, 1), value=1) * confidence[:, None]
         sums = weighted.new_zeros(len(clients) * classes, weighted.shape[1])
         sums.index_add_(0, clients.graph.graph_of_node() * classes + labels, weighted)
