@@ -3,14 +3,18 @@
 import functools
 import gzip
 import json
+import zipfile
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy.io
 import scipy.sparse
 import torch
 
 WRITERS = {}
+# The `data.*` settings that a format's files need.
+SETTINGS = {}
 
 
 @dataclass
@@ -176,6 +180,102 @@ def networkx_graph(graph, _=None):
         result.add_node(name, x=row, label=word)
     result.add_edges_from(graph.ids[graph.edges].tolist())
     return result
+
+
+def wide(graph):
+    return pd.DataFrame(graph.features).add_prefix("f")
+
+
+@writer
+def edge_list(graph, folder):
+    frames(graph)[0].join(wide(graph)).to_csv(folder / "town_target.csv", index=False)
+    lines(folder / "town.edges.gz", ["# From To", *(f"{u}  {v} {{}}" for u, v in graph.ids[graph.edges])])
+
+
+@writer
+def wide_features(graph, folder):
+    bare_tables(graph, folder)
+    wide(graph).assign(id=graph.ids)[::-1].to_csv(folder / "features.csv", index=False)
+
+
+@writer
+def long_features(graph, folder):
+    bare_tables(graph, folder)
+    entries = [
+        f"{graph.ids[row]},{column},{graph.features[row, column]:.9g}" for row, column in np.argwhere(graph.features)
+    ]
+    last = f"NA,{graph.features.shape[1] - 1},{graph.features[0, -1]:.9g}"
+    lines(folder / "features.csv", ["node_id,feature_id,value", *entries, last])
+
+
+@writer
+def parquet_parts(graph, folder):
+    nodes, edges = frames(graph)
+    for name, frame in (("nodes", nodes.join(wide(graph))), ("edges", edges)):
+        (parts := folder / f"{name}.parquet").mkdir()
+        (parts / "_SUCCESS").touch()
+        for number, rows in zip((2, 9, 10), np.array_split(np.arange(len(frame)), 3), strict=True):
+            frame.iloc[rows].to_parquet(parts / f"part.{number}.parquet", index=False)
+
+
+@writer
+def workbook(graph, folder):
+    nodes, edges = frames(graph)
+    with pd.ExcelWriter(folder / "town.xlsx") as book:
+        nodes.join(wide(graph)).to_excel(book, sheet_name="Nodes", index=False, startrow=2, startcol=1)
+        edges.to_excel(book, sheet_name="Edges", index=False)
+    return str(folder / "town.xlsx")
+
+
+@writer
+def archive(graph, folder):
+    csv(graph, folder)
+    with zipfile.ZipFile(folder / "town.zip", "w", zipfile.ZIP_DEFLATED) as packed:
+        for path in sorted(folder.glob("*.csv")):
+            packed.write(path, f"town/{path.name}")
+            path.unlink()
+    return str(folder / "town.zip")
+
+
+for ending in ("graphml", "gml", "gexf"):
+
+    def graph_file(graph, folder, ending=ending):
+        import networkx
+
+        saved = networkx.MultiDiGraph()
+        for name, row, word in zip(
+            graph.ids.tolist(), wide(graph).to_dict("records"), graph.words.tolist(), strict=True
+        ):
+            saved.add_node(name, **row, topic=word)
+        saved.add_edges_from(graph.ids[graph.edges].tolist())
+        getattr(networkx, f"write_{ending}")(saved, folder / f"town.{ending}")
+        return str(folder / f"town.{ending}")
+
+    graph_file.__name__ = ending
+    writer(graph_file)
+    SETTINGS[ending] = {"label_column": "topic"}
+
+
+@writer
+def matlab(graph, folder):
+    adjacency = scipy.sparse.csc_matrix((np.ones(len(graph.edges)), graph.edges.T), (len(graph.labels),) * 2)
+    arrays = {"Network": adjacency, "Attributes": graph.features, "Label": graph.labels[:, None] + 1.0}
+    scipy.io.savemat(folder / "town.mat", arrays)
+    return str(folder / "town.mat")
+
+
+@writer
+def saved_data(graph, folder):
+    torch.save(pyg_data(graph), folder / "town.pt")
+    return str(folder / "town.pt")
+
+
+@writer
+def pickled_npz(graph, folder):
+    adjacency = scipy.sparse.csr_matrix((np.ones(len(graph.edges)), graph.edges.T), (len(graph.labels),) * 2)
+    arrays = {"adj_matrix": adjacency, "node_attr": scipy.sparse.csc_matrix(graph.features)}
+    np.savez(folder / "town.npz", **arrays, node_label=graph.words.astype(object))
+    return str(folder / "town.npz")
 
 
 FORMATS = WRITERS | {"pyg": pyg_data, "networkx": networkx_graph}

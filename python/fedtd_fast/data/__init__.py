@@ -30,13 +30,24 @@ DATASETS = Registry(
     },
 )
 
-TABLE_ENDINGS = (".csv", ".tsv", ".txt", ".parquet", ".csv.gz", ".tsv.gz")
+TEXT_ENDINGS = tuple(ending + packed for ending in (".csv", ".tsv", ".txt", ".tab", ".data") for packed in ("", ".gz"))
+TABLE_ENDINGS = (*TEXT_ENDINGS, ".parquet", ".parq", ".pq", ".xlsx", ".xlsm")
+IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_GRAPH_FILES = {
+    ".npz": "array_graphs:NpzGraph",
+    ".mat": "array_graphs:MatGraph",
+    **dict.fromkeys((".pt", ".pth"), "saved_data:SavedData"),
+    **dict.fromkeys((".graphml", ".graphml.gz"), "networkx_graphs:GraphMl"),
+    **dict.fromkeys((".gml", ".gml.gz"), "networkx_graphs:Gml"),
+    **dict.fromkeys((".gexf", ".gexf.gz"), "networkx_graphs:Gexf"),
+}
+GRAPH_ENDINGS = tuple(_GRAPH_FILES)
 # The reader of a dataset that is given as a path, by a file's ending or by what `own.folders` finds in a folder.
 FORMATS = Registry(
     "file format",
     f"{__name__}.own",
     {
-        ".npz": "npz_graph:NpzGraph",
+        **_GRAPH_FILES,
         **dict.fromkeys((".content", ".cites", "linqs"), "text_graphs:Linqs"),
         **dict.fromkeys(TABLE_ENDINGS, "samples:PlainTable"),
         "tables": "node_tables:NodeTables",

@@ -36,7 +36,7 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
     with _all_free_memory():
         deal: Any = DEALERS.get(source.kind, deal_samples)
         dealing = config if partition.seed is None else replace(config, seed=partition.seed)
-        federation = deal(whole or source.read(config), source, partition, dealing)
+        federation = deal(whole or _read(source, config), source, partition, dealing)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
     notes = federation.notes
     if not source.own and isinstance(name := config.dataset, str) and os.path.isdir(name):
@@ -46,7 +46,7 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
 
 def read_whole(config: Config) -> Graph | Samples:
     with _all_free_memory():
-        return source_of(config).read(config)
+        return _read(source_of(config), config)
 
 
 def read_graph(config: Config) -> Graph:
@@ -56,7 +56,7 @@ def read_graph(config: Config) -> Graph:
         raise InputError(f"a graph is needed, but {config.dataset} holds {source.kind} data.")
     source.needs_labels = False
     with _all_free_memory():
-        return source.read(config)
+        return _read(source, config)
 
 
 def source_of(config: Config) -> Any:
@@ -64,6 +64,11 @@ def source_of(config: Config) -> Any:
     reader = reader_of(config.dataset)
     defaults = reader.paper if config.protocol == "paper" else {}
     return config.build(reader, "data", defaults)
+
+
+def _read(source: Any, config: Config) -> Any:
+    whole, beside = source.read(config), folders.unused_in_archive(config.dataset)
+    return replace(whole, dropped=(*whole.dropped, *beside)) if beside else whole
 
 
 def _all_free_memory() -> AbstractContextManager[None]:
@@ -77,17 +82,18 @@ def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
         from fedtd_fast.data.own.objects import reader_of_object
 
         return reader_of_object(dataset)
-    text, path = os.fspath(dataset), folders.path_of(dataset)
-    spelled = {name.replace("-", ""): name for name in DATASETS.names()}
+    text, spelled = os.fspath(dataset), {name.replace("-", ""): name for name in DATASETS.names()}
     if name := spelled.get(text.strip().lower().replace("-", "").replace("_", "")):
         return DATASETS.load(name)
-    if text and os.path.isdir(path):
-        return FORMATS.load(folders.format_of(path))
-    endings = [name for name in FORMATS.names() if name.startswith(".")]
-    if ending := next(filter(text.lower().endswith, endings), None):
-        return FORMATS.load(ending)
+    path = folders.path_of(dataset)
+    if text and (name := folders.format_of(path)):
+        return FORMATS.load(name)
     if os.path.exists(path) and text:
-        raise InputError(f"cannot read {text}: a dataset's file must end in {', '.join(endings)}.")
+        endings = [name for name in FORMATS.names() if name.startswith(".") and not name.endswith(".gz")]
+        raise InputError(
+            f"cannot read {text}: a dataset's file must end in {', '.join(endings)} or .zip. For a list of edges, name "
+            "its folder, which also needs a table of nodes with their labels."
+        )
     if path.suffix or os.path.dirname(text):
         raise InputError(f"cannot read {text}: there is no such file or folder.")
     raise unknown_name("dataset", text, DATASETS.names())

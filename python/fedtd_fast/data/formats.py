@@ -7,6 +7,7 @@ import io
 import math
 import pickle
 import pickletools
+import struct
 import tarfile
 import tokenize
 import zipfile
@@ -18,30 +19,34 @@ from typing import IO, Any
 import numpy as np
 import scipy.sparse
 
+from fedtd_fast import memory
 from fedtd_fast.errors import InputError
 
 # The most that one file, or one array in it, may hold when unpacked.
 MAX_BYTES = 8 * 2**30
 # NumPy's codes for kinds of arrays.
-NUMBERS, TEXTS = "biuf", "US"
+NUMBERS, TEXTS, OBJECTS = "biuf", "US", "O"
+GAP_ADVICE = " To fill such gaps, set data.fill_gaps to mean, median or a number."
 
 _PICKLED_TYPES = {
     *("numpy.ndarray", "numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
-    *("scipy.sparse.csr.csr_matrix", "scipy.sparse._csr.csr_matrix", "__builtin__.list", "builtins.list"),
+    *("scipy.sparse.csr.csr_matrix", "scipy.sparse._csr.csr_matrix", "scipy.sparse._csr.csr_array"),
+    *("scipy.sparse.csc.csc_matrix", "scipy.sparse._csc.csc_matrix", "scipy.sparse._csc.csc_array"),
+    *("__builtin__.list", "builtins.list"),
 }
 _DAMAGE = (
     *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RuntimeError),
-    *(SyntaxError, csv.Error),
+    *(SyntaxError, csv.Error, struct.error, AssertionError),
     *(pickle.UnpicklingError, tarfile.TarError, tokenize.TokenError, zipfile.BadZipFile, zlib.error),
 )
 
 
-class _Unreadable(InputError):
+class Unreadable(InputError):
     """Already names a file, so the `reading` of the folder or archive around that file lets it pass."""
 
 
 def unreadable(path: PurePath, cause: str) -> InputError:
-    return _Unreadable(f"cannot read {path}: {cause}")
+    return Unreadable(f"cannot read {path}: {cause}")
 
 
 @contextlib.contextmanager
@@ -49,20 +54,47 @@ def reading(path: PurePath) -> Iterator[None]:
     """Turns whatever a truncated or wrong file makes a parser raise into an error that names the file."""
     try:
         yield
-    except _Unreadable:
+    except Unreadable:
         raise
     except InputError as error:
         raise unreadable(path, str(error)) from error
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise unreadable(path, f"{error.strerror}.") from error
+    except MemoryError as error:
+        raise unreadable(path, "it does not fit in the memory that this process may use.") from error
     except _DAMAGE as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
         raise unreadable(path, f"it is truncated or not in the expected format ({cause}).") from error
 
 
-def check_size(size: int) -> None:
-    if size > MAX_BYTES:
-        raise InputError(f"it declares {size:,} bytes, past the limit of {MAX_BYTES // 2**30} GiB.")
+def check_size(size: int, limit: int | None = None) -> None:
+    if size > (limit := limit or MAX_BYTES):
+        shown = f"{limit // 2**30} GiB" if limit >= 2**30 else f"{limit // 2**20} MiB"
+        raise InputError(f"it declares {size:,} bytes, past the limit of {shown}.")
+
+
+def require_memory(size: int) -> None:
+    if size > memory.budget():
+        raise InputError(
+            f"reading it needs {size / 1e6:,.0f} MB or more, but {memory.budget() / 1e6:,.0f} MB, half of the free "
+            "memory, is the limit. Raise memory_budget, or use a part of the data."
+        )
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Changes when the file does."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def archive_size(archive: zipfile.ZipFile, limit: int | None = None) -> int:
+    """What it unpacks to, within the limit. `zipfile` gives no more of a member than it declares."""
+    for member in archive.infolist():
+        # Python unpacks a piece of any other kind whole, however large it turns out.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+            raise InputError(f"{member.filename[:80]!r} in it is encrypted, or not packed by deflate. Unpack it first.")
+    check_size(size := sum(member.file_size for member in archive.infolist()), limit)
+    return size
 
 
 def read_bytes(path: Path) -> bytes:
@@ -74,13 +106,15 @@ def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 
 
-def unpacked_size(path: Path) -> int:
-    """Within the limit. A gzip file is measured by unpacking it, and none of it is kept."""
+def unpacked_size(path: Path, limit: int | None = None, *, stop_at: int | None = None) -> int:
+    """Within the limit. A gzip file is measured by unpacking it, to just past `stop_at`, and none of it is kept."""
     size = path.stat().st_size
     if is_gzip(path):
+        size, most = 0, min(limit or MAX_BYTES, stop_at or MAX_BYTES)
         with gzip.open(path) as file:
-            size = file.seek(MAX_BYTES + 1)
-    check_size(size)
+            while size <= most and (block := file.read(2**20)):
+                size += len(block)
+    check_size(size, limit)
     return size
 
 
@@ -106,18 +140,35 @@ def read_npy(path: Path) -> np.ndarray:
         return _npy(file, NUMBERS)
 
 
-def _npy(file: IO[bytes], kinds: str) -> np.ndarray:
+def _npy(file: IO[bytes], kinds: str) -> Any:
     """Unlike `np.load`, checks the header before it allocates."""
     old = np.lib.format.read_magic(file) == (1, 0)
     header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
     shape, fortran, dtype = header(file)
+    if dtype.kind == OBJECTS and OBJECTS in kinds:
+        return _pickled_objects(unpickle(file.read()))
     return read_array(file, shape, dtype, fortran=fortran, kinds=kinds)
+
+
+def _pickled_objects(recorded: Any) -> Any:
+    """What `numpy.savez` makes of a sparse matrix, or of a pandas column of texts."""
+    shape, items = recorded.state[1], recorded.state[4]
+    if len(items) == 1 and (layout := type(items[0]).__name__[:3]) in ("csr", "csc"):
+        parts = (pickled_array(items[0].state[name]) for name in ("data", "indices", "indptr"))
+        return checked_sparse(layout, *parts, items[0].state["_shape"])
+    if not all(isinstance(item, str | int | float | None) for item in items):
+        raise InputError("it holds pickled objects, of which only texts, numbers and CSR or CSC matrices are read.")
+    if not any(isinstance(item, str) for item in items):
+        return np.array(items, float).reshape(shape)
+    texts = ["" if item is None or item != item else str(item) for item in items]
+    require_memory(4 * len(texts) * max(map(len, texts)))
+    return np.array(texts).reshape(shape)
 
 
 class Npz(zipfile.ZipFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.asked_for: set[str] = set()
+        archive_size(self, 4 * MAX_BYTES)
 
     def names(self) -> list[str]:
         return [name.removesuffix(".npy") for name in self.namelist()]
@@ -132,13 +183,17 @@ class Npz(zipfile.ZipFile):
         """An array that may hold texts as well as numbers."""
         return self._array(name, NUMBERS + TEXTS)
 
-    def _array(self, name: str, kinds: str) -> np.ndarray:
+    def value(self, name: str) -> Any:
+        """As `texts`, or a sparse matrix that was pickled."""
+        return self._array(name, NUMBERS + TEXTS + OBJECTS)
+
+    def _array(self, name: str, kinds: str) -> Any:
         if name not in self:
             raise InputError(f"it has no array named {name!r}.")
+        check_size(size := self.getinfo(f"{name}.npy").file_size)
+        require_memory(size)
         with self.open(f"{name}.npy") as file:
-            array = _npy(file, kinds)
-        self.asked_for.add(name)
-        return array
+            return _npy(file, kinds)
 
 
 def files_in(path: Path, wanted: Callable[[PurePath], bool]) -> Iterator[tuple[PurePath, bytes]]:
@@ -167,6 +222,14 @@ def checked_csr(data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape
     return scipy.sparse.csr_array((data, indices, indptr), shape=(rows, columns))
 
 
+def checked_sparse(layout: str, *parts: Any) -> Any:
+    """From the arguments of `checked_csr`, by rows or by columns."""
+    data, indices, indptr, shape = parts
+    if layout not in ("csr", "csc"):
+        raise InputError(f"a sparse matrix must be CSR or CSC, but is {layout[:20]!r}.")
+    return checked_csr(data, indices, indptr, shape) if layout == "csr" else checked_csr(*parts[:3], shape[::-1]).T
+
+
 class _Recorded:
     """Stands in for a class that a pickle names. It only keeps what it is given."""
 
@@ -183,18 +246,22 @@ class _Unpickler(pickle.Unpickler):
         if wanted == "collections.defaultdict":
             return lambda _: {}
         if wanted not in _PICKLED_TYPES:
-            raise InputError(f"it is a pickle that asks for {wanted[:80]!r}, but may hold only arrays.")
+            raise InputError(f"it is pickled and asks for {wanted[:80]!r}, but may hold only arrays.")
         # A pickle can set attributes on what it is handed, so it gets a class of its own.
         return type(name, (_Recorded,), {})
 
 
 def unpickle(data: bytes) -> Any:
     """Plain containers and numbers. Pass its arrays to `pickled_array` or `pickled_csr`."""
-    # This pass fails on a length that the data do not back, for which the unpickler would allocate.
+    check_pickle(data)
+    return _Unpickler(io.BytesIO(data), encoding="latin1").load()
+
+
+def check_pickle(data: bytes) -> None:
+    """Fails on a length that the data do not back, for which an unpickler would allocate."""
     for operation, argument, _ in pickletools.genops(data):
         if operation.name in ("PUT", "LONG_BINPUT", "FRAME") and int(argument or 0) > len(data):
             raise InputError("it is a pickle that declares more than it holds.")
-    return _Unpickler(io.BytesIO(data), encoding="latin1").load()
 
 
 def pickled_array(recorded: Any) -> np.ndarray:

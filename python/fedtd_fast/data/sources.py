@@ -13,6 +13,7 @@ from pydantic import Field
 from fedtd_fast import cache
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.formats import GAP_ADVICE
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_LENGTH, MAX_WIDTH
 from fedtd_fast.ops.graphs import Graphs
@@ -68,8 +69,8 @@ class Graph:
         return digest(*parts, *(part for part in (self.groups, self.split) if part is not None))
 
 
-def checked_features(features: Any, nodes: int) -> scipy.sparse.csr_array:
-    """A dense or sparse matrix as finite float32 rows."""
+def checked_features(features: Any, nodes: int, *, gaps: bool | None = None) -> scipy.sparse.csr_array:
+    """A dense or sparse matrix as finite float32 rows. See `number_blocks` for `gaps`."""
     if features.ndim != 2 or features.shape[0] != nodes or not 1 <= features.shape[1] <= MAX_WIDTH:
         needed = f"{nodes:,} rows, one per node, and 1 to {MAX_WIDTH:,} columns"
         raise InputError(f"the features need {needed}, but have shape {features.shape}.")
@@ -78,9 +79,12 @@ def checked_features(features: Any, nodes: int) -> scipy.sparse.csr_array:
     with np.errstate(over="ignore"):
         features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
     features.sum_duplicates()
-    if not (finite := np.isfinite(features.data)).all():
+    if not (finite := ~np.isinf(features.data) if gaps else np.isfinite(features.data)).all():
         row, column = np.searchsorted(features.indptr, finite.argmin(), "right"), features.indices[finite.argmin()] + 1
-        raise InputError(f"row {row}, column {column} of the features is NaN or infinite, not a finite float32.")
+        advice = GAP_ADVICE if gaps is False and np.isnan(features.data[finite.argmin()]) else ""
+        raise InputError(
+            f"row {row}, column {column} of the features is NaN or infinite, not a finite float32.{advice}"
+        )
     return features
 
 

@@ -13,6 +13,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.federate import read_graph, reader_of
 from fedtd_fast.data.graph_sets import GraphSet
+from fedtd_fast.data.own.labels import same_value
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.data.tables import folded
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
@@ -22,6 +23,7 @@ from fedtd_fast.models.model_file import Description
 from fedtd_fast.ops import ragged
 
 LABELLED = {"graph": "nodes", "whole-graph": "whole graphs"}
+FEATURE_SETTINGS = ("featureless", "fill_gaps", "node_attributes")
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,10 @@ def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     """The training run's settings. Another dataset takes only those that say what its features are."""
     taken = {entry.name for entry in dataclasses.fields(reader_of(dataset)) if entry.init}
     if dataset != description.dataset:
-        taken = {name for name in taken if name.endswith(("_column", "_columns", "featureless", "node_attributes"))}
-    return {f"data.{name}": value for name, value in description.data_settings.items() if name in taken}
+        taken = {name for name in taken if name.endswith(("_column", "_columns", "_array")) or name in FEATURE_SETTINGS}
+    # What was a feature in training is one here, even if it happens to look like row numbers.
+    values = description.data_settings | {"keep_columns": description.feature_names}
+    return {f"data.{name}": value for name, value in values.items() if name in taken}
 
 
 def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, list[str]]:
@@ -82,17 +86,24 @@ def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, l
     names = list(graph.feature_names)
     if not names or not wanted or names == wanted:
         return graph.features, []
-    places = {folded(name): at for at, name in enumerate(names)} | {name: at for at, name in enumerate(names)}
-    found = [places.get(name, places.get(folded(name))) for name in wanted]
+    places = {_key(name): at for at, name in enumerate(wanted)} | {name: at for at, name in enumerate(wanted)}
+    found = {
+        column: at for column, name in enumerate(names) if (at := places.get(name, places.get(_key(name)))) is not None
+    }
     # A category that does not occur in this graph is a column of zeros.
     categorical = {folded(name).partition("=")[0] for name in names if "=" in name}
-    missing = [name for name, at in zip(wanted, found, strict=True) if at is None]
+    missing = [wanted[at] for at in sorted(set(range(len(wanted))) - set(found.values()))]
     if missing := [name for name in missing if folded(name).partition("=")[0] not in categorical]:
         raise InputError(f"the graph lacks features that the model needs: {_some(missing)}. It has {_some(names)}.")
-    padded = scipy.sparse.hstack([graph.features, scipy.sparse.csr_array((graph.features.shape[0], 1))], format="csr")
-    unused = [names[at] for at in sorted(set(range(len(names))) - set(found))]
+    moves = np.ones(len(found), np.float32), (np.fromiter(found, int), np.fromiter(found.values(), int))
+    unused = [name for column, name in enumerate(names) if column not in found]
     note = [f"Features that the model does not know were left out: {_some(unused)}."] if unused else []
-    return padded[:, [len(names) if at is None else at for at in found]], note
+    return (graph.features @ scipy.sparse.csr_array(moves, shape=(len(names), len(wanted)))).sorted_indices(), note
+
+
+def _key(feature: str) -> str:
+    column, is_category, value = feature.partition("=")
+    return folded(column) + is_category + folded(same_value(value))
 
 
 def _agreement(graph: Graph, predicted: list[str]) -> list[str]:
@@ -100,7 +111,8 @@ def _agreement(graph: Graph, predicted: list[str]) -> list[str]:
     if not len(known := np.flatnonzero(graph.labels != UNLABELLED).tolist()):
         return []
     whose, items = ("set's", "graphs") if isinstance(graph, GraphSet) else ("graph's", "nodes")
-    alike = sum(graph.class_names[graph.labels[node]].casefold() == predicted[node].casefold() for node in known)
+    keys = {name: same_value(name) for name in {*graph.class_names, *predicted}}
+    alike = sum(keys[graph.class_names[graph.labels[node]]] == keys[predicted[node]] for node in known)
     return [
         f"The model agrees with {100 * alike / len(known):.1f}% of the {whose} own {len(known):,} labels. "
         f"That counts any {items} that it was trained on."

@@ -8,7 +8,7 @@ import fedtd_fast
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import read_graph
 from fedtd_fast.data.inspection import describe_data
-from tests.data.graph_writers import FORMATS, Plain, random_graph
+from tests.data.graph_writers import FORMATS, SETTINGS, Plain, random_graph
 
 RUN = {"clients": 4, "rounds": 2, "local_epochs": 1, "seed": 3, "defense": "fedavg", "device": "cpu", "threads": 1}
 RUN["attack.features"] = "fixed"
@@ -16,6 +16,9 @@ COUNTS = ("nodes", "edges", "features", "classes", "class_counts", "homophily", 
 SMALL = {"data.nodes": 150, "data.features": 20}
 # These hold the same tables as formats that Cora is written in, and differ only in a separator or a wrapper.
 VARIANTS = ("tsv", "parquet_of_lists", "npz_features", "csc_features", "coo_features")
+VARIANTS += ("edge_list", "wide_features", "parquet_parts", "archive", "pickled_npz")
+# Four million values are too many for these.
+VARIANTS += ("workbook", "graphml", "gml", "gexf")
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +46,12 @@ def test_a_named_graph_gives_the_same_counts_and_result_in_each_format(name, nam
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_random_graphs_come_back_as_they_were_written(name, read, tmp_path):
-    for seed in range(5):
+    # Each MATLAB file starts a process.
+    for seed in range(2 if name == "matlab" else 5):
         rng = np.random.default_rng(seed)
         plain = random_graph(rng, *([2, 1], rng.integers([3, 1], [40, 6]))[seed > 0])
         (folder := tmp_path / str(seed)).mkdir()
-        graph = read(FORMATS[name](plain, folder))
+        graph = read(FORMATS[name](plain, folder), **SETTINGS.get(name, {}))
         pairs = {(u, v) for edge in plain.edges.tolist() for u, v in (edge, edge[::-1]) if u != v}
         assert set(zip(*graph.adjacency.nonzero(), strict=True)) == pairs
         np.testing.assert_array_equal(graph.features.toarray(), plain.features)

@@ -15,13 +15,13 @@ from PIL import Image
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import federate
 from fedtd_fast.errors import InputError
-from tests.data.graph_writers import WRITERS, random_graph
+from tests.data.graph_writers import SETTINGS, WRITERS, random_graph
 
 CASES = 20 * int(os.environ.get("FEDTD_FUZZ", "1"))
 TOKENS = [
     *(b"", b",", b";", b"\t", b" ", b"\n", b"\r", b'"', b"\0", b"\xff", b"\xef\xbb\xbf", b"[", b"]", b"{", b"null"),
     *(b"-1", b"0", b"2", b"1,5", b"nan", b"1e999", b"9" * 30, b"2147483648", b"\xff\xff\xff\x7f", b"label", b"client"),
-    "\u00b2".encode(),
+    *("\u00b2".encode(), b"#", b"<", b"/>", b"&", b"Total"),
 ]
 KINDS = ("bool", "uint8", "uint64", ">i4", "float16", "longdouble", "complex64", "U3", "S3", "object")
 
@@ -64,13 +64,14 @@ def damaged(name, data, rng):
         return mutated(data, rng)
     if name.endswith(".gz"):
         return gzip.compress(mutated(gzip.decompress(data), rng))
-    if name.endswith(".npz"):
+    if name.endswith((".npz", ".zip", ".xlsx", ".pt")):
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(saved := io.BytesIO(), "w") as new:
             chosen = rng.choice(old.namelist())
             for member in old.namelist():
                 new.writestr(member, damaged(member, old.read(member), rng) if member == chosen else old.read(member))
         return saved.getvalue()
-    return other_array(data, rng) if name.endswith(".npy") and rng.random() < 0.7 else mutated(data, rng)
+    is_plain_array = name.endswith(".npy") and b"'|O'" not in data
+    return other_array(data, rng) if is_plain_array and rng.random() < 0.7 else mutated(data, rng)
 
 
 def plain_table(graph, folder):
@@ -104,10 +105,12 @@ SAMPLES = WRITERS | {write.__name__: write for write in (plain_table, images, pl
 def test_damaged_files_are_read_or_refused(name, tmp_path):
     graph = random_graph(np.random.default_rng(1))
     graph.labels %= 2
-    config = Config(SAMPLES[name](graph, tmp_path), str(tmp_path), clients=1)
+    settings = {f"data.{setting}": value for setting, value in SETTINGS.get(name, {}).items()}
+    config = Config(SAMPLES[name](graph, tmp_path), str(tmp_path), clients=1, set=settings)
     clean, outcomes = federate(config).fingerprint, set()
     files = {path: path.read_bytes() for path in sorted(tmp_path.rglob("*")) if path.is_file()}
-    for case in range(CASES):
+    # Each MATLAB file starts a process.
+    for case in range(CASES // 4 if name == "matlab" else CASES):
         rng = random.Random(f"{name} {case}")
         path = rng.choice(list(files))
         path.write_bytes(damaged(path.name, files[path], rng))

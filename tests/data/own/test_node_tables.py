@@ -64,7 +64,7 @@ def test_tables_as_people_save_them_give_the_clean_graph(graph, name):
     [
         (NODES, "Links\n\n" + EDGES + ",\n07,1\n", r"edges.csv: row 8, column 'source': '07' is not an id.*has '007'"),
         (NODES, EDGES + "1,\n", "edges.csv: row 5, column 'target': the cell is empty"),
-        (NODES, "from,to\n1,7\n", r"edges.csv.*data.source_column.*starts with 'from,to'"),
+        (NODES, "a,b,c\n1,7,1\n", r"edges.csv.*data.source_column.*only 'a', 'b', 'c'"),
         (NODES, 'source,target,why\n1,7,"open\nNA,7,x\n', "edges.csv: row 2 has a quotation mark"),
         (NODES + "\n7,ham,1,1\n", EDGES, "nodes.csv: row 8, column 'id': the node '7' is repeated from row 3"),
         (NODES.replace("40", " "), EDGES, "nodes.csv: row 3, column 'age': the cell is empty"),
@@ -81,7 +81,7 @@ def test_tables_as_people_save_them_give_the_clean_graph(graph, name):
         (NODES.encode("utf-16"), EDGES, "nodes.csv: it is not UTF-8"),
         ("id,label,client\n1,a,x\n7,b,\n", "source,target", "row 3, column 'client': the cell is empty"),
         ("id,label", EDGES, "nodes.csv: it has no nodes"),
-        (NODES + "Total,,111,1.25\n", EDGES, "nodes.csv: row 7, column 'id': 'Total' looks like a row of totals"),
+        ("id,label\na,x\nb,y\nTotal,x", EDGES, "nodes.csv: row 4, column 'id': 'total' looks like a row of totals"),
         ("", EDGES, "nodes.csv.*is empty"),
     ],
     ids=range(21),
@@ -92,7 +92,7 @@ def test_a_fault_is_named_with_its_place(graph, nodes, edges, message):
 
 
 def test_a_fault_in_a_later_block_has_its_own_row(graph, monkeypatch):
-    monkeypatch.setattr("fedtd_fast.data.own.numbers._CELLS_PER_BLOCK", 4)
+    monkeypatch.setattr("fedtd_fast.data.tables.numbers._CELLS_PER_BLOCK", 4)
     np.testing.assert_array_equal(graph().features.toarray(), FEATURES)
     with pytest.raises(InputError, match="row 6, column 'age'"):
         graph(NODES.replace("22", "x"))

@@ -52,11 +52,13 @@ def test_outcomes_stay_only_under_the_paper_protocol_and_are_noted(loan):
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         TEXT.replace(HEADER, HEADER.upper().replace(",", ", ")),
         TEXT.replace(",NY,", ", ny ,", 1).replace("Current", "CURRENT", 1).replace(",,0,N", ",NA,0,N"),
+        TEXT.replace(",", "\t").replace("\t0\tN", "\t0,0\tN"),
+        TEXT + HEADER + "\n",
         TEXT + "  \nTotal amount funded: 1,,,,,,,,,,,\n",
         "Loans of 2018\n\n" + TEXT.replace(",", ";"),
         pd.read_csv(io.StringIO(TEXT)).iloc[:, ::-1].to_csv(),
     ],
-    ids=["windows", "header", "padding", "summary", "title", "reversed"],
+    ids=["windows", "header", "padding", "decimal commas", "joined", "summary", "title", "reversed"],
 )
 def test_untidy_files_read_the_same(loan, text):
     assert loan(text).fingerprint == loan().fingerprint
@@ -65,10 +67,10 @@ def test_untidy_files_read_the_same(loan, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (TEXT[:-20], "Expected 12 columns"),
-        (TEXT.replace("5001", "$5001"), r"'loan_amnt'.*Row #3.*\$5001"),
+        (TEXT[:-20], "row 21 has 6 cells"),
+        (TEXT.replace("5001", "$5001"), r"row 3, column 'loan_amnt'.*\$5001"),
         (TEXT.replace("5001", "inf"), "'loan_amnt'.*not a finite"),
-        (TEXT.replace(",", ":"), "separated by commas"),
+        (TEXT.replace(",", ":"), "between commas"),
         (TEXT.replace("pub_rec", "dti"), "two columns named 'dti'"),
         (TEXT.replace(",NY,", ",,"), "10 rows have no value in the column 'addr_state'"),
         (HEADER + "\n", "no labelled rows"),

@@ -11,42 +11,37 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
 
-from fedtd_fast import memory
 from fedtd_fast.data import formats
-from fedtd_fast.data.own import folders
-from fedtd_fast.data.own.table_file import listed
-from fedtd_fast.data.sources import checked_features
+from fedtd_fast.data.own.columns import Block
+from fedtd_fast.data.own.gaps import Gaps
+from fedtd_fast.data.own.table_rows import TextRows
+from fedtd_fast.data.tables import Text, listed
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_WIDTH
 
-SUFFIXES = (".npy", ".npz", ".json")
+# JSON's null is a gap.
+NUMBERS = {int, float, bool, type(None)}
 
 
 @dataclass
-class FeatureFile:
+class FeatureFile(TextRows, Gaps):
     """A relative `features_file` lies in the dataset's folder."""
 
     features_file: str | None = None
     feature_rows: Literal["table", "id"] | None = None
     feature_lists: Literal["values", "columns"] | None = None
 
-    def feature_path(self, folder: Path) -> Path | None:
-        if self.features_file:
-            return folder / folders.path_of(self.features_file)
-        return folders.optional_file(folder, *(f"*features{suffix}" for suffix in SUFFIXES))
-
-    def features_in(self, path: Path, ids: Any) -> tuple[scipy.sparse.csr_array, list[str]]:
-        """A row for each id, and notes."""
+    def features_in(self, path: Path, ids: Any) -> Block:
+        """A row for each id."""
         with formats.reading(path):
-            if (suffix := path.suffix.lower()) not in SUFFIXES:
-                raise InputError(f"data.features_file must end in {', '.join(SUFFIXES)}.")
-            if suffix == ".json":
-                return self._from_json(path, ids)
+            if (suffix := path.suffix.lower()) == ".json":
+                matrix, notes = self._from_json(path, ids)
+                return Block(matrix, notes=tuple(notes))
             matrix = formats.read_npy(path) if suffix == ".npy" else _matrix_in_npz(path)
-            matrix = checked_features(matrix[:, None] if matrix.ndim == 1 else matrix, len(ids))
-            return self._in_table_order(matrix, ids), []
+            matrix = self.checked(matrix[:, None] if matrix.ndim == 1 else matrix, len(ids))
+            return Block(self.in_table_order(matrix, ids))
 
-    def _in_table_order(self, matrix: scipy.sparse.csr_array, ids: Any) -> scipy.sparse.csr_array:
+    def in_table_order(self, matrix: scipy.sparse.csr_array, ids: Any) -> scipy.sparse.csr_array:
         """Row i belongs to row i of the table, or to the node whose id is i."""
         if self.feature_rows == "table":
             return matrix
@@ -66,14 +61,13 @@ class FeatureFile:
         return matrix[rows]
 
     def _from_json(self, path: Path, ids: Any) -> tuple[scipy.sparse.csr_array, list[str]]:
-        memory.require(16 * formats.unpacked_size(path), "reading it")
         try:
-            given = json.loads(path.read_text(encoding="utf-8-sig"), object_pairs_hook=_without_repeats)
+            given = json.loads(Text(path, self.encoding).read(growth=16), object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             raise InputError(f"it is not valid JSON: {error}.") from error
         if isinstance(given, list):
             matrix, notes = self._from_lists(given, [f"row {row + 1}" for row in range(len(given))])
-            return self._in_table_order(checked_features(matrix, len(ids)), ids), notes
+            return self.in_table_order(self.checked(matrix, len(ids)), ids), notes
         if not isinstance(given, dict):
             raise InputError("it must hold a list of rows, or an object that maps each id to its row.")
         names = ids.to_pylist()
@@ -82,18 +76,18 @@ class FeatureFile:
         matrix, notes = self._from_lists([given[name] for name in names], [f"node {name!r}" for name in names])
         if extra := len(given) - len(names):
             notes.append(f"{extra:,} entries of {path.name} belong to no node, and were left out.")
-        return checked_features(matrix, len(ids)), notes
+        return self.checked(matrix, len(ids)), notes
 
     def _from_lists(self, rows: list[Any], places: list[str]) -> tuple[Any, list[str]]:
         """Each list holds a node's values or, as in the MUSAE graphs, the columns in which it has a 1."""
         for row, place in zip(rows, places, strict=True):
             if not isinstance(row, list):
                 raise InputError(f"{place} must be a list of numbers, but is {json.dumps(row)[:40]}.")
-            if not set(map(type, row)) <= {int, float, bool}:
-                column = next(column for column, value in enumerate(row) if not isinstance(value, int | float))
+            if not set(map(type, row)) <= NUMBERS:
+                column = next(column for column, value in enumerate(row) if type(value) not in NUMBERS)
                 raise InputError(f"{place}, column {column + 1}: {json.dumps(row[column])[:40]} is not a number.")
         lengths = np.array(list(map(len, rows)), np.int64)
-        values = np.fromiter(itertools.chain.from_iterable(rows), float, lengths.sum())
+        values = np.array(list(itertools.chain.from_iterable(rows)), float)
         uneven = np.flatnonzero(lengths != lengths[:1])
         if self.feature_lists != "columns" and not len(uneven):
             return values.reshape(len(rows), lengths.max(initial=0)), []
@@ -128,9 +122,7 @@ def _matrix_in_npz(path: Path) -> Any:
             parts, shape = [arrays[name] for name in ("data", "indices", "indptr")], arrays["shape"]
             layout = arrays.texts("format").astype(str).item() if "format" in arrays else "csr"
             if layout in ("csr", "csc"):
-                by_rows = layout == "csr"
-                matrix = formats.checked_csr(parts[0], parts[1], parts[2], shape if by_rows else shape[::-1])
-                return matrix if by_rows else matrix.T
+                return formats.checked_sparse(layout, parts[0], parts[1], parts[2], shape)
         if {"row", "col", "data", "shape"} <= set(names):
             # Unlike the other layouts, this one checks its own indices.
             entries = arrays["data"].astype(float), (arrays["row"], arrays["col"])
@@ -138,7 +130,7 @@ def _matrix_in_npz(path: Path) -> Any:
         usual = [name for name in ("features", "node_features", "x") if name in arrays]
         if len(names) != 1 and not usual:
             raise InputError(f"it needs one array, one named features, or a CSR matrix, but holds {listed(names)}.")
-        return arrays[(usual or names)[0]]
+        return arrays.value((usual or names)[0])
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
 
-from fedtd_fast.data import formats
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.own.labels import Coded, Labelling, first_class_note
-from fedtd_fast.data.own.table_file import Table
+from fedtd_fast.data.own.gaps import Gaps
+from fedtd_fast.data.own.labels import Coded, Labelling, first_class_note, plain, refuse_unless_classes
+from fedtd_fast.data.own.table_rows import TextRows
 from fedtd_fast.data.sources import Graph, GraphSource, degree_codes
+from fedtd_fast.data.tables import Table
 from fedtd_fast.errors import InputError
 
 # Past this, features are probably in their raw units.
@@ -38,7 +39,7 @@ class Parts:
 
 
 @dataclass
-class OwnGraph(Labelling, GraphSource):
+class OwnGraph(Gaps, Labelling, GraphSource):
     own: ClassVar[bool] = True
 
     binarize: bool = False
@@ -55,8 +56,11 @@ class OwnGraph(Labelling, GraphSource):
             raise InputError(f"node {parts.clients.numbers.argmin():,}, counted from 0, has no client.")
         if self.needs_labels and (found := np.count_nonzero(np.bincount(labels.numbers + 1)[1:])) < 2:
             raise InputError(f"training needs labels of at least 2 classes, but it has {found}.")
+        if self.needs_labels:
+            refuse_unless_classes(labels)
         featureless = parts.features is None or parts.features.shape == (parts.nodes, 0)
         features = np.zeros((parts.nodes, 1)) if featureless else parts.features
+        features, gap_notes = self.filled(self.checked(features, parts.nodes))
         graph = Graph.from_arrays(parts.edges, features, labels.numbers)
         if self.binarize:
             graph.features.data[graph.features.data > 0] = 1
@@ -70,7 +74,7 @@ class OwnGraph(Labelling, GraphSource):
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
             dropped=(*parts.dropped, *graph.dropped),
-            notes=(*_label_notes(labels), *parts.notes, *self._scale_notes(graph), *edgeless),
+            notes=(*_label_notes(labels), *parts.notes, *gap_notes, *self._scale_notes(graph), *edgeless),
         )
         return self._with_made_up_features(graph) if featureless else graph
 
@@ -90,14 +94,13 @@ class OwnGraph(Labelling, GraphSource):
 
 
 @dataclass
-class GraphWithIds(OwnGraph):
+class GraphWithIds(TextRows, OwnGraph):
     unknown_ids: Literal["refuse", "drop"] = "refuse"
 
     def edges_of(self, table: Table, ends: tuple[int, int], ids: Any, nodes: Table) -> tuple[np.ndarray, list[str]]:
         """The edges by node number, and what was dropped."""
         texts = [table.filled_text(column) for column in ends]
-        found = pc.index_in(pa.chunked_array(texts), value_set=ids).fill_null(-1)
-        edges = found.to_numpy().reshape(2, len(table))
+        edges = places_of(pa.chunked_array(texts), ids).reshape(2, len(table))
         known = (edges >= 0).all(0)
         if known.all():
             return edges, list(table.dropped)
@@ -113,16 +116,32 @@ class GraphWithIds(OwnGraph):
         return edges[:, known], [*table.dropped, lost]
 
 
-def distinct_ids(table: Table, column: int) -> Any:
-    if not len(ids := table.filled_text(column)):
-        raise formats.unreadable(table.path, "it has no nodes.")
-    # Ids are numbered in order of first appearance, so up to the first repeat an id's number is its row.
-    numbers = ids.dictionary_encode().indices.to_numpy()
-    if len(repeats := np.flatnonzero(numbers != np.arange(len(numbers)))):
-        row = int(repeats[0])
-        earlier = table.row_in_file(int(numbers[row]))
-        raise table.error(row, column, f"the node {ids[row].as_py()[:40]!r} is repeated from row {earlier}.")
-    return ids
+def places_of(texts: Any, ids: Any) -> np.ndarray:
+    """Each text's place among the ids, or −1. Failing a match as typed, 7.0 is 7, unless the ids hold both."""
+    places = np.array(pc.index_in(texts, value_set=ids).fill_null(-1).to_numpy(), np.int64)
+    if not (lacking := places < 0).any():
+        return places
+    others = pc.unique(unmatched := texts.filter(lacking))
+    if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|e\+)")).as_py() for each in (others, ids)):
+        return places
+    number = {plain(name): place for place, name in enumerate(ids.to_pylist())}
+    if len(number) == len(ids):
+        found = np.array([number.get(plain(name), -1) for name in others.to_pylist()])
+        places[lacking] = found[pc.index_in(unmatched, value_set=others).to_numpy()]
+    return places
+
+
+def whole_numbers(edges: np.ndarray) -> np.ndarray:
+    """Many programs have only floats to number nodes with."""
+    if edges.dtype.kind != "f":
+        return edges
+    if (
+        wrong := ~(np.abs(edges) <= 2.0 ** min(53, np.finfo(edges.dtype).nmant + 1)) | (edges != np.floor(edges))
+    ).any():
+        raise InputError(
+            f"an edge names the node {edges[wrong][0]:g}, which is no exact whole number in {edges.dtype}."
+        )
+    return edges.astype(np.int64)
 
 
 def _loosely(name: str) -> str:

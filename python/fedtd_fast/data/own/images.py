@@ -12,17 +12,16 @@ from pydantic import Field
 
 from fedtd_fast import memory
 from fedtd_fast.config import Config
-from fedtd_fast.data import formats
+from fedtd_fast.data import IMAGE_ENDINGS, formats
 from fedtd_fast.data.own import folders
 from fedtd_fast.data.own.labels import Coded, first_class_note, in_order
 from fedtd_fast.data.own.samples import OwnSamples
-from fedtd_fast.data.own.table_file import listed
 from fedtd_fast.data.sources import MAX_CLASSES, Samples, Split
+from fedtd_fast.data.tables import listed
 from fedtd_fast.errors import InputError
 
 # Pillow would hand some other formats, such as EPS, to another program.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 MAX_PIXELS = 80_000_000
 LARGEST_KEPT_SIDE = 64
 USUAL_SIDE = 32
@@ -53,7 +52,7 @@ class ImageFolder(OwnSamples):
             tested = np.array([part == 1 for part, *_ in files])
             train, test = (whole.take(~tested), whole.take(tested)) if tested.any() else self.split(whole)
 
-        shown = listed((path.relative_to(folder).as_posix() for path in unused), 3)
+        shown = listed((path.relative_to(folder).as_posix() for path in unused), 20)
         dropped = (f"Left out for being no image in a class's folder: {shown}.",) if unused else ()
         notes.insert(0, first_class_note(Coded(whole.labels, names), is_target=False))
         mean, std = zip(*(_moments(train.inputs[:, channel]) for channel in range(images.shape[1])), strict=True)
@@ -86,14 +85,14 @@ def _files(folder: Path) -> tuple[list[tuple[int, str, Path]], list[Path]]:
     top = folders.visible(folder)
     named = {path.name.lower(): path for path in top if path.is_dir()}
     parts, unused = [folder], []
-    if "train" in named and not any(path.suffix.lower() in SUFFIXES for path in folders.visible(named["train"])):
+    if "train" in named and not any(path.suffix.lower() in IMAGE_ENDINGS for path in folders.visible(named["train"])):
         parts = [named["train"], *[named[name] for name in TEST_FOLDERS if name in named][:1]]
         unused = [path for path in top if path not in parts]
     files = []
     for part, parent in enumerate(parts):
         for entry in folders.visible(parent):
             for path in _below(entry):
-                if entry.is_dir() and path.suffix.lower() in SUFFIXES:
+                if entry.is_dir() and path.suffix.lower() in IMAGE_ENDINGS:
                     files.append((part, entry.name, path))
                 else:
                     unused.append(path)

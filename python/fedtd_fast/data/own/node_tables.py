@@ -1,50 +1,102 @@
-"""A folder with a table of nodes and a table of edges."""
+"""A folder or a workbook with a table of nodes and a table of edges."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+import pyarrow as pa
 import scipy.sparse
 
 from fedtd_fast.config import Config
-from fedtd_fast.data import formats
-from fedtd_fast.data.own import folders
-from fedtd_fast.data.own.columns import Columns
-from fedtd_fast.data.own.feature_file import FeatureFile
-from fedtd_fast.data.own.graph import GraphWithIds, Parts, distinct_ids
-from fedtd_fast.data.own.table_file import listed, open_table
+from fedtd_fast.data import formats, tables
+from fedtd_fast.data.own import folders, table_names
+from fedtd_fast.data.own.bookkeeping import words
+from fedtd_fast.data.own.columns import Block
+from fedtd_fast.data.own.edge_table import EdgeTable
+from fedtd_fast.data.own.feature_table import ID_NAMES, FeatureTable
+from fedtd_fast.data.own.graph import Parts
+from fedtd_fast.data.own.node_columns import NodeColumns
+from fedtd_fast.data.own.table_rows import NO_HEADER, leave_out_summaries
 from fedtd_fast.data.sources import Graph
-from fedtd_fast.errors import InputError
+from fedtd_fast.data.tables import Header, Table
 
 
 @dataclass
-class NodeTables(FeatureFile, Columns, GraphWithIds):
-    source_column: str = "source"
-    target_column: str = "target"
+class NodeTables(FeatureTable, NodeColumns, EdgeTable):
+    """A relative file lies in the dataset's folder. In a workbook, it is the name of a sheet."""
+
+    nodes_file: str | None = None
+    edges_file: str | None = None
+    header: bool = True
 
     def read(self, config: Config) -> Graph:
-        folder = folders.graph_folder(folders.path_of(config.dataset))
-        node_file, edge_file = folders.one_file(folder, *folders.NODES), folders.one_file(folder, *folders.EDGES)
+        place = folders.graph_folder(folders.path_of(config.dataset))
+        files = table_names.chosen(place, folders.entries(place), self.nodes_file, self.edges_file, self.features_file)
+        node_file, edge_file, feature_file = (file and folders.path_of(file) for file in files)
+        assert node_file and edge_file
         with formats.reading(node_file):
-            nodes = open_table(node_file, {"data.id_column": self.id_column})
-            ids = distinct_ids(nodes, nodes.column(self.id_column, "data.id_column"))
-            rows = self.rows_of(nodes, needs_labels=self.needs_labels)
+            nodes, id_column = self._open_nodes(node_file)
+            leave_out_summaries(nodes, id_column, nodes.find(self.label_column))
+            ids = self.distinct_ids(nodes, id_column)
+            in_table = feature_file and feature_file.suffix.lower() not in table_names.ARRAY_ENDINGS
+            beside = self.open_features(feature_file, ids) if feature_file and in_table else None
+            self.check_named([nodes, beside[0]] if beside else [nodes], needs_labels=self.needs_labels)
+            rows, split = self.nodes_of(nodes, id_column)
+        edges, dropped, notes = self.edges_in(edge_file, ids, nodes, numbered=not self.header)
 
-        with formats.reading(edge_file):
-            wanted = {"data.source_column": self.source_column, "data.target_column": self.target_column}
-            links = open_table(edge_file, wanted)
-            source, target = (links.column(name, setting) for setting, name in wanted.items())
-            if source == target:
-                raise InputError("data.source_column and data.target_column name the same column.")
-            edges, dropped = self.edges_of(links, (source, target), ids, nodes)
-        if others := [name for column, name in enumerate(links.header) if name and column not in (source, target)]:
-            dropped.append(f"Edges carry no values, so these columns of {edge_file.name} are unused: {listed(others)}.")
-
-        features, names = rows.features, rows.feature_names
-        notes: list[str] = []
-        if path := self.feature_path(folder):
-            more, notes = self.features_in(path, ids)
-            features = scipy.sparse.hstack([features, more], "csr") if names else more
-            names += tuple(f"{path.stem}[{column}]" for column in range(more.shape[1] if names else 0))
+        features = rows.features
+        if feature_file:
+            more = self.features_in_table(*beside, ids) if beside else self.features_in(feature_file, ids)
+            features = _joined(features, more, feature_file.stem)
+        parts = Parts(
+            len(ids),
+            edges,
+            features.matrix,
+            rows.labels,
+            rows.clients,
+            ids,
+            features.names,
+            (*features.dropped, *dropped, *folders.unused(place, files)),
+            (*notes, *features.notes),
+            split,
+        )
         with formats.reading(node_file):
-            lost = (*rows.dropped, *dropped)
-            parts = Parts(len(ids), edges, features, rows.labels, rows.clients, ids, names, lost, tuple(notes))
             return self.assemble(parts)
+
+    def _open_nodes(self, path: Path) -> tuple[Table, int]:
+        """The table and its column of ids. Without an `id`, that is one of a like name, or pandas's index."""
+        usual = self.id_column == NodeTables.id_column or not self.needs_labels
+        names = tuple(dict.fromkeys((self.id_column, *(ID_NAMES if usual else ()))))
+        choices = [[self.id_column, self.label_column], [self.label_column], *([name] for name in names)]
+        wanted = f"the column {self.id_column!r} (data.id_column) or {self.label_column!r} (data.label_column)"
+        table = tables.open_table(path, Header(choices, wanted, NO_HEADER) if self.header else None, self.encoding)
+        if not self.header and self.id_column == NodeTables.id_column and table.find("1") is not None:
+            table.rename(["id", "label"] if len(table.header) == 2 and self.label_column == "label" else table.header)
+            return table, 0
+        if (column := table.find(self.id_column)) is not None or not usual:
+            return table, table.column(self.id_column, "data.id_column") if column is None else column
+        if table.index is not None and not table.unnamed():
+            table.cells = table.cells.append_column("", [pa.array(table.index)])
+            table.rename([*table.header, ""])
+        column = table.first_of(ID_NAMES[:-1])
+        if column is None:
+            # An index is the ids only if no other column could be. A name may be just a title.
+            index = [column for column in table.unnamed() if not table.is_blank(column)]
+            rivals = [name for name in table.header if words(name).endswith(("_id", "_key"))]
+            column = table.first_of(ID_NAMES[-1:]) if not index else None if rivals else index[0]
+        if column is None:
+            column = table.column(self.id_column, "data.id_column")
+        shown = repr(table.header[column]) if column not in table.unnamed() else "the column without a name"
+        table.dropped.append(
+            f"{path.name} has no column 'id', so {shown} gave the ids, and no feature (data.id_column)."
+        )
+        return table, column
+
+
+def _joined(first: Block, second: Block, stem: str) -> Block:
+    dropped, notes = (*first.dropped, *second.dropped), (*first.notes, *second.notes)
+    if not first.names:
+        return Block(second.matrix, second.names, dropped, notes)
+    names = second.names or tuple(f"{stem}[{column}]" for column in range(second.matrix.shape[1]))
+    if set(map(tables.folded, names)) & set(map(tables.folded, first.names)):
+        names = tuple(f"{stem}[{name}]" for name in names)
+    return Block(scipy.sparse.hstack([first.matrix, second.matrix], "csr"), (*first.names, *names), dropped, notes)

@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
-import torch
 
 from fedtd_fast.config import Config
 from fedtd_fast.data import splits
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.own.columns import Roles
-from fedtd_fast.data.own.graph import OwnGraph, Parts
-from fedtd_fast.data.own.labels import Coded, texts_of
+from fedtd_fast.data.own.graph import OwnGraph, Parts, whole_numbers
+from fedtd_fast.data.own.labels import Coded, class_numbers, texts_of
+from fedtd_fast.data.own.networkx_graphs import NetworkX
 from fedtd_fast.data.own.pyg_graphs import PygGraphs, has_graph_labels
-from fedtd_fast.data.own.table_file import as_text, listed
 from fedtd_fast.data.own.tensors import array_of, matrix_of
-from fedtd_fast.data.sources import Graph, GraphSource, checked_features, numbered
+from fedtd_fast.data.sources import Graph, GraphSource, numbered
+from fedtd_fast.data.tables import listed
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.graphs import Graphs
 
@@ -79,8 +78,8 @@ class Pyg(OwnGraph):
     def _arrays(self, data: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
         if data.edge_index is None and ("adj_t" in data or "adj" in data):
             raise InputError("the Data object must hold its edges as edge_index.")
-        edges = np.zeros((2, 0), int) if data.edge_index is None else array_of(data.edge_index)
-        features = None if data.x is None else checked_features(matrix_of(data.x), data.num_nodes)
+        edges = np.zeros((2, 0), int) if data.edge_index is None else whole_numbers(array_of(data.edge_index))
+        features = None if data.x is None else self.checked(matrix_of(data.x), data.num_nodes)
         labelled = self.label_column in data or self.needs_labels
         return edges, features, array_of(_attribute(data, self.label_column, "label")) if labelled else None
 
@@ -103,8 +102,8 @@ class PygList(Pyg):
                 ends, matrix, classes = self._arrays(data)
                 # Out of range, an edge would otherwise reach into the next client.
                 Graphs.from_edge_index(ends, size := data.num_nodes or 0)
-                classes = np.full(size, UNLABELLED) if classes is None else classes
-                if not size or classes.shape not in ((size,), (size, 1)):
+                classes = np.full(size, UNLABELLED) if classes is None else class_numbers(classes)
+                if not size or classes.shape != (size,):
                     raise InputError(f"it has {size:,} nodes and labels of shape {classes.shape}, not one per node.")
                 matrix = scipy.sparse.csr_array((size, 0), dtype=np.float32) if matrix is None else matrix
                 if features and matrix.shape[1] != features[0].shape[1]:
@@ -119,7 +118,7 @@ class PygList(Pyg):
                 raise InputError(f"dataset[{number}]: {error}") from error
             edges.append(ends.astype(np.int64) + start)
             features.append(matrix)
-            labels.append(classes.ravel())
+            labels.append(classes)
             sizes.append(size)
             start += size
         parts = Parts(
@@ -135,88 +134,7 @@ class PygList(Pyg):
         return self.assemble(parts)
 
 
-@dataclass
-class NetworkX(Roles, OwnGraph):
-    """Node attributes are as a table's columns, and a feature may be a vector."""
-
-    split_column: str = "split"
-
-    def read(self, config: Config) -> Graph:
-        graph = config.dataset
-        number = {node: number for number, node in enumerate(graph)}
-        names = list(dict.fromkeys(name for values in graph.nodes.values() for name in values))
-        wanted = [("ignore_columns", name) for name in self.ignore_columns]
-        wanted += [("label_column", self.label_column)] * self.needs_labels
-        wanted += [("client_column", self.client_column)] * (self.client_column != Roles.client_column)
-        for setting, name in wanted:
-            if name not in names:
-                raise InputError(f"no node has the attribute {name!r} (data.{setting}). They have: {listed(names)}.")
-        names = [name for name in names if name not in self.ignore_columns]
-        split = None
-        if self.split == "given":
-            split = self._split(graph, names)
-            names = [name for name in names if name != self.split_column and name not in splits.MASKS]
-        labels = self.classes_of_texts(_texts(graph, self.label_column))
-        clients = (
-            self.values_of_texts(_texts(graph, self.client_column), "clients") if self.client_column in names else None
-        )
-        blocks = {name: _numbers(graph, name) for name in names if name not in (self.label_column, self.client_column)}
-
-        dropped = [f"Left out by data.ignore_columns: {listed(self.ignore_columns)}."] if self.ignore_columns else []
-        if unused := {str(name) for *_, values in graph.edges(data=True) for name in values}:
-            dropped.append(f"Edges carry no values, so these attributes are unused: {listed(sorted(unused))}.")
-        parts = Parts(
-            len(number),
-            np.array([(number[source], number[target]) for source, target in graph.edges()], int).reshape(-1, 2).T,
-            np.hstack(list(blocks.values())) if blocks else None,
-            labels,
-            clients,
-            pa.array([str(node) for node in graph], pa.large_string()),
-            _feature_names(blocks),
-            tuple(dropped),
-            split=split,
-        )
-        return self.assemble(parts)
-
-    def _split(self, graph: Any, names: list[Any]) -> np.ndarray:
-        if self.split_column in names:
-            return splits.of_words(_texts(graph, self.split_column).to_pylist())
-        return splits.of_masks({name: _numbers(graph, name) for name in names if name in splits.MASKS}, len(graph))
-
-
 def _attribute(data: Any, name: str, role: str) -> Any:
     if name not in data:
         raise InputError(f"the Data object has no {name!r} (data.{role}_column), only {listed(sorted(data.keys()))}.")
     return data[name]
-
-
-def _texts(graph: Any, name: str) -> Any:
-    values = (attributes.get(name) for attributes in graph.nodes.values())
-    plain = (value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value for value in values)
-    # NaN differs from itself.
-    return as_text(pa.array([None if value is None or value != value else str(value) for value in plain], pa.string()))
-
-
-def _numbers(graph: Any, name: Any) -> np.ndarray:
-    rows: list[np.ndarray] = []
-    for node, attributes in graph.nodes.items():
-        value = attributes.get(name)
-        try:
-            row = array_of(value).ravel()
-        except InputError:
-            row = np.array([""])
-        if row.dtype.kind in "US" or not np.isfinite(row).all() or (rows and len(row) != len(rows[0])):
-            raise InputError(
-                f"node {node!r}, attribute {name!r}: a feature must be a finite number, or a vector of one length, on "
-                f"every node, but here is {repr(value)[:40]}. If it is no feature, name it in data.ignore_columns."
-            )
-        rows.append(row)
-    return np.stack(rows)
-
-
-def _feature_names(blocks: dict[Any, np.ndarray]) -> tuple[str, ...]:
-    """One vector is a matrix like any other, with no names."""
-    widths = {name: block.shape[1] for name, block in blocks.items()}
-    if len(widths) == 1 and max(widths.values()) > 1:
-        return ()
-    return tuple(f"{name}[{at}]" if width > 1 else str(name) for name, width in widths.items() for at in range(width))

@@ -10,9 +10,9 @@ from fedtd_fast.config import Config
 from fedtd_fast.data import splits
 from fedtd_fast.data.graph_sets import GraphSet, GraphSetSource
 from fedtd_fast.data.own.labels import Labelling, texts_of
-from fedtd_fast.data.own.table_file import listed
 from fedtd_fast.data.own.tensors import array_of, matrix_of
 from fedtd_fast.data.sources import checked_features
+from fedtd_fast.data.tables import listed
 from fedtd_fast.errors import InputError
 
 

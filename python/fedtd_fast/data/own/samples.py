@@ -10,12 +10,13 @@ from fedtd_fast import memory, seeds
 from fedtd_fast.config import Config
 from fedtd_fast.data import formats
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.own import folders
+from fedtd_fast.data.own import folders, table_names
 from fedtd_fast.data.own.columns import Columns
 from fedtd_fast.data.own.labels import first_class_note
-from fedtd_fast.data.own.table_file import open_table
+from fedtd_fast.data.own.table_rows import NO_HEADER, TextRows, leave_out_summaries
 from fedtd_fast.data.partitions.base import ranks_within
 from fedtd_fast.data.sources import Samples, SampleSource, Split
+from fedtd_fast.data.tables import Header, excel, open_table
 from fedtd_fast.errors import InputError
 
 
@@ -36,33 +37,48 @@ class OwnSamples(SampleSource):
 
 
 @dataclass
-class PlainTable(Columns, OwnSamples):
+class PlainTable(TextRows, Columns, OwnSamples):
     """Columns are standardised by the training rows."""
 
     kind = "table"
 
+    id_column: str = "id"
+    header: bool = True
+    sheet: str | None = None
+
     def read(self, config: Config) -> Samples:
         path = folders.path_of(config.dataset)
         with formats.reading(path):
-            table = open_table(path, {"data.label_column": self.label_column})
-            rows = self.rows_of(table)
-            labels, clients, dropped = rows.labels, rows.clients, list(rows.dropped)
+            if self.sheet and not excel.is_workbook(path):
+                raise InputError("data.sheet is for Excel workbooks.")
+            advice = NO_HEADER + " For a graph, name the folder with its tables of nodes and edges."
+            header = Header([[self.label_column]], f"the column {self.label_column!r} (data.label_column)", advice)
+            table = open_table(path / (self.sheet or ""), header if self.header else None, self.encoding)
+            id_column = self.role(table, "id_column", True)
+            leave_out_summaries(table, id_column, table.find(self.label_column))
+            if self.repeated_rows != "refuse":
+                self.leave_out_repeats(table, id_column)
+            self.check_named([table])
+            rows = self.rows_of(table, [id_column])
+            names = rows.features.names
+            labels, clients, dropped = rows.labels, rows.clients, list(rows.features.dropped)
             assert labels is not None
-            if len(labels.names) < 2 or not rows.feature_names:
-                found = f"{len(labels.names)} and {len(rows.feature_names):,}"
+            if len(labels.names) < 2 or not names:
+                found = f"{len(labels.names)} and {len(names):,}"
                 raise InputError(f"training needs at least 2 classes and 1 column of features, but it has {found}.")
-            if table.find(self.id_column) is not None:
+            if id_column is not None:
                 dropped.append(f"The column {self.id_column!r} is not a feature (data.id_column).")
             labelled = labels.numbers != UNLABELLED
             if not labelled.all():
                 first = table.row_in_file(int(labelled.argmin()))
                 dropped.append(f"{(~labelled).sum():,} rows have no label and were left out, from row {first} on.")
-            memory.require(16 * len(table) * len(rows.feature_names), "holding its features")
-            whole = Split(rows.features.toarray(), labels.numbers, clients.numbers if clients else None)
+            memory.require(16 * len(table) * len(names), "holding its features")
+            features, gap_notes = self.filled(rows.features.matrix)
+            whole = Split(features.toarray(), labels.numbers, clients.numbers if clients else None)
             train, test = self.split(whole.take(labelled))
 
-        notes = [first_class_note(labels), *labels.notes]
-        if path.name.lower() in folders.NODES:
+        notes = [first_class_note(labels), *labels.notes, *gap_notes]
+        if table_names.exactly([path], "nodes"):
             notes.append(f"{path.name} was read as a plain table. For the graph, name its folder.")
         mean, std = train.inputs.mean(0, dtype=float), train.inputs.std(0, dtype=float)
         return Samples(
@@ -71,7 +87,7 @@ class PlainTable(Columns, OwnSamples):
             len(labels.names),
             tuple(mean.tolist()),
             tuple(np.where(std > np.finfo(np.float32).tiny, std, 1).tolist()),
-            rows.feature_names,
+            names,
             notes=tuple(notes),
             class_names=labels.names,
             group_names=clients.names if clients else (),

@@ -10,13 +10,15 @@ from fedtd_fast.data import formats
 from fedtd_fast.data.own import folders
 from fedtd_fast.data.own.columns import sparse_numbers
 from fedtd_fast.data.own.feature_file import ones_at
-from fedtd_fast.data.own.graph import GraphWithIds, OwnGraph, Parts, distinct_ids
-from fedtd_fast.data.own.numbers import finite_numbers
-from fedtd_fast.data.own.table_file import Delimited, Table
-from fedtd_fast.data.sources import Graph, checked_features
+from fedtd_fast.data.own.graph import GraphWithIds, OwnGraph, Parts
+from fedtd_fast.data.sources import Graph
+from fedtd_fast.data.tables import Delimited, Header, Table, Text
+from fedtd_fast.data.tables.numbers import finite_numbers
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_WIDTH
 from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES
+
+GEOM_HEADER = Header([["node_id"]], "Geom-GCN's column 'node_id'")
 
 
 class Linqs(GraphWithIds):
@@ -29,13 +31,14 @@ class Linqs(GraphWithIds):
         else:
             content, cites = path.with_suffix(".content"), path.with_suffix(".cites")
         with formats.reading(content):
-            nodes = Delimited.headless(content)
+            nodes = Delimited.headless(Text(content, self.encoding))
             if (last := len(nodes.header) - 1) < 1:
                 raise InputError("each line needs an id, any features and a label, between tabs.")
-            ids = distinct_ids(nodes, 0)
-            features = sparse_numbers(nodes, list(range(1, last)), None)
+            ids = self.distinct_ids(nodes, 0)
+            features = sparse_numbers(nodes, list(range(1, last)), None, gaps=self.keeps_gaps)
             labels = self.classes_of_texts(nodes.text(last))
-            edges, dropped = self.edges_of(_with_columns(cites, 2), (0, 1), ids, nodes)
+            edges, dropped = self.edges_of(_with_columns(Text(cites, self.encoding), 2), (0, 1), ids, nodes)
+            dropped += [*nodes.dropped, *(folders.unused(content.parent, (content, cites)) if path.is_dir() else ())]
             return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped)))
 
 
@@ -46,17 +49,18 @@ class GeomGcn(GraphWithIds):
         folder = folders.graph_folder(folders.path_of(config.dataset))
         path = folders.one_file(folder, "out1_node_feature_label.txt")
         with formats.reading(path):
-            nodes = Delimited.under_header(path, {"Geom-GCN's": "node_id"})
+            nodes = Delimited.under_header(Text(path, self.encoding), GEOM_HEADER)
             if len(nodes.header) != 3:
                 raise InputError("it needs three columns between tabs: the id, the features and the label.")
-            ids, order = distinct_ids(nodes, 0), np.argsort(_whole_numbers(nodes, 0, MAX_NODES), kind="stable")
+            ids, order = self.distinct_ids(nodes, 0), np.argsort(_whole_numbers(nodes, 0, MAX_NODES), kind="stable")
             ids, labels = ids.take(order), self.classes_of_texts(nodes.text(2).take(order))
-            features = checked_features(self._features(nodes), len(ids))[order]
+            features = self.checked(self._features(nodes), len(ids))[order]
             edge_file = folders.one_file(folder, "out1_graph_edges.txt")
             with formats.reading(edge_file):
-                links = Delimited.under_header(edge_file, {"Geom-GCN's": "node_id"})
+                links = Delimited.under_header(Text(edge_file, self.encoding), GEOM_HEADER)
                 _require_columns(links, 2)
             edges, dropped = self.edges_of(links, (0, 1), ids, nodes)
+            dropped += [*nodes.dropped, *folders.unused(folder, (path, edge_file))]
             return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped)))
 
     def _features(self, nodes: Table) -> object:
@@ -66,7 +70,7 @@ class GeomGcn(GraphWithIds):
         def fault(cell: int, problem: str) -> InputError:
             return nodes.error(int(np.searchsorted(lengths.cumsum(), cell, side="right")), 1, problem)
 
-        values = finite_numbers(pc.utf8_trim_whitespace(lists.flatten()), fault)
+        values = finite_numbers(pc.utf8_trim_whitespace(lists.flatten()), fault, gaps=self.keeps_gaps)
         # Actor's header has this word, and its rows list the columns that hold a 1.
         if "feature_amount" in nodes.header[1]:
             if len(wrong := np.flatnonzero((values < 0) | (values >= MAX_WIDTH) | (values != np.floor(values)))):
@@ -91,7 +95,7 @@ class Ogb(OwnGraph):
                 labels = self.classes_of_texts(_with_columns(path, 1, keep_empty=True).text(0))
             if path := files["node-feat"]:
                 table = Delimited.headless(path, keep_empty=True)
-                features = sparse_numbers(table, list(range(len(table.header))), ".")
+                features = sparse_numbers(table, list(range(len(table.header))), ".", gaps=self.keeps_gaps)
             if features is None and labels is None:
                 raise InputError("it has neither node-feat.csv.gz nor node-label.csv.gz.")
             nodes = len(labels.numbers) if labels else len(table)
@@ -100,12 +104,11 @@ class Ogb(OwnGraph):
                 if declared.get(stem, found) != found:
                     raise InputError(f"{stem} says {declared[stem]:,}, but the other files hold {found:,}.")
             edges = np.stack([_whole_numbers(links, column, nodes) for column in (0, 1)])
-            unused = [path.name for path in folders.visible(folder) if path not in files.values()]
-            dropped = (f"These files are unused: {', '.join(unused[:8])}.",) if unused else ()
+            dropped = folders.unused(folder, files.values())
             return self.assemble(Parts(nodes, edges, features, labels, dropped=dropped))
 
 
-def _with_columns(path: Path, count: int, *, keep_empty: bool = False) -> Table:
+def _with_columns(path: Path | Text, count: int, *, keep_empty: bool = False) -> Table:
     table = Delimited.headless(path, width=count, keep_empty=keep_empty)
     _require_columns(table, count)
     return table

@@ -13,8 +13,8 @@ from fedtd_fast.config import Config
 from fedtd_fast.data import formats
 from fedtd_fast.data.graph_sets import GraphSet, GraphSetSource
 from fedtd_fast.data.own import folders
-from fedtd_fast.data.own.numbers import number_blocks
-from fedtd_fast.data.own.table_file import Delimited, Table
+from fedtd_fast.data.tables import Delimited, Table
+from fedtd_fast.data.tables.numbers import number_blocks
 from fedtd_fast.errors import InputError
 
 PARTS = (

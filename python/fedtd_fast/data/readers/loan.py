@@ -1,6 +1,7 @@
 """Lending Club loans by US state: the whole table, prepared as by Xie et al., "DBA" (ICLR 2020), or a sample of it."""
 
-from dataclasses import dataclass
+import unicodedata
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,10 +13,14 @@ from fedtd_fast.config import Config
 from fedtd_fast.data import formats, locations, tables
 from fedtd_fast.data.partitions.base import ranks_within
 from fedtd_fast.data.sources import MAX_CLASSES, Samples, SampleSource, Split, subset_note
+from fedtd_fast.data.tables.numbers import DecimalMark, number_blocks
+from fedtd_fast.data.tables.text import Encoding
 from fedtd_fast.errors import InputError, unknown_name
 
 PUBLISHED_ROWS = 2_260_668
 TEST_SHARE = 0.2
+# Not "none", which is a kind of home ownership.
+NO_TEXT = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,8 @@ class Loan(SampleSource):
 
     file: str | None = None
     keep_outcomes: bool = False
+    encoding: Encoding = field(default="utf-8", kw_only=True)
+    decimal: DecimalMark = field(default=None, kw_only=True)
 
     def read(self, config: Config) -> Samples:
         names = [self.file] if self.file else [layout.file for layout in LAYOUTS]
@@ -89,41 +96,38 @@ class Loan(SampleSource):
         with formats.reading(path):
             return self._samples(path)
 
-    def _types(self, header: list[str]) -> tables.Types | None:
-        if not (layout := _layout_of(header)):
-            return None
+    def _kept(self, header: list[str]) -> list[int]:
+        layout = _layout_of(header)
         dropped = f"{layout.unused} {'' if self.keep_outcomes else layout.outcomes}"
-        texts = f"{layout.state} {layout.label} {layout.categories}"
-        # A column with no name holds the row numbers that R and pandas write.
-        kept = (name for name in header if name and not _matches(name, dropped))
-        return {name: str if _matches(name, texts) else float for name in kept}
+        return [column for column, name in enumerate(header) if not _matches(name, dropped)]
 
     def _samples(self, path: Path) -> Samples:
-        formats.check_size(path.stat().st_size)
-        wanted = ", or ".join(f"{layout.state} and {layout.label}" for layout in LAYOUTS)
-        table = tables.read_table(path, self._types, wanted)
-        layout = _layout_of(list(table))
-        assert layout is not None
-        columns = sorted(name for name in table if name not in (layout.state, layout.label))
-        texts = [layout.state, layout.label, *(name for name in columns if _matches(name, layout.categories))]
+        choices = [(layout.state, layout.label) for layout in LAYOUTS]
+        wanted = "the columns " + ", or ".join(map(" and ".join, choices))
+        table = tables.open_table(path, tables.Header(choices, wanted, keep=self._kept), self.encoding)
+        header = list(map(tables.folded, table.header))
+        layout = _layout_of(header)
+        # A column with no name holds the row numbers that R and pandas write.
+        places = {header[at]: table.column(header[at], "") for at in self._kept(header) if at not in table.unnamed()}
+        columns = sorted(places.keys() - {layout.state, layout.label})
+        texts = [name for name in columns if _matches(name, layout.categories)]
 
-        notes = []
-        if unlabelled := int((table[layout.label] == "").sum()):
-            notes.append(f"{unlabelled:,} rows with no {layout.label} were left out.")
-            table = table[table[layout.label] != ""]
+        names, codes = _categories(table, places[layout.label])
+        table.leave_out(names[codes] == "", f"for having no {layout.label}")
         if not len(table) or not columns:
             raise InputError("it has no labelled rows, or no columns to learn from.")
-        if stateless := int((table[layout.state] == "").sum()):
+        labels, classes = _labels(*_categories(table, places[layout.label]), layout)
+        names, states = _categories(table, places[layout.state])
+        if stateless := int((names[states] == "").sum()):
             raise InputError(f"{stateless:,} rows have no value in the column {layout.state!r}.")
-        labels, classes = _labels(table[layout.label], layout)
+        inputs, start = np.empty((len(table), len(columns)), np.float32), 0
+        numeric = [at for at, name in enumerate(columns) if name not in texts]
+        for block in number_blocks(table, [places[columns[at]] for at in numeric], self.decimal, gaps=True):
+            inputs[start : (start := start + len(block)), numeric] = np.nan_to_num(block)
         for name in texts:
-            table[name] = table[name].factorize(sort=True)[0]
-        with np.errstate(over="ignore"):
-            inputs = table[columns].fillna(0).to_numpy(np.float32)
-        if not (finite := np.isfinite(inputs).all(0)).all():
-            raise InputError(f"the column {columns[finite.argmin()]!r} holds a value that is not a finite float32.")
+            inputs[:, columns.index(name)] = _categories(table, places[name])[1]
 
-        states = table[layout.state].to_numpy()
+        notes = list(table.dropped)
         tested = (
             ranks_within(states, seeds.numpy_rng(0, "loan split")) < np.floor(TEST_SHARE * np.bincount(states))[states]
         )
@@ -144,17 +148,29 @@ def _matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-def _layout_of(header: list[str]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if {layout.state, layout.label} <= set(header)), None)
+def _layout_of(header: list[str]) -> Layout:
+    if layout := next((layout for layout in LAYOUTS if {layout.state, layout.label} <= set(header)), None):
+        return layout
+    raise InputError(f"it has no state and label among its columns, {tables.listed(header)}.")
 
 
-def _labels(column: Any, layout: Layout) -> tuple[np.ndarray, int]:
-    codes, found = column.factorize()
+def _categories(table: tables.Table, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted values in lower case, with "" for none, and each row's place among them."""
+    encoded = table.text(column).dictionary_encode()
+    found = [unicodedata.normalize("NFKC", text).lower() for text in encoded.dictionary.to_pylist()]
+    names, places = np.unique(
+        np.array(["" if text in NO_TEXT else text for text in found], object), return_inverse=True
+    )
+    return names, places[encoded.indices.to_numpy()]
+
+
+def _labels(names: np.ndarray, codes: np.ndarray, layout: Layout) -> tuple[np.ndarray, int]:
     if not layout.classes:
-        if not 2 <= len(found) <= MAX_CLASSES:
-            raise InputError(f"the column {layout.label!r} needs 2 to {MAX_CLASSES:,} values, but has {len(found):,}.")
-        return codes, len(found)
-    for name in found:
+        if not 2 <= len(names) <= MAX_CLASSES:
+            raise InputError(f"the column {layout.label!r} needs 2 to {MAX_CLASSES:,} values, but has {len(names):,}.")
+        first_rows = np.unique(codes, return_index=True)[1]
+        return first_rows.argsort().argsort()[codes], len(names)
+    for name in names:
         if name not in layout.classes:
             raise unknown_name(layout.label, name, layout.classes)
-    return np.array([layout.classes.index(name) for name in found])[codes], len(layout.classes)
+    return np.array([layout.classes.index(name) for name in names])[codes], len(layout.classes)

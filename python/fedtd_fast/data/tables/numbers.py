@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedtd_fast.data.own.table_file import Table, holds
+from fedtd_fast.data.formats import GAP_ADVICE
+from fedtd_fast.data.tables.table import Table, holds
 from fedtd_fast.errors import InputError
 
 DecimalMark = Literal[".", ","] | None
@@ -15,13 +16,20 @@ NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 # Such a mark could separate thousands as well as decimals.
 _IN_DOUBT = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 _SPELLINGS = {"^true$": "1", "^false$": "0", "^\u2212": "-", r"^\+": ""}
+# What programs and people write where a number is missing.
+GAP = r"(?i)^(|na|n/a|n\.a\.|#n/a|#na|<na>|[-+]?nan|null|#null!|none|nil|missing|unknown|\\n|\?|\.|--?|\.[a-z])$"
 _CELLS_PER_BLOCK = 2**21
 
 Fault = Callable[[int, str], InputError]
 
 
-def number_blocks(table: Table, columns: list[int], decimal: DecimalMark, advice: str = "") -> Iterator[np.ndarray]:
-    """float32 blocks of rows, at least one. `advice` follows the error for a cell that is no number."""
+def number_blocks(
+    table: Table, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
+) -> Iterator[np.ndarray]:
+    """float32 blocks of rows, at least one. `advice` follows the error for a cell that is no number.
+
+    A gap becomes NaN if `gaps` is true. If it is false, the error names the setting that would fill it.
+    """
     if not len(table) or not columns:
         yield np.zeros((len(table), len(columns)), np.float32)
         return
@@ -38,12 +46,14 @@ def number_blocks(table: Table, columns: list[int], decimal: DecimalMark, advice
         else:
             texts = [column if column.type == pa.string() else column.cast(pa.string()) for column in batch.columns]
             cells = pc.utf8_trim_whitespace(pa.concat_arrays(texts).fill_null(""))
-        yield finite_numbers(cells, fault, advice, marks).reshape(len(columns), rows).T
+        yield finite_numbers(cells, fault, advice, marks, gaps).reshape(len(columns), rows).T
         start += rows
     marks.check_doubt()
 
 
-def finite_numbers(cells: Any, fault: Fault, advice: str = "", marks: "_Marks | None" = None) -> np.ndarray:
+def finite_numbers(
+    cells: Any, fault: Fault, advice: str = "", marks: "_Marks | None" = None, gaps: bool | None = None
+) -> np.ndarray:
     """float32, from an Arrow array of texts or floats. `fault(i, problem)` is the error for cell i."""
     numbers = cells
     if cells.type != pa.float64():
@@ -56,10 +66,17 @@ def finite_numbers(cells: Any, fault: Fault, advice: str = "", marks: "_Marks | 
             numbers = pc.if_else(pc.match_substring_regex(texts, NUMBER), texts, None).cast(pa.float64())
     with np.errstate(over="ignore"):
         values = numbers.to_numpy(zero_copy_only=False).astype(np.float32)
-    if not (finite := np.isfinite(values)).all():
-        value = cells[cell := int(finite.argmin())].as_py()
-        problem = "the cell is empty" if value in ("", None) else f"{str(value)[:40]!r} is not a finite float32 number"
-        raise fault(cell, f"{problem}.{advice}")
+    if len(wrong := np.flatnonzero(~np.isfinite(values))):
+        is_gap = pc.match_substring_regex(cells.take(wrong).cast(pa.string()).fill_null(""), GAP)
+        first = pc.index(is_gap, False).as_py() if gaps else 0
+        if first >= 0:
+            value = cells[cell := int(wrong[first])].as_py()
+            empty = value in ("", None)
+            problem = "the cell is empty" if empty else f"{str(value)[:40]!r} is not a finite float32 number"
+            raise fault(cell, f"{problem}.{GAP_ADVICE if gaps is False and is_gap[first].as_py() else advice}")
+        if numbers is not cells:
+            # Stata's . is no decimal point.
+            cells = pc.if_else(np.isnan(values), "", cells)
     if marks and numbers is not cells:
         marks.see(cells, fault)
     return values
