@@ -17,7 +17,6 @@ from fedtd_fast.data.client_samples import SampleFederation
 from fedtd_fast.data.deal_graph import deal_graph, largest_component
 from fedtd_fast.data.deal_samples import deal_samples
 from fedtd_fast.data.graph_sets import deal_graph_set
-from fedtd_fast.data.own import folders
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
 from fedtd_fast.errors import InputError, unknown_name
 
@@ -67,6 +66,10 @@ def source_of(config: Config) -> Any:
 
 
 def _read(source: Any, config: Config) -> Any:
+    if not source.own:
+        return source.read(config)
+    from fedtd_fast.data.own import folders
+
     whole, beside = source.read(config), folders.unused_in_archive(config.dataset)
     return replace(whole, dropped=(*whole.dropped, *beside)) if beside else whole
 
@@ -85,6 +88,9 @@ def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
     text, spelled = os.fspath(dataset), {name.replace("-", ""): name for name in DATASETS.names()}
     if name := spelled.get(text.strip().lower().replace("-", "").replace("_", "")):
         return DATASETS.load(name)
+    # Only now, since it brings in Arrow, which most named datasets do without.
+    from fedtd_fast.data.own import folders
+
     path = folders.path_of(dataset)
     if text and (name := folders.format_of(path)):
         return FORMATS.load(name)

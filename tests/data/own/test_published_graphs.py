@@ -101,7 +101,9 @@ def test_graphml_has_defaults_but_no_entities_and_one_graph(read, tmp_path):
 def test_a_saved_data_may_come_as_a_datasets_file(read, tmp_path):
     data = pyg_data(RING)
     data.x = data.x.to_sparse()
-    for saved in ((data, None), (data.to_dict(), None, type(data)), [data], data.to_dict()):
+    first_version = object.__new__(type(data))
+    vars(first_version).update(data.to_dict(), pos=None, __num_nodes__=60)
+    for saved in (first_version, (data, None), (data.to_dict(), None, type(data)), [data], data.to_dict()):
         torch.save(saved, tmp_path / "data.pt")
         assert_ring(read(tmp_path / "data.pt"))
     torch.save([data, data], tmp_path / "data.pt")
@@ -142,7 +144,7 @@ def test_an_archive_gives_its_one_dataset_and_stays_in_its_folder(read, tmp_path
 
 UNDER_A_CAP = """
 import resource, sys
-import networkx, openpyxl, psutil, pyarrow.parquet, torch_geometric
+import psutil, pyarrow.csv, torch_geometric
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import read_whole
 from fedtd_fast.errors import InputError

@@ -78,13 +78,15 @@ SAME_GRAPH = {
     "other ids": {"nodes.csv": NODES.assign(userId=np.arange(N) * 977, new_id=np.arange(N)[::-1])},
     "splits": {"nodes.csv": NODES.assign(train_mask=NODES.b < 3, isTest=NODES.b // 4, part=["train", "val"] * 30)},
     "titles and blanks": {"nodes.csv": NODES.assign(name=[f"Person {n // 2}" for n in range(N)], timeset="")},
+    "a few remarks": {"nodes.csv": NODES.assign(Remarks=["checked", *[""] * (N - 1)])},
+    "a drawing": {"nodes.csv": BARE.assign(**dict.fromkeys([*"rgbxy", "size"], NODES.b)), "features.csv": NODES},
     "a long cell": {"nodes.csv": NODES.assign(story=["x" * 140_000 + "\n.", *["y"] * (N - 1)])},
     "wide features": {"nodes.csv": BARE, "features.csv": NODES[::-1]},
     "features in order": {"nodes.csv": BARE, "node_features.tsv": text(NODES[["a", "b"]], sep="\t")},
     "features without a header": {"nodes.csv": BARE, "features.txt": text(NODES[["a", "b"]], sep=" ", header=False)},
     "features after ids": {"nodes.csv": BARE, "features.csv": text(NODES[["id", "a", "b"]][::-1], header=False)},
     "pandas's features": {"nodes.csv": BARE, "features.csv": NODES[["a", "b"]].set_axis([0, 1], axis=1)},
-    "melted features": {"nodes.csv": BARE, "features.csv": NODES.melt("id", ["a", "b"])},
+    "melted features": {"nodes.csv": BARE, "features.csv": NODES.melt("id", ["a", "b"]).assign(year=2024)},
     "features in both": {"nodes.csv": NODES.drop(columns="b"), "features.csv": NODES[["id", "b"]]},
 }
 
@@ -107,14 +109,15 @@ def test_each_form_gives_the_clean_graph(folder, name):
         ({"nodes.csv": pd.concat([NODES, NODES[7:8].assign(b=9)])}, {"repeated_rows": "first"}),
         ({"nodes.csv": pd.concat([NODES[7:8].assign(b=9), NODES])}, {"repeated_rows": "last"}),
         ({"nodes.csv": text(NODES.replace({"b": {3: None}}), na_rep=".")}, {"fill_gaps": "3"}),
-        ({"nodes.csv": NODES.rename(columns={"label": "kind"}).assign(Label=BARE.id)}, {"label_column": "kind"}),
+        (
+            {"nodes.csv": NODES.rename(columns={"label": "kind"}).assign(Label="item " + BARE.id.astype(str))},
+            {"label_column": "kind"},
+        ),
         ({"nodes.csv": NODES, "nodes.tsv": "old"}, {"nodes_file": "nodes.csv"}),
     ],
     ids=lambda value: next(iter(value)),
 )
 def test_a_refusal_names_the_setting_that_gives_the_clean_graph(folder, files, values):
-    if "kind" in values.values():
-        files = {"nodes.csv": files["nodes.csv"].assign(Label=[f"item {n}" for n in range(N)])}
     with pytest.raises(InputError, match=f"data.{next(iter(values))}"):
         folder(files)
     assert_clean(folder(files, **values))
@@ -149,20 +152,18 @@ def test_a_long_table_of_features_has_zeros_where_it_lists_nothing(folder):
         ({"edges.txt": "70 80\n0 3\n"}, "row 1, column '1': '70' is not an id"),
         ({"edges.csv": text(EDGES[::-1].reset_index(drop=True), index=True, header=False)}, "could number the rows"),
         ({"edges.csv": "source,target\n0.5,3\n"}, "'0.5' is not an id"),
+        ({"edges.csv": "source,target\n1.2e+03,3\n", "nodes.csv": NODES.replace({"id": {0: 1200}})}, "not an id"),
         ({"nodes.csv": NODES.assign(label=np.arange(N) % 30 / 8)}, "continuous"),
         ({"nodes.csv": NODES.assign(label=np.arange(N) % 50)}, "nearly unique"),
         ({"nodes.csv": text(NODES.assign(user_id=NODES.id[::-1].values).drop(columns="id"), index=True)}, "id_column"),
         (
-            {
-                "nodes.csv": text(NODES[:9])
-                + text(NODES[9:]).replace("2.0", "x").replace("\n11,milk,1.0", "\n11,milk,x")
-            },
+            {"nodes.csv": text(NODES[:9]) + text(NODES[9:]).replace("\n11,milk,1.0", "\n11,milk,x")},
             "row 14",
         ),
         ({"nodes.csv": "id,label,a\n0,x,0,5\n1,y,1,5\n"}, "row 2 has 4 cells"),
         ({"nodes.csv": BARE, "features.csv": NODES[1:]}, "no features for the node '0'.*fill_gaps"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_is_ambiguous_or_wrong_is_refused(folder, files, message):
     with pytest.raises(InputError, match=message):
@@ -215,6 +216,11 @@ def test_a_plain_table_loses_its_row_numbers_unless_they_are_kept(read, tmp_path
     assert (samples.columns, samples.classes) == (("a", "b", "mach_number", "acid"), 3)
     assert "row numbers or ids: 'index'" in samples.dropped[1]
     assert read(path, keep_columns="index").columns[0] == "index"
+
+
+def test_an_average_of_the_labels_is_no_class(read, tmp_path):
+    (path := tmp_path / "t.csv").write_text(text(pd.DataFrame({"a": NODES.a, "label": NODES.b % 2})) + "0.7,0.4\n")
+    assert read(path).class_names == ("0", "1")
 
 
 def test_a_plain_table_without_a_header_has_numbered_columns(read, tmp_path):

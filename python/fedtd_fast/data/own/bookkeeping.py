@@ -17,10 +17,13 @@ from fedtd_fast.data.tables.numbers import NUMBER
 ENOUGH_ROWS = 20
 LONG_TEXT = 1000
 _WHOLE = r"^\d{1,18}([.,]0{1,2})?$"
+_VALUE = r"^[-+.,\deE]+$|^(?i:true|false|nan?)$"
 _ROW_NUMBER = re.compile(r"#|id|uid|uuid|guid|index|idx|level_0|row|rowid|(row|line)_(id|index|no|num|number)")
 _ID = re.compile(r"(.*_)?(id|ids|uid|uuid|guid|idx|key|no|nr|number)|id_.*|.*id|node|label|name|serial|record|x")
-_TITLE = re.compile(r"(.*_)?(label|name|title|text|description|comment|url|email|id)|username")
+_TITLE = re.compile(r"(.*_)?(label|name|title|text|description|comments?|remarks?|notes?|url|email|id)|username")
 _SPLIT = re.compile(rf"(is_|in_|mask_)?({'|'.join(filter(None, splits.WORDS))})(_masks?|_set)?(_?\d+)?")
+# Gephi saves these together. Its colours usually show the classes.
+_DRAWING = {"r", "g", "b", "x", "y", "size"}
 _FOLD = re.compile(r"split|(cv_|k_?)?fold")
 
 
@@ -32,8 +35,11 @@ def words(name: str) -> str:
 def bookkeeping(table: Table, columns: Iterable[int]) -> dict[str, list[int]]:
     """Those of the columns that are no features, by what they are."""
     found, top = defaultdict(list), table.cells.slice(0, ENOUGH_ROWS)
+    is_drawn = _DRAWING.issubset(table.header)
     for column in columns if len(table) else ():
-        if not table.is_nested(column) and (kind := _kind(table, column, top.column(column).to_pylist())):
+        if is_drawn and table.header[column] in _DRAWING:
+            found["part of a drawing"].append(column)
+        elif not table.is_nested(column) and (kind := _kind(table, column, top.column(column).to_pylist())):
             found[kind].append(column)
     return found
 
@@ -60,7 +66,7 @@ def _kind(table: Table, column: int, top: list[Any]) -> str | None:
     if _TITLE.fullmatch(name) or not any(re.match(NUMBER, value) for value in first):
         texts = table.text(column)
         is_long = pc.max(pc.binary_length(texts)).as_py() > LONG_TEXT
-        if (is_long or _TITLE.fullmatch(name)) and _share(texts, r"^[-+.,\deE]*$|^(?i:true|false|nan?)$") < 0.5:
+        if (is_long or _TITLE.fullmatch(name)) and _share(texts.filter(pc.not_equal(texts, "")), _VALUE) < 0.5:
             return "names or free text"
     return "row numbers or ids" if _ID.fullmatch(name) and _is_id(table.text(column), name) else None
 

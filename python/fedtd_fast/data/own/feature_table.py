@@ -89,7 +89,10 @@ class FeatureTable(FeatureFile, Columns, TextRows):
         matrix = scipy.sparse.csr_array((values[kept], (rows[kept], places[kept])), shape=(len(ids), places.max() + 1))
         matrix.eliminate_zeros()
         note = f"Each row of {table.path.name} was read as a node, a column and a value. What it does not list is 0."
-        return Block(matrix, names, (*table.dropped, *_strays(table, int((~known).sum()))), (note,))
+        dropped = [*table.dropped, *_strays(table, int((~known).sum()))]
+        if others := [name for at, name in enumerate(table.header) if name and at not in (node, column, value)]:
+            dropped.append(f"These columns of {table.path.name} are unused: {listed(others)}.")
+        return Block(matrix, names, tuple(dropped), (note,))
 
 
 def _starts_with_header(table: Table, nodes: int) -> bool:
@@ -118,7 +121,7 @@ def _long_columns(table: Table, node: int) -> tuple[int, int | None] | None:
     others = [column for column in range(len(table.header)) if column != node and column not in table.unnamed()]
     column, value = table.first_of(COLUMN_NAMES), table.first_of(VALUE_NAMES)
     repeated = 0 < len(pc.unique(table.text(node))) < 0.9 * len(table)
-    if len(others) == 2 and column is not None and value is not None:
+    if (len(others) == 2 or repeated) and column is not None and value is not None:
         return column, value
     if len(others) == 1 and column is not None and repeated:
         return column, None

@@ -122,7 +122,7 @@ def places_of(texts: Any, ids: Any) -> np.ndarray:
     if not (lacking := places < 0).any():
         return places
     others = pc.unique(unmatched := texts.filter(lacking))
-    if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|e\+)")).as_py() for each in (others, ids)):
+    if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|[eE]\+)")).as_py() for each in (others, ids)):
         return places
     number = {plain(name): place for place, name in enumerate(ids.to_pylist())}
     if len(number) == len(ids):

@@ -25,7 +25,7 @@ MISSING_NUMBER = re.compile(r"na|none|nil|unk|-9{1,4}", re.IGNORECASE)
 # In fewer rows, most classes could have one member by chance.
 ENOUGH_LABELS = 20
 # Leading zeros are kept, and 1.000 may be a thousand.
-_WHOLE = re.compile(r"-?(0|[1-9]\d*)([.,](0{1,2}|0{4,}))?|-?\d(\.\d+)?e[-+]\d\d", re.ASCII)
+_WHOLE = re.compile(r"-?(0|[1-9]\d*)([.,](0{1,2}|0{4,}))?|-?\d(\.\d+)?[eE][-+]\d\d", re.ASCII)
 
 
 def _texts(value: Any) -> Any:
@@ -196,6 +196,9 @@ def plain(text: str) -> str:
     """A whole number as an integer is written: a column with a gap is saved as floats, so 1.0 is 1."""
     if not _WHOLE.fullmatch(text):
         return text
-    if "e" not in text:
+    digits, _, exponent = text.lower().partition("e")
+    if not exponent:
         return re.split("[.,]", text)[0]
-    return str(int(number)) if (number := float(text)).is_integer() and abs(number) <= 2**53 else text
+    # 1.23e+03 may be what is left of 1234.
+    is_exact = "." not in digits or len(digits.partition(".")[2]) >= int(exponent)
+    return str(int(number)) if (number := float(text)).is_integer() and abs(number) <= 2**53 and is_exact else text

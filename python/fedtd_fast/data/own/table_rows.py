@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedtd_fast.data import formats
+from fedtd_fast.data.own.labels import ENOUGH_LABELS
 from fedtd_fast.data.tables import Table
 from fedtd_fast.data.tables.numbers import NUMBER
 from fedtd_fast.data.tables.text import Encoding
@@ -67,6 +68,8 @@ def leave_out_summaries(table: Table, ids: int | None, labels: int | None) -> No
             break
         found.append(cell)
     if not any(_SUMMARY.fullmatch(word) for *_, word in found):
+        if labels is not None and _ends_in_a_fraction(table, labels):
+            table.leave_out(np.arange(len(table)) == len(table) - 1, "for being an average of the labels")
         return
     summaries = np.zeros(len(table), bool)
     for row, column, word in found:
@@ -76,6 +79,14 @@ def leave_out_summaries(table: Table, ids: int | None, labels: int | None) -> No
         if not summaries[row] and _SUMMARY.fullmatch(word):
             raise table.error(row, column, f"{word!r} looks like a row of totals. Remove it or, if not, move it up.")
     table.leave_out(summaries, "for being totals or averages")
+
+
+def _ends_in_a_fraction(table: Table, column: int) -> bool:
+    """Whether the last value is a fraction, under many that are all whole."""
+    texts = table.text(column)
+    if len(texts) < ENOUGH_LABELS or not re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", texts[-1].as_py()):
+        return False
+    return bool(pc.all(pc.match_substring_regex(texts[:-1], r"^(-?\d+([.,]0+)?)?$")).as_py())
 
 
 def _is_alone(table: Table, row: int, column: int) -> bool:
