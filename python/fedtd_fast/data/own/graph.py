@@ -121,7 +121,7 @@ def places_of(texts: Any, ids: Any) -> np.ndarray:
     places = np.array(pc.index_in(texts, value_set=ids).fill_null(-1).to_numpy(), np.int64)
     if not (lacking := places < 0).any():
         return places
-    others = pc.unique(unmatched := texts.filter(lacking))
+    others = pc.unique(unmatched := texts.filter(pa.array(lacking)))
     if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|[eE]\+)")).as_py() for each in (others, ids)):
         return places
     number = {plain(name): place for place, name in enumerate(ids.to_pylist())}
