@@ -284,9 +284,7 @@ def test_every_composition_is_defined(serve, scattered, metric):
             assert all(part.isfinite().all() for part in (verdict.model, verdict.weights, verdict.features)), parts
 
 
-@pytest.mark.parametrize(
-    "name", ["bulyan", "dnc", "flame", "freqfed", "fl-defender", "fldetector", "fedcpa", "composed"]
-)
+@pytest.mark.parametrize("name", ["fldetector", "fedcpa"])
 def test_what_cannot_fit_is_refused_at_the_start(serve, name):
     with memory.limited_to(10**8), pytest.raises(InputError, match=r"needs about [\d,.]+ MB.*100.0 MB"):
         serve(name, (10_000, 100_000))

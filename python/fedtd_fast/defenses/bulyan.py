@@ -7,9 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedtd_fast import memory
 from fedtd_fast.defenses.base import Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, metrics, numerics
-from fedtd_fast.defenses.parts.limits import CountingDefense, require_pairwise
+from fedtd_fast.defenses.parts.limits import CountingDefense
+from fedtd_fast.defenses.parts.pairwise import Pairwise, require_room
 
 
 @dataclass
@@ -17,14 +19,12 @@ class Bulyan(CountingDefense):
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         self.require_participants("Bulyan", 4, 3)
-        require_pairwise(setup, "Bulyan", matrices=5)
+        require_room(setup.participants, "Bulyan")
 
     def aggregate(self, round: Round) -> Verdict:
         attackers, vectors = self.tolerated(len(round.updates), 4, 3), metrics.updates(round)
-        squares = vectors.matrix(vectors.squared_distances).cpu().numpy()
-        # Two clients that are each other's nearest must tie exactly.
-        squares = np.minimum(squares, squares.T)
-        accepted = torch.from_numpy(_repeated_krum(squares, attackers)).to(round.model.device)
+        chosen = _repeated_krum(vectors.pairwise(vectors.squared_distances), attackers)
+        accepted = torch.from_numpy(chosen).to(round.model.device)
         positions = accepted.nonzero().flatten()
         means = [
             _mean_around_median(block[positions, columns].T, 2 * attackers)
@@ -34,37 +34,49 @@ class Bulyan(CountingDefense):
         return Verdict(round.model + torch.cat(means), combiners.shares(accepted), accepted)
 
 
-def _repeated_krum(squares: np.ndarray, attackers: int) -> np.ndarray:
-    """Flags the winners. Scores are summed afresh whenever the neighbours have halved, so rounding never builds up."""
+def _repeated_krum(squares: Pairwise, attackers: int) -> np.ndarray:
+    """Flags the winners. Scores are summed afresh whenever the neighbours have halved, so rounding never builds up,
+    or sooner if the budget has no room for more."""
     chosen = np.zeros(len(squares), dtype=bool)
     while (left := np.flatnonzero(~chosen)).size > 2 * attackers:
         neighbors = max(1, left.size - attackers - 2)
-        picks = min(max(1, neighbors // 2), left.size - 2 * attackers)
-        chosen[left[_winners(squares[np.ix_(left, left)], neighbors, picks)]] = True
+        room = memory.budget() // 4 // (8 * left.size)
+        picks = min(max(1, min(neighbors // 2, room)), left.size - 2 * attackers)
+        chosen[left[_winners(squares, left, neighbors, picks)]] = True
     return chosen
 
 
-def _winners(squares: np.ndarray, neighbors: int, picks: int) -> list[int]:
-    """Krum's next winners, in O(K) each: a pick costs every score one neighbour, the winner or else its farthest."""
-    everyone = np.arange(len(squares))
-    np.fill_diagonal(squares, -1)
-    order = squares.argsort(1)
-    np.fill_diagonal(squares, 0)
-    rank = np.empty(order.shape, dtype=np.int32)
-    rank[everyone[:, None], order] = everyone
-    scores = np.take_along_axis(squares, order[:, : neighbors + 1], 1).sum(1)
-    farthest, gone = np.full(len(squares), neighbors), np.zeros(len(squares), dtype=bool)
-    winners = [int(scores.argmin())]
+def _winners(squares: Pairwise, left: np.ndarray, neighbors: int, picks: int) -> list[int]:
+    """Krum's next winners among `left`, in O(K) each: a pick costs every score one neighbour, the winner or else its
+    farthest. So only each client's `picks` farthest neighbours need be held.
+
+    A key is a distance whose last bits, far below its precision, are the neighbour's number. Keys never tie.
+    """
+    everyone, number = np.arange(len(left)), (1 << len(squares).bit_length()) - 1
+
+    def distance(keys: np.ndarray) -> np.ndarray:
+        return (keys & ~number).view(np.float64)
+
+    scores, outer = np.empty(len(left)), np.empty((len(left), picks), np.int64)
+    for rows, block in squares.blocks():
+        own = everyone[slice(*left.searchsorted([rows.start, rows.stop]))]
+        keys = block.cpu().numpy()[left[own] - rows.start].take(left, 1).view(np.int64) & ~number | everyone
+        keys[np.arange(len(own)), own] = 0  # Its distance to itself comes first.
+        keys.sort()
+        scores[own], outer[own] = distance(keys[:, : neighbors + 1]).sum(1), keys[:, : neighbors + 1][:, -picks:]
+
+    farthest, gone = np.full(len(left), picks - 1), np.zeros(len(left), dtype=bool)
+    limits, winners = outer[:, -1].copy(), [int(scores.argmin())]
     while len(winners) < picks:
         winner = winners[-1]
         gone[winner], scores[winner] = True, np.inf
-        rows = np.flatnonzero(~gone)
-        nearer = rank[rows, winner] < farthest[rows]
-        scores[rows] -= squares[rows, np.where(nearer, winner, order[rows, farthest[rows]])]
-        rows = rows[~nearer]
+        to_winner = squares[left[winner]][left].view(np.int64) & ~number | winner
+        scores -= distance(np.minimum(to_winner, limits))
+        rows = np.flatnonzero((to_winner >= limits) & ~gone)
         while rows.size:
             farthest[rows] -= 1
-            rows = rows[gone[order[rows, farthest[rows]]]]
+            limits[rows] = outer[rows, farthest[rows]]
+            rows = rows[gone[limits[rows] & number]]
         winners.append(int(scores.argmin()))
     return winners
 

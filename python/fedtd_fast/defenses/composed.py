@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fedtd_fast.defenses.base import Needs, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
-from fedtd_fast.defenses.parts.limits import CountingDefense, require_pairwise
+from fedtd_fast.defenses.parts.limits import CountingDefense
+from fedtd_fast.defenses.parts.pairwise import Pairwise, require_room
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Count, Finite
@@ -44,10 +45,8 @@ class Composed(CountingDefense):
             raise InputError("defense.identifier=threshold and a value for defense.threshold go together.")
         if self.identifier == "top-k":
             self.require_participants("the identifier top-k", 1, 1)
-        if self.amplifier == "median-reference":
-            require_pairwise(setup, "the amplifier median-reference", matrices=3)
-        if self.identifier == "hdbscan":
-            require_pairwise(setup, "the identifier hdbscan", matrices=2)
+        if self.amplifier == "median-reference" or self.identifier == "hdbscan":
+            require_room(setup.participants, "the composed defense")
         if self.metric == "last-layer":
             metrics.require_last_layer(setup)
             self.result_warnings = metrics.last_layer_warnings(setup)
@@ -57,8 +56,8 @@ class Composed(CountingDefense):
     def aggregate(self, round: Round) -> Verdict:
         vectors = self._vectors(round)
         if (self.amplifier, self.identifier, self.window) == ("peer-distances", "hdbscan", 1):
-            distances = amplifiers.peer_distances(vectors)
-            accepted, features = identifiers.majority_cluster(distances), numerics.principal_components(distances)
+            distances = vectors.pairwise(vectors.cosine_distances)
+            accepted, features = identifiers.majority_cluster(distances), distances.principal_components()
         else:
             features = amplifiers.recent_mean(self.state, round.clients, self._scores(round, vectors))[round.clients]
             accepted = self._identify(features)
@@ -86,7 +85,7 @@ class Composed(CountingDefense):
             case "nearest-peer":
                 return amplifiers.nearest_peer(vectors)
             case "median-reference":
-                return amplifiers.median_reference(amplifiers.peer_distances(vectors))[0]
+                return amplifiers.median_reference(vectors.pairwise(vectors.cosine_distances))[0]
             case "multi-metrics":
                 return amplifiers.whitened_lengths(amplifiers.peer_sums(vectors))
             case "length":
@@ -101,7 +100,11 @@ class Composed(CountingDefense):
     def _identify(self, scores: Tensor) -> Tensor:
         match self.identifier:
             case "hdbscan":
-                return identifiers.majority_cluster((scores[:, None] - scores).abs_())
+
+                def gaps(rows: slice, first: int) -> Tensor:
+                    return (scores[rows, None] - scores[first:]).abs_()
+
+                return identifiers.majority_cluster(Pairwise(len(scores), scores.device, gaps))
             case "top-k":
                 return identifiers.keep_lowest(scores, len(scores) - self.tolerated(len(scores)))
             case "threshold":

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from fedtd_fast.defenses.base import Needs, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics
-from fedtd_fast.defenses.parts.limits import CountingDefense, Variant, require_pairwise
+from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, pairwise
+from fedtd_fast.defenses.parts.limits import CountingDefense, Variant
 
 
 @dataclass
@@ -19,7 +19,7 @@ class FLDefender(CountingDefense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        require_pairwise(setup, "FL-Defender", matrices=3)
+        pairwise.require_room(setup.participants, "FL-Defender")
         metrics.require_last_layer(setup)
         self.result_warnings = metrics.last_layer_warnings(setup)
         if self.variant == "study":
@@ -30,9 +30,9 @@ class FLDefender(CountingDefense):
     def aggregate(self, round: Round) -> Verdict:
         vectors, present = metrics.last_layer(round, self.setup.layout), len(round.updates)
         if self.variant == "study":
-            scores, points = amplifiers.median_reference(amplifiers.peer_distances(vectors))
+            scores, points = amplifiers.median_reference(vectors.pairwise(vectors.cosine_distances))
             return combiners.mean(round, identifiers.keep_lowest(scores, present - self.tolerated(present)), points)
-        scores, points = amplifiers.median_reference(vectors.matrix(vectors.peer_cosines))
+        scores, points = amplifiers.median_reference(vectors.pairwise(vectors.peer_cosines))
         trust = self.state["trust"].index_add_(0, round.clients, -scores)
         excess = trust - trust.quantile(0.25)
         # If nobody stands above the quartile, the formula is 0/0 and all who reach it are equally good.

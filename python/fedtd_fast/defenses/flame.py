@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fedtd_fast.defenses.base import Defense, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
-from fedtd_fast.defenses.parts.limits import Variant, require_pairwise
+from fedtd_fast.defenses.parts import combiners, identifiers, metrics, numerics, pairwise
+from fedtd_fast.defenses.parts.limits import Variant
 from fedtd_fast.settings import NonNegative
 
 
@@ -20,13 +20,14 @@ class FLAME(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        require_pairwise(setup, "FLAME", matrices=3 if self.variant == "study" else 2)
+        pairwise.require_room(setup.participants, "FLAME", matrices=2 if self.variant == "study" else 1)
 
     def aggregate(self, round: Round) -> Verdict:
-        distances = amplifiers.peer_distances(metrics.models(round))
-        features, measured = numerics.principal_components(distances), round
+        vectors = metrics.models(round)
+        distances = vectors.pairwise(vectors.cosine_distances)
+        features, measured = distances.principal_components(), round
         if self.variant == "study":
-            distances = amplifiers.distances_between_rows(distances)
+            distances = distances.distances_between_rows()
             measured = metrics.without_statistics(round, self.setup.layout)
         accepted, norms = identifiers.majority_cluster(distances), measured.updates.norms()
         bound = numerics.median(norms)

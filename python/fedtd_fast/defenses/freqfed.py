@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fedtd_fast.defenses.base import Defense, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
-from fedtd_fast.defenses.parts.limits import Variant, require_pairwise
+from fedtd_fast.defenses.parts import combiners, identifiers, metrics, pairwise
+from fedtd_fast.defenses.parts.limits import Variant
 
 
 @dataclass
@@ -15,11 +15,12 @@ class FreqFed(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        require_pairwise(setup, "FreqFed", matrices=3 if self.variant == "study" else 2)
+        pairwise.require_room(setup.participants, "FreqFed", matrices=2 if self.variant == "study" else 1)
 
     def aggregate(self, round: Round) -> Verdict:
-        distances = amplifiers.peer_distances(metrics.low_frequencies(round))
-        features = numerics.principal_components(distances)
+        vectors = metrics.low_frequencies(round)
+        distances = vectors.pairwise(vectors.cosine_distances)
+        features = distances.principal_components()
         if self.variant == "study":
-            distances = amplifiers.distances_between_rows(distances)
+            distances = distances.distances_between_rows()
         return combiners.mean(round, identifiers.majority_cluster(distances), features)

@@ -40,13 +40,13 @@ class SpillFile:
     """Reads and writes, not a mapping: mapped pages would count as the process's memory."""
 
     def __init__(self) -> None:
-        with _disk_errors():
+        with disk_errors():
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def write(self, part: Part) -> Record:
         tensors = [getattr(part, field.name) for field in fields(part) if field.type is torch.Tensor]
-        with _disk_errors():
+        with disk_errors():
             offset = self._file.seek(0, 2)
             for tensor in tensors:
                 left = _bytes_of(tensor.detach().cpu().contiguous())
@@ -56,7 +56,7 @@ class SpillFile:
 
     def read(self, record: Record) -> Part:
         tensors = [empty(*shape, dtype=dtype, device=torch.device("cpu")) for shape, dtype in record.tensors]
-        with _disk_errors():
+        with disk_errors():
             self._file.seek(record.offset)
             for left in map(_bytes_of, tensors):
                 while left:
@@ -66,14 +66,14 @@ class SpillFile:
         return record.kind(*(tensor.to(record.device) for tensor in tensors))
 
 
-def require_disk(size: int) -> None:
-    """Refuses before any training if the updates would not fit on the disk either."""
-    with _disk_errors():
+def require_disk(size: int, what: str = "a round's updates") -> None:
+    """Refuses before any training if they would not fit on the disk either."""
+    with disk_errors():
         folder = tempfile.gettempdir()
         free = shutil.disk_usage(folder).free
     if size > free:
         raise InputError(
-            f"a round's updates take about {size / 1e6:,.1f} MB, more than fits memory_budget or the "
+            f"{what} take about {size / 1e6:,.1f} MB, more than fits memory_budget or the "
             f"{free / 1e6:,.1f} MB free in {folder}. {_ADVICE}"
         )
 
@@ -83,10 +83,10 @@ def _bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 @contextmanager
-def _disk_errors() -> Iterator[None]:
+def disk_errors(what: str = "updates") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise InputError(
-            f"cannot keep the updates that exceed memory_budget in a temporary file: {error}. {_ADVICE}"
+            f"cannot keep the {what} that exceed memory_budget in a temporary file: {error}. {_ADVICE}"
         ) from error

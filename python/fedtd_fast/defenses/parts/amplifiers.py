@@ -5,6 +5,7 @@ from torch import Tensor
 
 from fedtd_fast import memory, threads
 from fedtd_fast.defenses.parts import numerics
+from fedtd_fast.defenses.parts.pairwise import Pairwise
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.updates import Updates
 
@@ -27,14 +28,24 @@ def distances_between_rows(distances: Tensor) -> Tensor:
     return products.masked_fill_(products <= numerics.ROUNDING * squares.max(), 0).sqrt_()
 
 
+@threads.limited_to(1)
+def _add_both_ways(totals: Tensor, rows: slice, tile: Tensor) -> None:
+    totals[rows] += tile.sum(1)
+    totals[rows.stop :] += tile[:, len(tile) :].sum(0)
+
+
 def distance_sum(vectors: Vectors, power: int = 1) -> Tensor:
     """Σ_j (1 − cos(i, j))^power."""
-    return torch.cat([numerics.row_sums(vectors.cosine_distances(rows).pow_(power)) for rows in vectors.blocks()])
+    totals = torch.zeros_like(vectors.lengths)
+    for rows in vectors.blocks():
+        _add_both_ways(totals, rows, vectors.cosine_distances(rows, rows.start).pow_(power))
+    return totals
 
 
 def neighbor_distances(vectors: Vectors, neighbors: int) -> Tensor:
     """Krum's score: the sum of squared distances to so many nearest others."""
-    ordered = (numerics.sorted_rows(vectors.squared_distances(rows)) for rows in vectors.blocks())
+    squares_of = vectors.by_rows(vectors.squared_distances)
+    ordered = (numerics.sorted_rows(squares_of(rows)) for rows in vectors.blocks())
     return torch.cat([numerics.row_sums(squares[:, : neighbors + 1]) for squares in ordered])
 
 
@@ -43,9 +54,12 @@ def nearest_peer(vectors: Vectors) -> Tensor:
     return torch.cat([vectors.peer_cosines(rows).amax(1) for rows in vectors.blocks()])
 
 
-def median_reference(pairwise: Tensor) -> tuple[Tensor, Tensor]:
+def median_reference(pairwise: Tensor | Pairwise) -> tuple[Tensor, Tensor]:
     """FL-Defender's: minus the cosine to the median point, and the points: the standardised rows' two components."""
-    points = numerics.principal_components(numerics.standardized(pairwise))
+    if isinstance(pairwise, Pairwise):
+        points = pairwise.principal_components(standardize=True)
+    else:
+        points = numerics.principal_components(numerics.standardized(pairwise))
     centre = numerics.median(points)
     # The points are centred, so their median may be the origin but for rounding, and then has no direction.
     centre = centre * (centre.norm() > numerics.ROUNDING * points.abs().max())

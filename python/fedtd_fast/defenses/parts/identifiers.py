@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedtd_fast import threads
 from fedtd_fast.defenses.parts.numerics import ROUNDING, median, ratio, spread, unit_interval
+from fedtd_fast.defenses.parts.pairwise import Pairwise
 
 
 def keep_lowest(scores: Tensor, count: int) -> Tensor:
@@ -34,12 +35,12 @@ def two_means(scores: Tensor) -> Tensor:
     return scores <= ordered[between_groups.argmax()].item()
 
 
-def majority_cluster(distances: Tensor) -> Tensor:
+def majority_cluster(distances: Tensor | Pairwise) -> Tensor:
     """HDBSCAN with min_cluster_size ⌊K/2⌋ + 1, min_samples 1 and a single cluster allowed, on K x K distances.
 
     That is the first single-linkage component to hold a majority. Links of equal length join at once.
     """
-    order, links = _prim(distances.cpu().numpy())
+    order, links = _prim(distances if isinstance(distances, Pairwise) else distances.cpu().numpy())
     accepted = np.ones(len(order), dtype=bool)
     if len(links):
         # Each single-linkage component is a run in Prim's order, and a majority's run covers the middle.
@@ -49,8 +50,11 @@ def majority_cluster(distances: Tensor) -> Tensor:
     return torch.from_numpy(accepted).to(distances.device)
 
 
-def _prim(distances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order in which a minimum spanning tree takes in the points, and the K − 1 links by which it does."""
+def _prim(distances: np.ndarray | Pairwise) -> tuple[np.ndarray, np.ndarray]:
+    """The order in which a minimum spanning tree takes in the points, and the K − 1 links by which it does.
+
+    It reads each row once.
+    """
     count = len(distances)
     order, links = np.zeros(count, dtype=np.int64), np.zeros(count - 1)
     nearest, outside = np.full(count, np.inf), np.ones(count, dtype=bool)

@@ -1,6 +1,6 @@
 """Small statistics that have a defined value on degenerate input, and the same bits at any thread count."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -89,7 +89,7 @@ def principal_components(points: Tensor, count: int = 2) -> Tensor:
     centred = points - points.mean(0)
     if len(points) <= LARGEST_FULL_DECOMPOSITION:
         return embed_inner_products(centred @ centred.T, count)
-    return _coordinates(*_leading_eigenpairs([centred, centred.T], count), count)
+    return coordinates(*_eigenpairs_of_product([centred, centred.T], count), count)
 
 
 @threads.limited_to(1)
@@ -97,30 +97,40 @@ def embed_inner_products(gram: Tensor, count: int) -> Tensor:
     """The principal components of centred points, from their K x K inner products."""
     if len(gram) <= LARGEST_FULL_DECOMPOSITION:
         values, vectors = torch.linalg.eigh(gram)
-        return _coordinates(values, vectors, count)
-    return _coordinates(*_leading_eigenpairs([gram], count), count)
+        return coordinates(values, vectors, count)
+    return coordinates(*_eigenpairs_of_product([gram], count), count)
 
 
-def _leading_eigenpairs(factors: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    """Of the product of `factors`, which is symmetric and never formed."""
+def leading_eigenpairs(
+    times: Callable[[Tensor], Tensor], like: Tensor, count: int, tolerance: float = 0
+) -> tuple[Tensor, Tensor]:
+    """Ascending, of the symmetric matrix that `times` multiplies by. It takes vectors `like` that one, and is not 0."""
     from scipy.sparse.linalg import LinearOperator, eigsh
 
-    first, size = factors[0], len(factors[0])
-    if not first.any():
-        return first.new_zeros(count), first.new_zeros(size, count)
+    size = len(like)
+    matrix = LinearOperator((size, size), lambda vector: times(like.new_tensor(vector)).cpu().numpy(), dtype=np.float64)
+    start = seeds.numpy_rng(0, "lanczos").standard_normal(size)
+    with threads.single_threaded_numpy():
+        values, vectors = eigsh(matrix, count, which="LA", v0=start, tol=tolerance)
+    return like.new_tensor(values), like.new_tensor(vectors)
 
-    def multiply(vector: np.ndarray) -> np.ndarray:
-        product = first.new_tensor(vector)
+
+def _eigenpairs_of_product(factors: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """The product is symmetric and never formed."""
+    first = factors[0]
+    if not first.any():
+        return first.new_zeros(count), first.new_zeros(len(first), count)
+
+    def times(product: Tensor) -> Tensor:
         for factor in reversed(factors):
             product = factor @ product
-        return product.cpu().numpy()
+        return product
 
-    start = seeds.numpy_rng(0, "lanczos").standard_normal(size)
-    values, vectors = eigsh(LinearOperator((size, size), multiply, dtype=np.float64), count, which="LA", v0=start)
-    return first.new_tensor(values), first.new_tensor(vectors)
+    return leading_eigenpairs(times, first[:, 0], count)
 
 
-def _coordinates(ascending_values: Tensor, vectors: Tensor, count: int) -> Tensor:
+def coordinates(ascending_values: Tensor, vectors: Tensor, count: int) -> Tensor:
+    """Principal components, from the eigenpairs of the centred points' inner products."""
     values, vectors = ascending_values[-count:].flip(0), vectors[:, -count:].flip(1)
     lengths = (values * (values > ROUNDING * values[0].abs())).sqrt()
     # An axis has no sign of its own. Pointing it at the skew keeps plots alike from round to round.

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.defenses.parts.numerics import ratio
+from fedtd_fast.defenses.parts.pairwise import Pairwise, fits_in_memory
 from fedtd_fast.updates import DenseUpdates, Updates
+from fedtd_fast.updates.native import NativeUpdates
 
 ALL = slice(None)
 # Distances within the error of `Updates.gram`, or of the steps after it, count as 0: equal updates then tie exactly.
@@ -21,8 +23,8 @@ FLOAT64_ROUNDING = 2e-15
 class Vectors:
     """Vector k is `origin` + row k of `updates`; the sums are never formed. A zero vector has cosine 0 to any other.
 
-    The pairwise methods compare a run of `rows` with all K. Loop over `blocks()`, or call `matrix(method)` after
-    `limits.require_pairwise`.
+    The pairwise methods compare a run of `rows` with all K, or with those from `first` on, where the run must lie. Loop
+    over `blocks()`, call `pairwise(method)`, or after `limits.require_pairwise` call `matrix(method)`.
     """
 
     updates: Updates
@@ -45,6 +47,14 @@ class Vectors:
             whole[rows] = pairwise(rows)
         return whole
 
+    def pairwise(self, method: Callable[[slice, int], Tensor]) -> Pairwise:
+        """The same within any memory budget, for half the work."""
+        return Pairwise(len(self), self.updates.device, method)
+
+    def by_rows(self, method: Callable[[slice, int], Tensor]) -> Callable[[slice], Tensor]:
+        """For reading each row once. Holding all of them halves the work, but is not worth a file."""
+        return self.pairwise(method).rows if fits_in_memory(len(self)) else lambda rows: method(rows, 0)
+
     @cached_property
     def lengths(self) -> Tensor:
         return (self._norms.square() + 2 * self._shifts).clamp(min=0).sqrt()
@@ -55,29 +65,35 @@ class Vectors:
         products = self.updates.dot(vector) + (0 if self.origin is None else other.dot(self.origin))
         return ratio(products, self.lengths * other.norms()).clamp(-1, 1)
 
-    def squared_distances(self, rows: slice = ALL) -> Tensor:
-        sums = self._norms[rows, None].square() + self._norms.square()
-        squares = torch.sub(sums, self.updates.gram(rows), alpha=2)
-        squares.diagonal(rows.start or 0).zero_()
+    def squared_distances(self, rows: slice = ALL, first: int = 0) -> Tensor:
+        sums = self._norms[rows, None].square() + self._norms[first:].square()
+        squares = torch.sub(sums, self._gram(rows, first), alpha=2)
+        squares.diagonal((rows.start or 0) - first).zero_()
         return squares.masked_fill_(squares <= sums.mul_(GRAM_ROUNDING), 0)
 
-    def cosine_distances(self, rows: slice = ALL) -> Tensor:
+    def cosine_distances(self, rows: slice = ALL, first: int = 0) -> Tensor:
         """1 − cos. Models are nearly parallel, but only their updates' small part of it is rounded as float32."""
-        products = self.lengths[rows, None] * self.lengths
-        gaps = (products - self._shifts[rows, None]).sub_(self._shifts).sub_(self.updates.gram(rows))
-        noise = (GRAM_ROUNDING * self._norms[rows, None] * self._norms).add_(products, alpha=FLOAT64_ROUNDING)
+        products = self.lengths[rows, None] * self.lengths[first:]
+        gaps = (products - self._shifts[rows, None]).sub_(self._shifts[first:]).sub_(self._gram(rows, first))
+        noise = (GRAM_ROUNDING * self._norms[rows, None] * self._norms[first:]).add_(products, alpha=FLOAT64_ROUNDING)
         distances = gaps.masked_fill_(gaps <= noise, 0).div_(products).masked_fill_(products == 0, 1).clamp_(max=2)
-        distances.diagonal(rows.start or 0).zero_()
+        distances.diagonal((rows.start or 0) - first).zero_()
         return distances
 
-    def cosines(self, rows: slice = ALL) -> Tensor:
-        return 1 - self.cosine_distances(rows)
+    def cosines(self, rows: slice = ALL, first: int = 0) -> Tensor:
+        return self.cosine_distances(rows, first).neg_().add_(1)
 
-    def peer_cosines(self, rows: slice = ALL) -> Tensor:
+    def peer_cosines(self, rows: slice = ALL, first: int = 0) -> Tensor:
         """Cosines, with 0 for a client and itself."""
-        cosines = self.cosines(rows)
-        cosines.diagonal(rows.start or 0).zero_()
+        cosines = self.cosines(rows, first)
+        cosines.diagonal((rows.start or 0) - first).zero_()
         return cosines
+
+    def _gram(self, rows: slice, first: int) -> Tensor:
+        # Of spilled updates, the later ones together would not fit in memory.
+        if not (first and isinstance(self.updates, NativeUpdates)):
+            return self.updates.gram(rows)[:, first:]
+        return self.updates.run(slice(first, None)).gram(slice(rows.start - first, rows.stop - first))
 
     @cached_property
     def _norms(self) -> Tensor:
