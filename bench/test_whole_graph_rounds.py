@@ -13,7 +13,7 @@ PROTOCOL = {
     "data": {"train_share": 0.8, "validation_share": 0},
     "train": {"optimizer": "adam-kept", "learning_rate": 0.005, "weight_decay": 0, "batch_size": 32},
 }
-# The two sides batch the graphs in different orders. tests/bench compares them with one batch.
+# The two sides batch the graphs in different orders. tests/engine compares them with one batch.
 LEAST_COSINE = 0.5
 
 

@@ -44,6 +44,9 @@ class PygGraphLoop:
         self._optimisers = [torch.optim.Adam(own.parameters(), learning_rate, fused=True) for own in self._models]
         training = clients.has_role(Role.TRAIN).nonzero().flatten()
         by_client = training.split(clients.owners()[training].bincount(minlength=len(clients)).tolist())
+        # Published sets are sorted by class.
+        rng = torch.Generator().manual_seed(0)
+        by_client = [members[torch.randperm(len(members), generator=rng)] for members in by_client]
         self._batches = [
             [_collated(clients.subgraph(some)) for some in members.split(batch_size) if len(some)]
             for members in by_client

@@ -38,7 +38,7 @@ def test_two_rounds_are_those_of_a_pyg_loop(engine):
     training = {"optimizer": "adam-kept", "learning_rate": 0.005, "weight_decay": 0, "batch_size": 1000}
     federation = Federation(config(attack="none", engine=engine, train=training))
     loop = PygGraphLoop(federate(federation.config).clients, federation.task.export(federation.model), 0.005, 1000)
-    for _ in range(1):
+    for _ in range(2):
         federation.step()
         theirs = loop()
         loop.start |= theirs

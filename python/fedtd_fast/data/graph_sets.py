@@ -98,9 +98,9 @@ def deal_graph_set(
     )
     _check_total(edges, graphs.member_ptr, deal.items)
     roles = torch.from_numpy(draw_roles(deal, graphs.labels, source, config.seed, graphs.split))
-    parts = edges.indptr, edges.indices, np.array([0, edges.shape[0]])
+    offsets, neighbors = torch.from_numpy(edges.indptr).int(), torch.from_numpy(edges.indices).int()
     together = WholeGraphs(
-        Graphs.unchecked(*(torch.from_numpy(part).int() for part in parts)),
+        Graphs.unchecked(offsets, neighbors, offsets.new_tensor([0, edges.shape[0]])),
         Features.from_matrix(features).with_length(source.row_length),
         torch.from_numpy(graphs.labels),
         roles.new_zeros(count),
