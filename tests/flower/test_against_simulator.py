@@ -14,7 +14,7 @@ from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses import DEFENSES
-from fedtd_fast.defenses.base import Needs
+from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.defenses.edge_filters import Prune
 from fedtd_fast.defenses.fedtd import FedTD
 from fedtd_fast.engine.federation import Federation
@@ -71,9 +71,11 @@ def deployed(grid, defense, module, graphs, act, rounds=2, **options):
     own = {} if isinstance(defense, str) else {"defense": defense}
 
     def app(graph):
+        state = RecordDict()
+
         def answer(message):
             local = copy.deepcopy(module)
-            return act(GraphClient(message, local, graph, **own), local, message)
+            return act(GraphClient(message, local, graph, state=state, **own), local, message)
 
         return answer
 
@@ -117,6 +119,57 @@ def test_other_modules_and_partial_participation(grid, module):
     for outcome in strategy.outcomes:
         assert outcome.judged == [NODE_IDS[number] for number in federation.step()["clients"]]
     assert_same_model(result, federation)
+
+
+@dataclass
+class Contrasting(Defense):
+    keeps_previous_model = True
+
+    def broadcast(self):
+        return {"weight": torch.tensor(0.5)}
+
+    def local_loss(self, step):
+        likeness = (step.logits * (step.previous.logits - step.received.logits)).sum(1)
+        return step.sent["weight"] * (100 * step.mean_by_client(likeness) + step.squared_distance)
+
+
+@pytest.mark.parametrize(
+    ("defense", "settings"),
+    [
+        (Contrasting, {"optimizer": "sgd"}),
+        ("fedavg", {"optimizer": "adamw-kept", "label_prior": True, "class_weights": "balanced"}),
+    ],
+)
+def test_local_losses_and_what_clients_keep_are_the_simulators(grid, defense, settings):
+    def train(client, module, message):
+        client.train(2, **settings)
+        return client.reply()
+
+    federation, plain = (
+        simulator(own, Net(dropout=0), local_epochs=2, train=settings | more)
+        for own, more in ((defense, {}), ("fedavg", {"optimizer": settings["optimizer"].removesuffix("-kept")}))
+    )
+    _, result = deployed(grid, defense, Net(dropout=0), graphs_of(federation), train, rounds=3)
+    for _ in range(3):
+        federation.step(), plain.step()
+    assert_same_model(result, federation, atol=1e-5)
+    assert (federation.model - plain.model).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("defense", "optimizer"), [(Contrasting, "sgd"), ("fedavg", "adam-kept")])
+def test_a_client_with_nowhere_to_keep_things_refuses_to_train(grid, defense, optimizer):
+    graphs = graphs_of(simulator("fedavg", Net()))
+
+    def stateless(client, module, message):
+        GraphClient(message, module, graphs[0], defense=Contrasting).train(optimizer=optimizer)
+
+    with pytest.raises(InputError, match=r"state=context\.state"):
+        deployed(grid, defense, Net(), graphs, stateless)
+
+
+def test_a_loss_that_no_client_would_apply_is_refused():
+    with pytest.raises(InputError, match=r"Contrasting\.local_loss"):
+        DefenseStrategy(Contrasting, nn.Linear(2, 3), clients=2, classes=3)
 
 
 def test_the_servers_optimiser_is_the_simulators(grid):

@@ -47,7 +47,7 @@ def test_cells_and_shards_give_local_metrics_though_workers_die(isolated, play, 
     play(f"""
         [grid]
         defense = ["fedtd", "fedgta", "{saboteur}"]
-        participation = [1.0, 0.5]
+        training = [{{ "train.optimizer" = "adamw" }}, {{ participation = 0.5, "train.optimizer" = "adamw-kept" }}]
         """)
     command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)

@@ -19,7 +19,7 @@ def train(message: Message, context: Context) -> Message:
         graph = with_trigger(graph, victims=graph.train_mask.nonzero()[::3, 0])
 
     module = Net()
-    client = GraphClient(message, module, graph)
+    client = GraphClient(message, module, graph, state=context.state)
     client.train(local_epochs=5)
 
     if context.run_config["save-uploads"]:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
 from fedtd_fast import settings
-from fedtd_fast.config import Config
+from fedtd_fast.config import FIRST_DEFAULTS, PRESENT_DEFAULTS, Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Setup
@@ -16,11 +17,12 @@ from fedtd_fast.engine.graphs.choices import choose_schedule
 from fedtd_fast.engine.graphs.torch_trainer import local_loss
 from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
-from fedtd_fast.flower import graphs, protocol
+from fedtd_fast.flower import graphs, kept, protocol
 from fedtd_fast.flower.graph_model import GraphModel
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models import guards
-from fedtd_fast.ops.objectives import NormCalibration, Schedule
+from fedtd_fast.ops.objectives import NormCalibration, Schedule, terms_of
+from fedtd_fast.ops.step import LocalLoss
 
 
 class GraphClient:
@@ -28,25 +30,43 @@ class GraphClient:
 
     `graph` is a PyG `Data`, or anything with its attributes. The server names the defense and its settings; give
     `defense` only if it is a class of your own, since a message never makes a client import a file.
+    `state` is Flower's `context.state`, for whatever the optimiser or the defense's loss keeps between rounds.
     """
 
     def __init__(
-        self, message: Message, module: nn.Module, graph: Any, *, defense: type[Defense] | None = None
+        self,
+        message: Message,
+        module: nn.Module,
+        graph: Any,
+        *,
+        defense: type[Defense] | None = None,
+        state: RecordDict | None = None,
     ) -> None:
         self._message, self._graph, self._briefing = message, graph, protocol.Briefing.of(message)
         self._blank = graphs.unlabelled(graph)
         self._model = GraphModel(module, self._blank.features.width, self._briefing.classes)
         self._weights = Weights(module, self._briefing.classes)
         self._weights.load(message.content.array_records.get(protocol.ARRAYS))
-        self._device = self._weights.vector().device
+        self._received = self._weights.vector()
+        self._device = self._received.device
+        self._kept = kept.Kept(state, self._device)
         self._defense = self._prepared(defense)
 
     def train(self, local_epochs: int = 5, **train_settings: Any) -> None:
-        """Trains as the simulator does. The keywords are its `train.*` settings, such as `learning_rate`."""
+        """Trains as the simulator does. The keywords are its `train.*` settings, such as `learning_rate`.
+
+        With no `state` to keep moments in, they default to the first release's.
+        """
         if stray := [name for name in train_settings if name.startswith("server_")]:
             raise InputError(f"{stray[0]} is the server's to set: give it to DefenseStrategy.")
-        options = Config.from_options({"local_epochs": local_epochs, "train": train_settings})
-        self._model.train(self._data, self._briefing.number, self._lesson(choose_schedule(options)[0]))
+        defaults = FIRST_DEFAULTS if self._kept.state is None else PRESENT_DEFAULTS
+        options = Config.from_options({"local_epochs": local_epochs, "defaults": defaults, "train": train_settings})
+        schedule, chosen = choose_schedule(options)
+        moments = self._kept.moments(self._defense.setup.layout.size) if schedule.keeps_moments else None
+        lesson = replace(self._lesson, schedule=schedule, objective=chosen.objective(self._defense), moments=moments)
+        self._model.train(self._data, self._briefing.number, lesson)
+        if moments is not None:
+            self._kept.store(kept.MOMENTS, {"values": moments.values, "steps": moments.steps})
 
     def loss(self) -> Tensor:
         """For a training loop of your own: cross-entropy on the training nodes, plus the defense's loss.
@@ -70,6 +90,8 @@ class GraphClient:
         content[protocol.METRICS] = MetricRecord({**(metrics or {}), protocol.SIZE: size})
         if report := self.report():
             content[protocol.REPORT] = ArrayRecord.from_torch_state_dict(report)
+        if self._defense.keeps_previous_model and self._kept.state is not None:
+            self._kept.store(kept.PREVIOUS, {"model": self._weights.vector()})
         return Message(content, reply_to=self._message)
 
     def predict(self) -> Tensor:
@@ -89,13 +111,25 @@ class GraphClient:
 
     @functools.cached_property
     def _loss(self) -> Callable[[], Tensor]:
-        lesson = self._lesson(Schedule())
-        if isinstance(lesson.objective, NormCalibration):
+        lesson = self._lesson
+        if any(isinstance(term, NormCalibration) for term in terms_of(lesson.objective)):
             raise InputError(f"{self._briefing.defense} adds a phase of training, not a loss: call train() instead.")
         return local_loss(self._model.net, self._data, self._briefing.number, lesson)
 
-    def _lesson(self, schedule: Schedule) -> Lesson:
-        return Lesson(self._briefing.seed, self._briefing.round, schedule, self._defense.objective())
+    @functools.cached_property
+    def _lesson(self) -> Lesson:
+        """All but how the client descends, which `train` chooses."""
+        told, defense, loss = self._briefing, self._defense, LocalLoss.of(self._defense)
+        record = self._message.content.array_records.get(protocol.SENT)
+        return Lesson(
+            told.seed,
+            told.round,
+            Schedule(),
+            defense.objective(),
+            losses=() if loss is None else (loss,),
+            sent={name: own.to(self._device) for name, own in record.to_torch_state_dict().items()} if record else {},
+            previous=self._kept.previous(self._received) if defense.keeps_previous_model else None,
+        )
 
     def _prepared(self, own: type[Defense] | None) -> Defense:
         told = self._briefing

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from fedtd_fast.errors import InputError
 
 ARRAYS, CONFIG, METRICS, SIZE, ROUND = "arrays", "config", "metrics", "num-examples", "server-round"
-BRIEFING, REPORT = "fedtd-fast", "report"
+BRIEFING, REPORT, SENT = "fedtd-fast", "report", "fedtd-fast-sent"
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stac
 from fedtd_fast.flower.roster import Roster
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models.model_file import Architecture, Description, Preparation, encode
+from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.settings import Count, Index, build, values_of
 from fedtd_fast.updates import DenseUpdates
 
@@ -120,6 +121,8 @@ class DefenseStrategy(Strategy):
         kinds = [kind for kind in self.defense.kinds if kind in possible]
         if given.features is None and (not kinds or Needs.REPORTS in needs):
             raise InputError(f"{name} works on graphs: give features=, the number of features of a node.")
+        if given.features is None and (loss := LocalLoss.of(self.defense)):
+            raise InputError(f"in a deployment only a GraphClient applies {loss.name}: give features=.")
         if not kinds:
             raise InputError(f"{name} does not work on graphs.")
         participants, layout = share_of(given.clients, given.participation), self._weights.layout.without_statistics()
@@ -226,9 +229,11 @@ class DefenseStrategy(Strategy):
         self._weights.load(common)
         self._model = self._weights.vector()
         briefing, personal, messages = self._briefing(round), self.defense.client_models() is not None, []
+        sent = self.defense.broadcast() if kind == MessageType.TRAIN else {}
+        extra = {protocol.SENT: ArrayRecord.from_torch_state_dict(sent)} if sent else {}
         for node in self._asked:
             text = replace(briefing, number=self._roster.numbers[node]).text()
-            content = RecordDict()
+            content = RecordDict(extra)
             content[protocol.CONFIG] = ConfigRecord({**config, protocol.ROUND: round, protocol.BRIEFING: text})
             content[protocol.ARRAYS] = self._weights.record(self._sent_to(node)) if personal else common
             messages.append(Message(content, dst_node_id=node, message_type=kind, group_id=str(round)))

@@ -1,10 +1,12 @@
 """One graph federation's clients, spread over Ray actors that keep their graphs from round to round.
 
-Models travel out and updates back. Random numbers are keyed by client number, so shards change no bit of the result.
+Models travel out and updates back, and kept moments both ways, so that a shard that dies loses nothing. Random numbers
+are keyed by client number, so shards change no bit of a native run's result.
 """
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -18,12 +20,16 @@ from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.graphs.task import GraphTask
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs, Trainer
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops.schedule import Moments
+from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.studies.ray_cluster import Cluster, Surroundings, deaths
 from fedtd_fast.updates import Updates
 from fedtd_fast.updates.spill_file import Part, in_memory
 from fedtd_fast.updates.spilled import join_rows
 
 DEATHS_ALLOWED = 2
+
+Trained = tuple[Part, Outputs | None, Moments | None]
 
 
 class Shard:
@@ -36,10 +42,17 @@ class Shard:
     def hold(self, trainer: Trainer, clients: ClientGraphs, first: int) -> None:
         self._trainer, self._clients, self._first = trainer, clients, first
 
-    def train(self, numbers: Tensor, models: Tensor, lesson: Lesson) -> tuple[Part, Outputs | None]:
+    def train(self, numbers: Tensor, models: Tensor, lesson: Lesson) -> Trained:
+        """The lesson's moments, and those returned, have a row for each of `numbers`."""
+        ids, sent = numbers - self._first, lesson.moments
+        if sent is not None:
+            # The rows of those who do not take part are never touched, so they take no memory.
+            whole = (rows.new_empty(len(self._clients), *rows.shape[1:]) for rows in (sent.values, sent.steps))
+            lesson = replace(lesson, moments=Moments(*whole))
+            _put(lesson.moments, ids, sent)
         with threads.limited_to(self._threads), memory.limited_to(self._budget):
-            updates, outputs = self._trainer.train(self._clients, numbers - self._first, models, lesson, numbers)
-        return in_memory(updates), outputs
+            updates, outputs = self._trainer.train(self._clients, ids, models, lesson, numbers)
+        return in_memory(updates), outputs, _take(lesson.moments, ids)
 
 
 class Shards:
@@ -59,9 +72,9 @@ class Shards:
         task = federation.task
         if not isinstance(task, GraphTask):
             raise InputError("only graph federations can be sharded. Leave out `--shards` to spread the cells.")
-        # A loss of the defense's own may keep state, which would stay behind on the actors.
-        if callable(task.defense.objective()):
-            task.engine_reason = "not sharded, since this defense has a loss of its own"
+        # A method's own loss may keep state, which would stay behind on the actors.
+        if callable(task.defense.objective()) or LocalLoss.of(task.defense) or LocalLoss.of(federation.attack):
+            task.engine_reason = "not sharded, since the defense or the attack has a loss of its own"
         elif isinstance(config.model, str) and ".py:" in config.model:
             task.engine_reason = "not sharded, since workers cannot import a model from a file"
         else:
@@ -88,6 +101,10 @@ class ShardedTrainer:
         self._bounds = [clients * index // count for index in range(count + 1)]
         self._held: list[ClientGraphs | None] = [None] * count
 
+    @property
+    def moments_width(self) -> int:
+        return self._local.moments_width
+
     def train(
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
@@ -99,13 +116,15 @@ class ShardedTrainer:
         def submit(shard: int) -> list[Any]:
             # Clones, because pickling a view copies all that it is a view of.
             starts = (models[runs[shard]] if len(models) > 1 else models).clone()
-            sent = self._send(shard, clients)
-            return [*sent, self._shards.actors[shard].train.remote(ids[runs[shard]].clone(), starts, lesson)]
+            sent, own = self._send(shard, clients), replace(lesson, moments=_take(lesson.moments, ids[runs[shard]]))
+            return [*sent, self._shards.actors[shard].train.remote(ids[runs[shard]].clone(), starts, own)]
 
         submitted = {shard: submit(shard) for shard in runs}
         parts = [self._fetch(shard, calls, submit) for shard, calls in submitted.items()]
-        outputs = [outputs for _, outputs in parts if outputs]
-        return join_rows([updates for updates, _ in parts]), Outputs.joined(outputs) if outputs else None
+        for run, (_, _, moments) in zip(runs.values(), parts, strict=True):
+            _put(lesson.moments, ids[run], moments)
+        outputs = [outputs for _, outputs, _ in parts if outputs]
+        return join_rows([updates for updates, _, _ in parts]), Outputs.joined(outputs) if outputs else None
 
     def _send(self, shard: int, clients: ClientGraphs) -> list[Any]:
         """Only if the shard is new or an attack has changed the graphs."""
@@ -115,7 +134,7 @@ class ShardedTrainer:
         self._held[shard], own = clients, clients.select(torch.arange(first, stop, device=clients.device))
         return [self._shards.actors[shard].hold.remote(self._stored_trainer, own, first)]
 
-    def _fetch(self, shard: int, calls: list[Any], submit: Callable[[int], list[Any]]) -> tuple[Part, Outputs | None]:
+    def _fetch(self, shard: int, calls: list[Any], submit: Callable[[int], list[Any]]) -> Trained:
         for _ in range(DEATHS_ALLOWED + 1):
             try:
                 return ray.get(calls)[-1]
@@ -124,3 +143,12 @@ class ShardedTrainer:
                 self._held[shard] = None
                 calls = submit(shard)
         raise InputError(f"a Ray worker died {DEATHS_ALLOWED + 1} times in one round, perhaps for lack of memory.")
+
+
+def _take(moments: Moments | None, ids: Tensor) -> Moments | None:
+    return None if moments is None else Moments(moments.values[ids], moments.steps[ids])
+
+
+def _put(moments: Moments | None, ids: Tensor, rows: Moments | None) -> None:
+    if moments is not None and rows is not None:
+        moments.values[ids], moments.steps[ids] = rows.values, rows.steps
