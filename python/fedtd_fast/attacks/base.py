@@ -110,7 +110,7 @@ class NoAttack(Attack):
 
 @dataclass
 class GraphAttack(Attack, ABC):
-    kinds = ("graph",)
+    kinds: ClassVar[tuple[Kind, ...]] = ("graph",)
 
     push: Annotated[float, Field(ge=0, le=1000)] = 0.0
 
