@@ -1,20 +1,24 @@
 """A real local Ray with two workers, inside a network namespace that has only loopback."""
 
+import json
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from fedtd_fast import load_study, run_study
+
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+BATCHED = {"defense": ["fedavg", "fggp"], "engine": ["batched"]}
 # One process starts Ray once, and runs the study in both ways.
 BOTH_WAYS = """
-import os, pathlib, signal, sys
+import json, os, pathlib, signal, sys
 import psutil
 from fedtd_fast import run_study
 from fedtd_fast.studies import ray_cluster
 
-study, folder = map(pathlib.Path, sys.argv[1:])
+study, folder = map(pathlib.Path, sys.argv[1:3])
 with ray_cluster.cluster(None, 2, 1, gpus=False):
     from fedtd_fast.studies.ray_shards import ShardedTrainer
 
@@ -33,6 +37,7 @@ with ray_cluster.cluster(None, 2, 1, gpus=False):
 
     ShardedTrainer.train = train_after_a_death
     run_study(study, folder / "shards", executor="ray", shards=2)
+    run_study(study, folder / "batched", executor="ray", shards=2, grid=json.loads(sys.argv[3]))
 """
 
 
@@ -49,10 +54,15 @@ def test_cells_and_shards_give_local_metrics_though_workers_die(isolated, play, 
         defense = ["fedtd", "fedgta", "{saboteur}"]
         training = [{{ "train.optimizer" = "adamw" }}, {{ participation = 0.5, "train.optimizer" = "adamw-kept" }}]
         """)
-    command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path]
+    command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path, json.dumps(BATCHED)]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stderr
     assert not (tmp_path / "die-2").exists() and (tmp_path / "killed").exists()
     assert metrics(tmp_path / "cells") == metrics(tmp_path / "out")
     assert metrics(tmp_path / "shards") == metrics(tmp_path / "out")
     assert "sharded over 2" in (tmp_path / "shards/results.csv").read_text()
+
+    run_study(tmp_path / "study.toml", tmp_path / "here", grid=BATCHED, workers=0)
+    here, there = load_study(tmp_path / "here"), load_study(tmp_path / "batched")
+    assert list(there.accuracy) == pytest.approx(list(here.accuracy)) and set(there.engine) == {"batched"}
+    assert [reason.startswith("not sharded") for reason in there.engine_reason] == [False, False, True, True]
