@@ -12,7 +12,8 @@ from fedtd_fast import cli
 from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.data import DATASETS, PARTITIONS
 from fedtd_fast.defenses import DEFENSES
-from fedtd_fast.engine.preflight import GRAPH_TRAINING, SAMPLE_TRAINING
+from fedtd_fast.engine.graphs.choices import TrainSettings as GraphTraining
+from fedtd_fast.engine.samples.training import TrainSettings as SampleTraining
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 from fedtd_fast.studies import preset_names
 
@@ -53,10 +54,7 @@ def choices():
     """By name on the command line, what may follow it: flags, settings or presets."""
     commands = typer.main.get_command(cli.app).commands
     names = {name: [flag for entry in command.params for flag in entry.opts] for name, command in commands.items()}
-    classes = {
-        "graph training": pkgutil.resolve_name(GRAPH_TRAINING),
-        "training": pkgutil.resolve_name(SAMPLE_TRAINING),
-    }
+    classes = {"graph training": GraphTraining, "training": SampleTraining}
     groups = {"attack": [ATTACKS], "defense": [DEFENSES], "dataset": [DATASETS], "partition": [PARTITIONS]}
     for option, registries in (groups | {"model": [GRAPH_MODELS, SAMPLE_MODELS]}).items():
         classes |= {f"--{option} {name}": each.load(name) for each in registries for name in each.names()}
