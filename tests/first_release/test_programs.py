@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import sys
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -37,6 +38,15 @@ def short_runs(tmp_path, monkeypatch):
         set_up(self, replace(config, rounds=min(config.rounds, 2), set=config.set | steps))
 
     monkeypatch.setattr(Federation, "__init__", set_up_shorter)
+    forget_the_flower_app()
+    yield
+    forget_the_flower_app()
+
+
+def forget_the_flower_app():
+    """Today's example has the same name, and other tests import it."""
+    for name in [name for name in sys.modules if name.startswith("defended_app")]:
+        del sys.modules[name]
 
 
 def blocks(page, language):

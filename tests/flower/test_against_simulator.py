@@ -49,6 +49,8 @@ class Net(nn.Module):
 def simulator(defense, module, settings=None, **options):
     chosen = {f"defense.{name}": value for name, value in (settings or {}).items()}
     common = {"clients": CLIENTS, "attack": "none", "malicious": 0.25, "seed": SEED, "device": "cpu", "local_epochs": 1}
+    # A client trains in the loop, whose dropout the batched trainer does not share.
+    common["engine"] = "torch" if isinstance(module, nn.Module) else "auto"
     return Federation(Config.from_options(common | DATA | chosen | options | {"defense": defense, "model": module}))
 
 
