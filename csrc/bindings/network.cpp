@@ -43,6 +43,7 @@ void read_network(const py::dict& fields, NetworkArgs& args) {
     FEDTD_READ(batch, feature_offsets), FEDTD_READ(batch, columns), FEDTD_READ(batch, values);
     FEDTD_READ(batch, dense_ptr), FEDTD_READ(batch, dense_nodes), FEDTD_READ(batch, dense);
     FEDTD_READ(batch, sample_ptr), FEDTD_READ(batch, member_ptr), FEDTD_READ(batch, largest_member);
+    FEDTD_READ(batch, is_binary);
 
     Jobs& jobs = args.jobs;
     FEDTD_READ(jobs, clients), FEDTD_READ(jobs, numbers), FEDTD_READ_AS("job_", jobs, sample_ptr);

@@ -24,6 +24,7 @@ struct Batch {
     Span<const int> sample_ptr;  // per client
     Span<const int> member_ptr;  // per member graph, its first node; empty if the samples are nodes
     int largest_member;          // in nodes
+    bool is_binary;              // every sparse feature is 1, and they may be dense enough for binary.h
 };
 
 // Each client's sparse features by column, so that X^T G is a gather, with no atomics.

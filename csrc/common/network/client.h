@@ -56,7 +56,9 @@ struct Client {
                    nullptr,
                    nullptr,
                    nullptr,
-                   nullptr};
+                   nullptr,
+                   {},
+                   {}};
         whole.edges = {nodes,
                        first,
                        offsets[0],

@@ -1,7 +1,7 @@
 // One client's features X, and the two products in which they appear: X * W1 and X^T * G.
 #pragma once
 
-#include "common/network/products.h"
+#include "common/network/binary.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -17,6 +17,9 @@ struct Inputs {
     int rows;
     const int *row_offsets, *column_nodes, *column_positions;
     const float* column_values;
+    BitMatrix bits, transposed_bits;
+
+    FEDTD_DEVICE bool has_bits() const { return kUsesTables && bits.words; }
 };
 
 // x becomes itself with a share `rate` of its entries zeroed and the others times `scale`. It may lie in `buffers`.
@@ -39,6 +42,7 @@ FEDTD_PHASE void thin(const Team& team, Inputs& inputs, const FeatureBuffers& bu
         inputs.values = buffers.by_row;
         inputs.column_values = inputs.column_values ? buffers.by_column : nullptr;
         inputs.dense = buffers.dense;
+        inputs.bits.words = nullptr;
     });
 }
 
@@ -116,7 +120,12 @@ FEDTD_PHASE void sparse_projection(const Team& team, const Inputs& inputs, const
 // out = X * weights
 FEDTD_DEVICE void project(const Team& team, const Inputs& x, const float* weights, int width, float* out) {
     if (x.dense_count == x.nodes) return multiply(team, x.dense, x.nodes, x.features, weights, x.features, width, out);
-    sparse_projection(team, x, weights, width, out);
+    if (x.has_bits()) {
+        fill_zeros(team, out, int64_t{x.nodes} * width);
+        add_binary_product(team, x.bits, weights, width, out);
+    } else {
+        sparse_projection(team, x, weights, width, out);
+    }
     if (x.dense_count) add_dense_projection(team, x, weights, width, out);
 }
 
@@ -131,7 +140,11 @@ FEDTD_PHASE void sparse_projection_back(const Team& team, const Inputs& inputs, 
 
 // gradient += X^T * slopes
 FEDTD_ROUTINE void project_back(const Team& team, const Inputs& x, const float* slopes, int width, float* gradient) {
-    if (x.nonzeros) sparse_projection_back(team, x, slopes, width, gradient);
+    if (x.has_bits()) {
+        add_binary_product(team, x.transposed_bits, slopes, width, gradient);
+    } else if (x.nonzeros) {
+        sparse_projection_back(team, x, slopes, width, gradient);
+    }
     add_dense_gradient(team, x, slopes, width, gradient);
 }
 

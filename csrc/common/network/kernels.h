@@ -13,6 +13,9 @@ struct Schedule {
     bool keep_best;
 };
 
+// Tables beat adding rows when at least one in so many features is 1.
+constexpr int kSparsestBinary = 6;
+
 struct TrainArgs : NetworkArgs {
     ColumnIndex index;
     Span<const int> labels;  // per sample
@@ -38,6 +41,7 @@ struct TrainArgs : NetworkArgs {
         int chunks;
         int* row_offsets;                                    // ColumnIndex::offsets, for all rows of W1
         int *training, *picked, *member_ptr, *batch_labels;  // all training graphs, and those of a minibatch
+        int *bits, *perturbed_bits;                          // X, then its transpose
         Terms::Memory terms;
 
         FEDTD_INLINE void carve(Arena& arena, const TrainArgs& args, const Extent& size) {
@@ -54,7 +58,8 @@ struct TrainArgs : NetworkArgs {
             mean = arena.floats(args.moments.empty() ? all : 0);
             variance = arena.floats(args.moments.empty() && !args.schedule.sgd ? all : 0);
             best = arena.floats(args.schedule.keep_best ? all : 0);
-            first_gradient = size.dense_nodes || shape.pools() || demands.second_order ? arena.floats(first) : nullptr;
+            const bool adds_up = size.dense_nodes || shape.pools() || demands.second_order || args.batch.is_binary;
+            first_gradient = adds_up ? arena.floats(first) : nullptr;
             chunks = chunk_count(size.nodes, shape.tail_size);
             tail_gradient = arena.floats(int64_t{chunks} * shape.tail_size);
             row_offsets = arena.ints(size.rows + 1);
@@ -63,6 +68,9 @@ struct TrainArgs : NetworkArgs {
             picked = arena.ints(graphs);
             member_ptr = arena.ints(graphs + 1);
             batch_labels = arena.ints(graphs);
+            const int64_t words = args.batch.is_binary ? int64_t{size.nonzeros} * 2 * kSparsestBinary / 32 : 0;
+            bits = arena.ints(words);
+            perturbed_bits = arena.ints(demands.perturbs ? words : 0);
             terms.carve(arena, args.terms, shape, size);
         }
     };

@@ -97,6 +97,18 @@ struct Learner : Client<TrainArgs> {
         });
     }
 
+    // Keeps `x` as bits too, in `words`, if that pays. Dropout would scale the ones, and minibatches are dense.
+    FEDTD_DEVICE void try_bits(const Team& team, Inputs& x, int* words) const {
+        if (!kUsesTables || !args->batch.is_binary || shape().drops_inputs() || shape().pools()) return;
+        const int64_t each = int64_t{ceil_div(x.nodes, 32)} * ceil_div(x.rows, 32) * 32;
+        if (32 * each > int64_t{kSparsestBinary} * x.nonzeros) return;
+        team.update([&]() FEDTD_LAMBDA {
+            x.bits = {reinterpret_cast<uint32_t*>(words), x.nodes, x.rows};
+            x.transposed_bits = {x.bits.words + each, x.rows, x.nodes};
+        });
+        pack_bits(team, x.offsets, x.columns, x.values, x.bits, x.transposed_bits);
+    }
+
     // body(a place in the client's rows, the same place in a whole W1) for each of their Strips.
     template <class Body>
     FEDTD_DEVICE void for_held_weights(const Team& team, Body body) const {
@@ -193,10 +205,11 @@ struct Learner : Client<TrainArgs> {
 
     // With `slopes`, W1's gradient still lacks the own pass's X^T * slopes.
     FEDTD_ROUTINE void descend(const Team& team, const float* slopes) const {
-        if (slopes) add_dense_gradient(team, own.graph.x, slopes, width, work.first_gradient);
-        if (slopes && !minibatch.ptr) {
+        if (slopes && !minibatch.ptr && !own.graph.x.has_bits()) {
+            add_dense_gradient(team, own.graph.x, slopes, width, work.first_gradient);
             step_by_sparse_product(team, slopes);
         } else {
+            if (slopes) project_back(team, own.graph.x, slopes, width, work.first_gradient);
             step_range(team, 0, first_size, {work.first_gradient, 0, 1, 0});
         }
         step_range(team, first_size, shape().tail_size, tail_gradient);

@@ -13,9 +13,9 @@ FEDTD_DEVICE float slope_factor(const Learner& learner) {
            (term.slope_weights.empty() ? 1 : term.slope_weights[learner.number]);
 }
 
-// Whether the features of both passes have their entries in common.
+// Whether both passes read the same sparse entries.
 FEDTD_DEVICE bool is_paired(const Learner& learner) {
-    return !learner.shape().drops_inputs() && !learner.minibatch.ptr;
+    return !learner.shape().drops_inputs() && !learner.minibatch.ptr && !learner.whole.x.has_bits();
 }
 
 // Whether it holds rows of W1 along whose features the slope is not taken. A dense node has every feature.
@@ -61,7 +61,10 @@ FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, const 
 FEDTD_ROUTINE void run_both(const Team& team, Learner& learner, int copy) {
     const Perturbation& how = learner.terms().energy_shift.perturbation;
     const Pass &own = learner.own, &perturbed = learner.perturbed;
-    if (learner.step == 0 || how.copies > 1) learner.perturb(team, how, copy);
+    if (learner.step == 0 || how.copies > 1) {
+        learner.perturb(team, how, copy);
+        learner.try_bits(team, learner.copy.x, learner.work.perturbed_bits);
+    }
     learner.begin_pass(team, learner.perturbed, learner.copy, learner.step, 1 + copy);
     if (is_paired(learner)) {
         project_pair(team, own.graph.x, perturbed.graph.x, learner.work.parameters, learner.width,

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.engine.graphs.trainer import Lesson, Outputs
-from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
+from fedtd_fast.ops.fused.reach import features_that_reach
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import terms_of
 from fedtd_fast.updates import RowSparseUpdates, Updates
@@ -65,20 +65,11 @@ class NativeTrainer:
             read = Role.TRAIN | (Role.VALIDATION if lesson.schedule.upload == "best" else 0)
         batches = self._batches.setdefault(clients, {})
         if read not in batches:
-            features = (
-                clients.features.only_at(_within(self._fused.network.layers, clients, read))
-                if read
-                else clients.features
-            )
-            batches[read] = Batch(clients.graph, features, clients.member_ptr)
+            network, graph, features = self._fused.network, clients.graph, clients.features
+            if read:
+                features = features_that_reach(clients.has_role(read), network, graph, features)
+            batches[read] = Batch(graph, features, clients.member_ptr)
         return batches[read]
-
-
-def _within(hops: int, clients: ClientGraphs, roles: int) -> Tensor:
-    graph, reached = clients.graph, clients.has_role(roles)
-    for _ in range(hops):
-        reached = reached | (ragged.count(reached[graph.neighbors], graph.offsets) > 0)
-    return reached
 
 
 def _outputs(prediction: Prediction) -> Outputs:

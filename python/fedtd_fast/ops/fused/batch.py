@@ -51,6 +51,7 @@ class Batch:
             "dense_ptr": dense_ptr,
             "dense_nodes": features.dense_nodes.contiguous(),
             "dense": features.dense.contiguous(),
+            "is_binary": _is_binary(features),
             "sample_ptr": self._sample_ptr,
             "member_ptr": None if member_ptr is None else member_ptr.contiguous(),
             "largest_member": 0 if member_ptr is None else int(functional.pad(member_ptr.diff(), (0, 1)).max()),
@@ -125,6 +126,15 @@ class Batch:
 def class_counts(labels: Tensor, training: Tensor, owners: Tensor, shape: tuple[int, int]) -> Tensor:
     """`shape` is clients x classes. The others have a value per sample; `training` flags those to count."""
     return (owners * shape[1] + labels)[training].bincount(minlength=shape[0] * shape[1]).view(shape)
+
+
+def _is_binary(features: Features) -> bool:
+    """Whether csrc/common/network/binary.h may pay. The kernel decides for each client."""
+    cells, columns = (features.num_nodes - len(features.dense)) * features.width, features.columns
+    if not features.values.is_cpu or len(columns) <= cells // 12 or not (features.values == 1).all():
+        return False
+    # Columns may fall only where a row starts.
+    return bool(torch.isin((columns.diff() <= 0).nonzero() + 1, features.offsets).all())
 
 
 def _members_by_client(graph: Graphs, member_ptr: Tensor) -> Tensor:
