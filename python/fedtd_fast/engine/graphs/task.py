@@ -32,8 +32,6 @@ from fedtd_fast.updates import Updates, collect
 
 
 class GraphTask(Task):
-    private = None
-
     def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
         schedule, self.server_optimizer = choices.choose_schedule(config, data.kind)
         module, self.model_name, model_settings = choices.choose_module(config, data, defense)
