@@ -13,11 +13,12 @@ from typing import Annotated, Literal
 import torch
 from pydantic import Field
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from fedtd_fast import ops, seeds, threads
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners
+from fedtd_fast.defenses.parts import combiners, numerics
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
@@ -57,6 +58,8 @@ class FedTD(Defense):
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
     estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
     self_links: bool = False
+    esc_step: NonNegative = 1.0
+    bias: NonNegative = 0.0
 
     _described: tuple[ClientGraphs, Tensor, Tensor] | None = field(init=False, repr=False, default=None)
 
@@ -68,7 +71,7 @@ class FedTD(Defense):
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
-        shift = EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units)
+        shift = EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units, self.esc_step)
         return shift if self.esc else None
 
     def node_features(self, clients: ClientGraphs) -> Tensor:
@@ -90,19 +93,30 @@ class FedTD(Defense):
     @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
         estimates, homophily = round.reports["estimate"], round.reports["homophily"]
+        estimates = self._biased(estimates) if self.bias else estimates
         known = homophily.masked_fill((homophily < 0) | (homophily > 1) | (not self.homophily), math.nan)
         degrees = unchecked_virtual_degrees(estimates, known, self.tau) + self.self_links
         weights = (self.gamma * degrees.double() / degrees.max().clamp(min=1)).softmax(0)
         features = torch.cat([estimates, homophily[:, None]], 1)
         return Verdict(round.model + round.updates.weighted_sum(weights), weights, features=features)
 
+    def _biased(self, estimates: Tensor) -> Tensor:
+        """With the MLP's bias, which takes away most of what the estimates share. They otherwise all point one way.
+
+        Their median moves to `bias` times their median distance from it, so two are linked when both are typical.
+        """
+        centre = numerics.median(estimates)
+        offsets = estimates - centre
+        return offsets + self.bias * numerics.median(offsets.norm(dim=1)) * normalize(centre, dim=0)
+
     def _describe(self, clients: ClientGraphs) -> tuple[Tensor, Tensor]:
         """Every client's topology summary and homophily, which change only when the graphs do."""
         if self._described is None or self._described[0] is not clients:
             columns = self.node_features(clients).float().unbind(1)
             summary = torch.cat([ragged.quantiles(column, clients.graph.ptr, self.quantiles) for column in columns], 1)
-            homophily = label_homophily if clients.member_ptr is None else feature_homophily
-            self._described = clients, _normalised(summary), homophily(clients)
+            of_nodes = clients.member_ptr is None
+            homophily = label_homophily(clients, of_all_edges=True) if of_nodes else feature_homophily(clients)
+            self._described = clients, _normalised(summary), homophily
         return self._described[1:]
 
     def _projection(self, summary: Tensor) -> Tensor:
@@ -116,11 +130,12 @@ def _random_map(shape: tuple[int, int], seed: int, device: torch.device) -> Tens
     return (torch.randn(shape, generator=seeds.torch_rng(seed, "estimate")) / shape[0] ** 0.5).to(device)
 
 
-def label_homophily(clients: ClientGraphs) -> Tensor:
-    """Per client, the share of edges with one label at both ends, among those whose labels it knows."""
+def label_homophily(clients: ClientGraphs, *, of_all_edges: bool = False) -> Tensor:
+    """Per client, the share of edges with one label at both ends: among those whose labels it knows, or among all."""
     source, target = clients.labels[clients.graph.edge_index()]
     known, edge_ptr = (source != UNLABELLED) & (target != UNLABELLED), clients.graph.offsets[clients.ptr]
-    alike, counted = ragged.count(known & (source == target), edge_ptr), ragged.count(known, edge_ptr)
+    alike = ragged.count(known & (source == target), edge_ptr)
+    counted = edge_ptr.diff() if of_all_edges else ragged.count(known, edge_ptr)
     return torch.where(counted > 0, alike / counted, UNKNOWN)
 
 

@@ -23,6 +23,7 @@ class EnergyShift(Term):
 
     `features="client"` takes the slope only along features that occur on the client, which keeps updates sparse.
     `units="rms"` takes it per root mean square of the client's non-zero features, so that their scale does not matter.
+    Either way it is the change in S over `step` such units.
     """
 
     perturbation: Perturbation = field(default_factory=Perturbation)
@@ -30,6 +31,7 @@ class EnergyShift(Term):
     softening: float = 0.01
     features: Literal["all", "client"] = "all"
     units: Literal["raw", "rms"] = "raw"
+    step: float = 1.0
 
     @property
     def touches_all_rows(self) -> bool:
@@ -45,7 +47,7 @@ class EnergyShift(Term):
             "weight": self.weight,
             "softening": self.softening,
             "all_features": self.touches_all_rows,
-            "slope_weights": call.batch.mean_squares if self.units == "rms" else None,
+            "slope_weights": self._slope_weights(call.batch),
         }
         return {"energy_shift": fields}
 
@@ -58,7 +60,7 @@ class EnergyShift(Term):
             return None
         whole = step.whole.group
         if self not in step.cache:
-            scale = Batch(whole.graph, whole.features).mean_squares if self.units == "rms" else 1.0
+            scale = self._slope_weights(Batch(whole.graph, whole.features))
             step.cache[self] = self._copies(step), scale, _own_columns(whole) if self.features == "client" else None
         copies, scale, columns = step.cache[self]
         clean, total = energies.energy(step.logits), step.logits.new_zeros(len(step.clients))
@@ -68,6 +70,12 @@ class EnergyShift(Term):
             score = energies.shift_score(clean, energies.energy(step.run(edge_index, features).logits), self.softening)
             total = total + mean_score_loss(step, score, scale, columns)
         return self.weight * total
+
+    def _slope_weights(self, batch: Batch) -> Tensor:
+        """Per client, the factor on ‖∇S‖²."""
+        if self.units == "rms":
+            return self.step**2 * batch.mean_squares
+        return torch.full((batch.graph.num_graphs,), self.step**2, device=batch.graph.device)
 
     def _copies(self, step: GraphStep) -> list[tuple[Features, Graphs, Tensor]]:
         """Of the clients' whole data, once a round."""
