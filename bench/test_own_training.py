@@ -62,6 +62,7 @@ class Rounds:
     def __init__(self, data_root, dataset, clients, count=1, **others):
         options = {"data_root": data_root, "dataset": dataset, "clients": clients, "partition": "louvain"}
         options |= {"attack": "none", "defense": "fedavg", "eval_every": 0, "threads": 1, "device": "cpu"}
+        options["train.optimizer"] = "adamw"
         self.federation, self._count = Federation(Config.from_options(options | others)), count
         self.start, self.engine = self.federation.model, self.federation.task.engine
 

@@ -28,6 +28,8 @@ class FirstRound:
         # Louvain would leave thousands of clients almost no edges to pass messages over.
         partition = "metis" if clients >= 1000 else "louvain"
         fixed = {"data_root": data_root, "partition": partition, "attack": "none", "eval_every": 0}
+        # Kept moments would carry over from one call to the next.
+        fixed["train.optimizer"] = "adamw"
         self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"} | others)
         self._federation = Federation(self.config)
         self._everyone = torch.arange(clients, device=self._federation.device)

@@ -71,7 +71,9 @@ class FedTD(Defense):
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
-        shift = EnergyShift(perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units, self.esc_step)
+        shift = EnergyShift(
+            perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units, self.esc_step
+        )
         return shift if self.esc else None
 
     def node_features(self, clients: ClientGraphs) -> Tensor:

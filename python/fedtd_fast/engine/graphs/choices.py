@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from fedtd_fast import seeds, settings
-from fedtd_fast.config import Config, Kind
+from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs, Objective
 from fedtd_fast.engine.graphs.batched_trainer import BatchedTrainer
@@ -36,6 +36,8 @@ PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
     "graph": {"optimizer": "adam", "upload": "best"},
     "whole-graph": {"optimizer": "adam", "learning_rate": 7e-4, "weight_decay": 0, "batch_size": 128},
 }
+# Kept moments take twice the model for each client, and make its updates dense.
+MOST_CLIENTS_KEEPING_MOMENTS = 100
 
 
 @dataclass
@@ -69,10 +71,17 @@ class WholeGraphTraining(TrainSettings):
 
 
 def choose_schedule(config: Config, kind: Kind = "graph") -> tuple[Schedule, TrainSettings]:
-    defaults = PAPER_PROTOCOLS[kind] if config.protocol == "paper" else {}
-    chosen = config.build(TrainSettings if kind == "graph" else WholeGraphTraining, "train", defaults)
+    chosen = config.build(TrainSettings if kind == "graph" else WholeGraphTraining, "train", _defaults(config, kind))
     local = {field.name: getattr(chosen, field.name) for field in fields(Schedule) if hasattr(chosen, field.name)}
     return Schedule(config.local_epochs, **local), chosen
+
+
+def _defaults(config: Config, kind: Kind) -> dict[str, Any]:
+    if config.protocol == "paper":
+        return PAPER_PROTOCOLS[kind]
+    # A fresh Adam steps by the sign of the gradient, so under skew the clients' mean becomes a vote.
+    keeps = kind == "graph" and config.defaults != FIRST_DEFAULTS and config.clients <= MOST_CLIENTS_KEEPING_MOMENTS
+    return {"optimizer": "adamw-kept"} if keeps else {}
 
 
 def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tuple[Net, str, dict[str, Any]]:
