@@ -5,6 +5,8 @@ import pytest
 
 import fedtd_fast
 from fedtd_fast.report import build
+from fedtd_fast.studies.comparison import comparison
+from fedtd_fast.studies.runner import Plan
 
 SMALL = "--clients 4 --rounds 2 --seeds 2 --workers 0 --device cpu --set data.nodes=200 --set attack.features=fixed"
 MODEL = "from tests.own_modules import Plain\n"
@@ -17,28 +19,44 @@ def _only_the_ranking(monkeypatch):
 
 
 def test_the_ranking_follows_from_the_runs_and_the_study_resumes(fedtd):
-    line = f"compare {SMALL} --rounds 12 --set data.nodes=600 --attacks renyi,BA --defenses no-edges,fedavg,median"
+    learnable = "--rounds 12 --set data.nodes=600 --set data.classes=3"
+    line = f"compare {SMALL} {learnable} --attacks renyi,BA --defenses no-edges,fedavg,median"
     found, runs = json.loads(fedtd(f"{line} --json").out), fedtd_fast.load_study("comparison")
     assert len(runs) == 3 * 4 * 2
-    # The synthetic graph's classes are uneven.
-    runs["score"] = (runs.balanced_accuracy + 100 - runs.attack_success_without_target) / 2
-    means = runs[runs.attack != "none"].groupby(["defense", "attack"])[["score", "balanced"]].mean()
-    worst = means.score.groupby("defense").min().sort_values(ascending=False)
+    means = runs[runs.attack != "none"].groupby(["defense", "attack"]).balanced.mean()
+    worst = means.groupby("defense").min().sort_values(ascending=False)
     assert [(row["rank"], row["defense"]) for row in found["ranking"]] == [
         *enumerate(worst.drop(["fedavg", "oracle"]).index, 1)
     ]
     assert {row["defense"]: row["rank"] for row in found["controls"]} == {"fedavg": None, "oracle": None}
     for row in found["ranking"] + found["controls"]:
-        assert (row["ranked_by"], row["score"]) == ("class_balanced", pytest.approx(worst[row["defense"]]))
-        assert row["balanced"] == pytest.approx(means.balanced[row["defense"], row["worst_attack"]])
+        assert (row["ranked_by"], row["score"]) == ("balanced", pytest.approx(worst[row["defense"]]))
+        assert row["balanced"] == pytest.approx(means[row["defense"], row["worst_attack"]])
         clean = runs[(runs.attack == "none") & (runs.defense == row["defense"])]
         assert row["clean_accuracy"] == pytest.approx(clean.accuracy.mean())
 
     again = fedtd(line)
-    assert again.status == 0 and fedtd_fast.load_study("comparison").equals(runs.drop(columns="score"))
+    assert again.status == 0 and fedtd_fast.load_study("comparison").equals(runs)
     assert all(
         f"{worst[name]:.1f}" in text for name in worst.index for text in (again.out, Path(found["report"]).read_text())
     )
+
+
+def test_the_usual_attackers_include_those_who_know_the_defense():
+    cells = [cell.options for cell in Plan(comparison({}, [], ["fedtd"], 1)).cells]
+    assert any(options["attack"] == "own-features" for options in cells)
+    assert any(options.get("attack.adaptive") for options in cells)
+    assert any(options.get("attack.report") == "clean" for options in cells)
+
+
+@pytest.mark.parametrize("aids", [{}, {"data.row_length": 10, "train.label_prior": True}])
+def test_all_defenses_get_scaled_rows_and_the_label_prior_or_none_does(aids):
+    cells = [cell.options for cell in Plan(comparison(aids, ["renyi"], [], 1)).cells]
+    assert all(
+        {name: options[name] for name in options if name.startswith(("data.", "train."))} == aids for options in cells
+    )
+    guard = next(options for options in cells if options["defense"] == "fedtd-guard")
+    assert (guard["defense.length"], guard["defense.label_prior"]) == (0, bool(aids))
 
 
 def test_a_defense_that_fails_is_reported_and_not_ranked(fedtd):
@@ -63,6 +81,8 @@ def test_editing_ones_own_model_makes_new_cells(fedtd):
         ("--dataset missing.npz", "missing.npz"),
         ("--set seed=4", "use --seeds"),
         ("--set defense.tua=1", "defense.tua"),
+        ("--metrics acuracy", "Did you mean 'accuracy'"),
+        ("--set attack.target=spam", "Choices: 0, 1, 2"),
         ("--attacks dba", "does not work on graph data"),
     ],
 )

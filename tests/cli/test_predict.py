@@ -80,3 +80,13 @@ def test_mistakes(fedtd, model, line, message):
     ran = fedtd("predict", model, *line.split())
     assert ran.status == 2 and message in ran.err and not ran.out
     assert Path("narrow/nodes.csv").read_bytes() == before
+
+
+def test_probabilities_have_a_column_for_each_class(fedtd, model):
+    for _ in range(2):
+        assert fedtd("predict --probabilities --out labels.csv", model, model / "graph").status == 0
+    found = table(Path("labels.csv").read_text())
+    shares = found.iloc[:, 3:].rename(columns=lambda name: name.removeprefix("probability."))
+    assert sorted(shares) == sorted(LABELS) and np.allclose(shares.sum(axis=1), 1)
+    assert list(shares.idxmax(axis=1)) == list(found.label.str.lstrip("'"))
+    assert np.allclose(100 * shares.max(axis=1), found.confidence, atol=0.006)

@@ -50,7 +50,7 @@ def test_the_resolved_settings_repeat_the_run_and_another_seed_does_not(build, p
     first = build(partition=partition, protocol="paper", data__nodes=400)
     again = build(partition=partition, set=json.loads(json.dumps(first.settings)))
     other = build(partition=partition, set=first.settings, seed=1)
-    assert None not in first.settings.values()
+    assert [name for name, value in first.settings.items() if value is None] == ["partition.seed"]
     assert tensors(first) == tensors(again) != tensors(other)
     assert (first.settings, first.notes) == (again.settings, again.notes)
     assert first.fingerprint == other.fingerprint != build(data__nodes=400, data__seed=1).fingerprint

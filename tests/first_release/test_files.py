@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,7 +91,11 @@ def test_a_study_opens_whole_and_reports():
     assert len(table) == len(old) == 6 and old[0].keys() <= set(table)
     assert list(table.accuracy) == [float(row["accuracy"]) for row in old]
     assert [len(study.details(cell)["history"]) for cell in study.cells] == [4] * 6
-    assert "foolsgold" in write_report("study").read_text().lower()
+    assert table[["macro_f1", "auc", "class_recall", "balanced_accuracy", "average_precision"]].isna().all(axis=None)
+    assert table.verdict.str.contains("learn").all()
+    page = write_report("study", metrics=["auc", "accuracy"]).read_text()
+    assert "FoolsGold" in page and "AUC has no value in 6 cells: the release that ran them did not measure it" in page
+    assert set(re.findall('<td data-label="AUC"[^>]*>([^< ]*)', page)) == {"–"}
 
 
 def test_a_checkpoint_goes_on_to_its_cells_result():

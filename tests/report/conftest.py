@@ -1,8 +1,9 @@
-"""One real study and one full of awkward names, each reported once."""
+"""One real study, one full of awkward names and a large one, each reported once."""
 
 import pytest
 
 from fedtd_fast import run_study
+from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.report.build import write_report
 from tests.report.made_up import cell, save
 
@@ -56,3 +57,15 @@ def awkward(tmp_path_factory):
     folder = save(tmp_path_factory.mktemp("awkward"), cells, name=AWKWARD[0], description=AWKWARD[1])
     write_report(folder, png=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def wide(tmp_path_factory):
+    """More datasets and defenses than one table or one page of figures holds, some of which did not learn."""
+    cells = [
+        cell({"dataset": name, "defense": defense, "seed": seed}, 28 + place + seed, 10 * seed, majority_accuracy=30)
+        for name in (*AWKWARD[1:3], "cora", "cs", "photo")
+        for place, defense in enumerate(["fedavg", *DEFENSES.names()[:11]])
+        for seed in (0, 1)
+    ]
+    return write_report(save(tmp_path_factory.mktemp("wide"), cells)).parent

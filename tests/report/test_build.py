@@ -16,19 +16,13 @@ from fedtd_fast.report.labels import plain
 from tests.report.made_up import cell, save
 
 
-@pytest.fixture
-def wide(tmp_path, awkward_names):
-    cells = [cell({"dataset": name, "seed": seed}, 50 + seed) for name in awkward_names for seed in (0, 1)]
-    return write_report(save(tmp_path, cells)).parent
-
-
 def sections_of(folder):
     return re.findall('<section id="(.*?)"', (folder / "report.html").read_text(encoding="utf-8"))
 
 
 def test_a_real_study_has_the_sections_of_its_data_and_no_others(real):
     assert sections_of(real) == [
-        *("summary", "results", "verdicts", "classes", "heat-maps", "differences", "curves", "detection", "weights"),
+        *("summary", "results", "verdicts", "heat-maps", "differences", "curves", "detection", "weights"),
         *("virtual-graph", "features", "labels", "scaling", "time", "settings"),
     ]
 
@@ -70,6 +64,7 @@ def test_the_tables_compile(study, request, tmp_path):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "-no-shell-escape", "tables"]
     ran = subprocess.run(command, cwd=folder, capture_output=True, timeout=120)
     assert ran.returncode == 0, ran.stdout[-2000:]
+    assert b"Overfull" not in ran.stdout and b"Float too large" not in ran.stdout
 
 
 def test_a_study_with_no_result_yet_lists_its_cells(tmp_path):

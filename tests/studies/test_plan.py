@@ -105,3 +105,17 @@ def test_workers_start_on_different_set_ups_and_finish_a_seed_first(cells):
     assert (first.cell.get("clients"), second.cell.get("clients")) == (2, 3)
     queue.returned(second)
     assert queue.take().cell.axes == {"clients": 3, "defense": "rlr", "seed": 0}
+
+
+def test_a_number_is_one_cell_however_it_is_written(cells):
+    grid = 'defense = "fedtd"\n[grid]\n"defense.tau" = {}'
+    (text,), (number,) = (cells(grid.format(values)) for values in ('["0.6"]', '[0.6, "0.60"]'))
+    assert text == number and text.axes == {"defense.tau": 0.6}
+    assert len(cells(grid.format('[1, 1.0, "1"]'))) == 1
+
+
+@pytest.mark.parametrize("typed", ["few, slow,few", '"few, slow", few', "few,slow,few"])
+def test_a_label_with_a_comma_can_be_picked(cells, typed):
+    levels = '{ label = "few", clients = 2 }, { label = "few, slow", clients = 3 }, { label = "slow", clients = 4 }'
+    picked = cells(f"[grid]\nsize = [{levels}]", typed_axes={"size": typed})
+    assert [(cell.axes["size"], cell.options["clients"]) for cell in picked] == [("few, slow", 3), ("few", 2)]

@@ -77,6 +77,7 @@ def command(
         rows = {"ranking": [at.row() for at in ranking.ranked], "controls": [at.row() for at in ranking.controls]}
         print(json.dumps(summary | rows | {"notes": summary["notes"] + ranking.notes, "report": str(page)}))
     else:
+        say(definition.description)
         _print_ranking(ranking)
         study_summary.print_progress(summary)
         say(f"Report: {page}")

@@ -15,7 +15,7 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 Run = Mapping[str, Any]
 # A model has learned when it covers this part of the way from its baseline to 100%, and two standard errors.
 LEARNING_MARGIN = 0.05
-# A class is rare when the commonest is so many times as large.
+# A class is rare when the others are on average so many times as large.
 RARITY = 3
 RARE_RECALL_LIMIT = 25.0
 BACKDOOR_LIMIT = 20.0
@@ -49,7 +49,9 @@ class Findings:
 
     @property
     def doubts(self) -> list[str]:
-        """The answers that a reader must see."""
+        """The answers that a reader must see. Beside a model that did not learn, the others mean nothing."""
+        if self.model == UNLEARNED:
+            return [self.model]
         return [words for words in (self.model, self.attack, self.trigger) if words and words not in _SOUND]
 
     def __str__(self) -> str:
@@ -108,8 +110,8 @@ def rare_classes(run: Run) -> list[int]:
 
 
 def rare_among(counts: Sequence[int]) -> list[int]:
-    commonest = max(counts, default=0)
-    return [number for number, count in enumerate(counts) if 0 < RARITY * count <= commonest]
+    total, others = sum(counts), sum(map(bool, counts)) - 1
+    return [number for number, count in enumerate(counts) if 0 < RARITY * count * others <= total - count]
 
 
 def uneven(runs: Iterable[Run]) -> bool:
@@ -125,19 +127,19 @@ def _attack(runs: Sequence[Run], undefended: Sequence[Run]) -> str:
         return "attack not checked: not run with no defense"
     if (works := _works(undefended)) is None:
         return "attack not checked: no test data to trigger"
-    if works:
+    if works and judge_model(undefended) != UNLEARNED:
         return ATTACK_WORKS
-    if _works(runs):
-        return "attack works here, but not with no defense"
+    if not _broken(undefended):
+        return "attack works here, but not with no defense" if _works(runs) else ATTACK_FAILED
     # An attack may have wrecked that model, which is no failure of the attack.
-    return "attack not checked: the undefended model failed" if _broken(undefended) else ATTACK_FAILED
+    return "attack not checked: the undefended model failed"
 
 
 def _trigger(untouched: Sequence[Sequence[Run]]) -> str:
     if not untouched:
         return "trigger not checked: oracle not run"
     fooled = [_works(runs, untouched=True) for runs in untouched]
-    if any(fooled):
+    if any(answer and judge_model(runs) != UNLEARNED for answer, runs in zip(fooled, untouched, strict=True)):
         return TRIGGER_FOOLS
     if all(answer is None for answer in fooled):
         return "trigger not checked: no test data to trigger"

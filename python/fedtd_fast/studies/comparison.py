@@ -12,7 +12,9 @@ from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
 
-NO_ATTACK = "none"
+NO_ATTACK, GUARD = "none", "fedtd-guard"
+LEVEL_FIELD = f"Like its rivals, {GUARD} has only the data.row_length and train.label_prior that are set for all."
+UNEVEN_FIELD = f"The field is not level: defense.length and defense.label_prior apply to {GUARD} alone."
 # Methods of different families, none of which needs a least number of clients or a particular dataset.
 _PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin")
 _DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
@@ -34,7 +36,7 @@ USUAL_ATTACKS = {
     "table": _PATTERNS,
 }
 USUAL_DEFENSES = {
-    "graph": ("fedtd-guard", "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
+    "graph": (GUARD, "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
     "whole-graph": ("fedtd", "flame", "fltrust", "multi-krum", "foolsgold", "median", "norm-clip"),
     "image": _DETECTORS,
     "table": _DETECTORS,
@@ -57,11 +59,22 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
     grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}
     grid["attack"] = [Level(name, VARIANTS.get(name, {"attack": name})) for name in axes["attack"]]
     description = f"Defenses on {config.dataset}, ranked by their worst case."
+    if GUARD in axes["defense"]:
+        shared = _level_field(options)
+        kept = {name: value for name, value in shared.items() if name not in options}
+        guard = Level(GUARD, {"defense": GUARD} | kept)
+        grid["defense"] = [guard if level.shown == GUARD else level for level in grid["defense"]]
+        description += f" {LEVEL_FIELD if kept == shared else UNEVEN_FIELD}"
     for option, registry in (("attack", ATTACKS_BY_KIND[kind]), ("defense", DEFENSES)):
         for name in (level.options[option] for level in grid[option]):
             if kind not in getattr(registry.load(name), "kinds", ()):
                 raise InputError(f"the {option} {name!r} does not work on {kind} data.")
     return Definition("Comparison", description, False, options, [grid], Search())
+
+
+def _level_field(options: Options) -> Options:
+    """The guard scales rows and corrects for class shares by itself. Here it has only what its rivals have."""
+    return {"defense.length": 0, "defense.label_prior": options.get("train.label_prior", False)}
 
 
 def try_data(options: Options) -> None:

@@ -23,7 +23,7 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
     shown = examples(grid, groups, lambda details: any(record["weights"] for record in details["history"]))
     if not shown.runs:
         return section
-    canvas = plotting.canvas(shown.titles, 1.7, together=shown.methods, margin=0.4, widths=(1.6, 3.6))
+    canvas = plotting.canvas(shown.titles, 1.9, together=shown.methods, margin=0.4, widths=(1.6, 3.6))
     colours = colormaps["RdBu"].with_extremes(bad="#BBBBBB")
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         clients = _attackers_first(run)
@@ -32,9 +32,9 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
         image = panel.imshow(matrix, cmap=colours, vmin=0, vmax=2, extent=extent)
         _mark_attackers(panel, int(run.attacks(clients).sum()))
         panel.locator_params(axis="x", nbins=4, integer=True)
+        panel.set_xlabel("Round")
         canvas.note(panel, run.failure)
     canvas.colour_bar(image, "Weight over an equal share", extend="max", ticks=[0, 1, 2])
-    canvas.label("Round")
     caption = f"""
         A row per client, attackers above the line. Red is less than an equal share, white an equal share and blue more;
         grey is a round that the client sat out or that gave no weights.
@@ -70,8 +70,9 @@ def label_shares(grid: Grid, painter: plotting.Painter) -> Section:
         extent = (-0.5, len(run.details["label_counts"]) - 0.5, counts.shape[1] - 0.5, -0.5)
         image = panel.imshow(shares.T, cmap="Blues", vmin=0, vmax=100, extent=extent)
         panel.locator_params(nbins=4, integer=True)
+        panel.set_xlabel("Client")
     canvas.colour_bar(image, "Share of labels (%)")
-    canvas.label("Client", "Class")
+    canvas.label(y="Class")
     caption = (
         f"Each column is one client's training labels, before any poisoning; {seeds_of(runs)}. {_sampled(runs)} {cut}"
     )

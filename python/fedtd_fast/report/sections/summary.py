@@ -25,7 +25,7 @@ Gains = dict[str, Estimate | None]
 class Pool:
     """The scenarios in which every method has a result, so that all are averaged over the same ones.
 
-    Those whose attack failed are left out, unless that leaves none.
+    Those that test nothing, because the attack or every model failed, are left out, unless that leaves none.
     """
 
     def __init__(self, grid: Grid) -> None:
@@ -33,7 +33,7 @@ class Pool:
         self.only_attacked = len(groups) < len(grid.groups)
         methods = {group.method for group in groups}
         whole = [found for found in grid.scenarios(groups).values() if len(found) == len(methods)]
-        self.scenarios = [found for found in whole if not any(at.findings.attack_failed for at in found)] or whole
+        self.scenarios = [found for found in whole if _is_a_test(found)] or whole
         self.untested = len(whole) - len(self.scenarios)
         self.groups = [group for found in self.scenarios for group in found]
         self.rows = grouped(self.groups, lambda group: group.method)
@@ -57,6 +57,10 @@ class Pool:
         return estimate(self.values(method, metric).values())
 
 
+def _is_a_test(groups: list[Group]) -> bool:
+    return not any(at.findings.attack_failed for at in groups) and not all(at.findings.failed for at in groups)
+
+
 def facts(grid: Grid) -> dict[str, str]:
     runs = [cell.result for cell in grid.study.cells if cell.result]
     found = {"Cells finished": f"{len(runs):,} of {len(grid.study.cells):,}"}
@@ -72,11 +76,11 @@ def facts(grid: Grid) -> dict[str, str]:
 
 def _values(option: str, values: list[Any]) -> str:
     if isinstance(values[0], int):
-        numbers = [f"{value:,}" for value in sorted(values)]
-        return " · ".join(numbers) if len(numbers) <= MAX_LISTED else f"{numbers[0]} to {numbers[-1]}"
+        numbers = [*map(str, sorted(values))]
+        return ", ".join(numbers) if len(numbers) <= MAX_LISTED else f"{numbers[0]} to {numbers[-1]}"
     if len(values) > MAX_LISTED and option not in STATED:
         return f"{len(values):,} kinds"
-    return " · ".join(plotting.shortened(labels.level(option, value)) for value in values)
+    return ", ".join(plotting.shortened(labels.level(option, value)) for value in values)
 
 
 def summary(grid: Grid, painter: plotting.Painter) -> Section:
@@ -140,7 +144,10 @@ def _headline(pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains
 
 def _averaging(grid: Grid, pool: Pool) -> str:
     attacked = " under attack" if pool.only_attacked else ""
-    untested = f" Left out: {labels.counted(pool.untested, 'scenario')} whose attack failed." * bool(pool.untested)
+    untested = (
+        f" Left out: {labels.counted(pool.untested, 'scenario')} in which the attack or every model failed."
+        * bool(pool.untested)
+    )
     if len(pool.scenarios) == 1:
         place = labels.joined(pool.groups[0].scenario)
         return f"For {place}, the one scenario{attacked} that every row has finished.{untested}" if place else ""

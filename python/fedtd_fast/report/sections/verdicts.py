@@ -8,7 +8,7 @@ from fedtd_fast.report.grid import Grid, grouped
 ROWS_UNFOLDED = 12
 RULES = f"""
     A model has learned if it clearly beats both guessing and its own untrained weights. It misses the rare class if it
-    finds under {RARE_RECALL_LIMIT:g}% of the classes that are at most 1/{RARITY} the size of the commonest. An attack
+    finds under {RARE_RECALL_LIMIT:g}% of the classes that are at most 1/{RARITY} of the others' mean size. An attack
     works if its trigger turns {BACKDOOR_LIMIT:g}% of the inputs that would not get the attacker's label without it, and
     the trigger fools a clean model if it does so under the oracle. A cell whose model or attack failed is set in grey,
     and is never bold, ranked or called best."""
