@@ -1,13 +1,14 @@
 """Generator training against the published formulas, written plainly with dense matrices and torch's own Adam."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.nn import functional
 
 from fedtd_fast import seeds
-from fedtd_fast.attacks.generators import training
+from fedtd_fast.attacks.generators import fused, training
 from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
@@ -98,13 +99,39 @@ def step(optimiser, loss):
     optimiser.step()
 
 
-def test_joint_training_follows_the_plain_loop(client_graphs):
-    graph = client_graphs((200,)).without_test()
+# Sparse features train in the native kernel, here over two calls, and dense ones through autograd.
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("wired", [False, True])
+def test_joint_training_follows_the_plain_loop(client_graphs, monkeypatch, dense, wired):
+    graph = client_graphs((200,), dense=dense).without_test()
     victims, (weights, net) = graph.has_role(Role.VALIDATION).nonzero().flatten(), start(graph)
+    weights["wiring"].data[-1] += torch.tensor([0.9, 0.5, -0.9])
+    begin = {name: weight.detach().clone() for name, weight in weights.items() if wired or name != "wiring"}
+    monkeypatch.setattr(training, "initial_weights", lambda *_: begin)
+    monkeypatch.setattr(fused, "STEPS_PER_CALL", 3)
+    shapes = None if wired else (torch.arange(3 * len(victims)) % 5 > 1).view(-1, 3).float()
     optimiser = adam([*weights.values(), *net.parameters()])
     for _ in range(RECIPE.steps):
-        step(optimiser, plain_loss(graph, victims, net, *plain_triggers(graph.features.to_dense()[victims], weights)))
-    torch.testing.assert_close(training.train_jointly(graph, victims, None, RECIPE), weights, atol=1e-4, rtol=0)
+        rows, links = plain_triggers(graph.features.to_dense()[victims], weights)
+        step(optimiser, plain_loss(graph, victims, net, rows, links if wired else shapes))
+    ours = training.train_jointly(graph, victims, shapes, RECIPE)
+    assert fused.fits(graph.features) != dense
+    torch.testing.assert_close(ours, {name: weights[name] for name in begin}, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_shedding_erased_weights_keeps_the_triggers(client_graphs, monkeypatch, size):
+    graph = client_graphs((200,)).without_test()
+    # Many features that no node has, which take several blocks of the kernel.
+    graph = replace(graph, features=replace(graph.features, dense=torch.empty(0, 500)))
+    victims, recipe = graph.has_role(Role.VALIDATION).nonzero().flatten(), replace(RECIPE, size=size, steps=130)
+    links, inputs = torch.ones(len(victims), size * (size - 1) // 2), ConstantFeatures(graph.features)
+    shed = training.train_jointly(graph, victims, links, recipe)
+    monkeypatch.setattr(fused, "fits", lambda features: False)
+    whole = training.train_jointly(graph, victims, links, recipe)
+    ours, plain = (Generated.of(inputs, weights, None).rows for weights in (shed, whole))
+    assert (shed["decoder"] == 0).float().mean() > 0.1 and (whole["decoder"] != 0).all()
+    assert (ours - plain).norm() < 0.05 * plain.norm()
 
 
 def test_ugba_training_follows_the_plain_loop_and_keeps_the_best(client_graphs):

@@ -36,21 +36,21 @@ class Scene:
             near[sink[near[source]]] = True
         graph, anchors = graph.subgraph(near.nonzero().flatten()), (near.cumsum(0) - 1)[anchors]
         self.inputs = ConstantFeatures(graph.features.take(anchors[:, 0]))
-        self._features = ConstantFeatures(graph.features)
-        self._scored = graph.has_role(Role.TRAIN).nonzero().flatten()
-        self._labels = graph.labels[self._scored].long()
+        self.features = ConstantFeatures(graph.features)
+        self.scored = graph.has_role(Role.TRAIN).nonzero().flatten()
+        self.labels = graph.labels[self.scored].long()
         attaching, inner = trigger_edges(graph.graph.num_nodes, size, anchors)
-        self._edges = torch.cat([graph.graph.edge_index(), attaching, attaching.flip(0), inner, inner.flip(0)], 1)
-        self._certain = torch.ones(self._edges.shape[1] - 2 * inner.shape[1], device=graph.device)
+        self.edges = torch.cat([graph.graph.edge_index(), attaching, attaching.flip(0), inner, inner.flip(0)], 1)
+        self.certain = torch.ones(self.edges.shape[1] - 2 * inner.shape[1], device=graph.device)
 
     def loss(self, net: nn.Module, triggers: Generated, links: Tensor) -> Tensor:
         """`links` is 1 for the inner edges that exist and 0 for the rest. Only a GCN gives it a gradient."""
-        weights = torch.cat([self._certain, links.flatten(), links.flatten()])
+        weights = torch.cat([self.certain, links.flatten(), links.flatten()])
         if isinstance(net, GraphNet):
-            edges = (self._edges, weights) if net.network.kind == "gcn" else (self._edges[:, weights > 0], None)
-            projected = torch.cat([self._features.times(net.weight1), triggers.times(net.weight1)])
+            edges = (self.edges, weights) if net.network.kind == "gcn" else (self.edges[:, weights > 0], None)
+            projected = torch.cat([self.features.times(net.weight1), triggers.times(net.weight1)])
             logits = net.classify(net.embed(projected, *edges), *edges)
         else:
-            features = torch.cat([self._features.features.to_dense(), triggers.rows.flatten(0, 1)])
-            logits = net(features, self._edges[:, weights > 0])
-        return nn.functional.cross_entropy(logits.index_select(0, self._scored), self._labels)
+            features = torch.cat([self.features.features.to_dense(), triggers.rows.flatten(0, 1)])
+            logits = net(features, self.edges[:, weights > 0])
+        return nn.functional.cross_entropy(logits.index_select(0, self.scored), self.labels)

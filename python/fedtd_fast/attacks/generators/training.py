@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtd_fast import seeds
+from fedtd_fast.attacks.generators import fused
 from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
@@ -35,12 +36,15 @@ class Recipe:
 def train_jointly(graph: ClientGraphs, victims: Tensor, links: Tensor | None, recipe: Recipe) -> dict[str, Tensor]:
     """Generator and GCN descend one loss together. Without `links`, the generator learns the inner edges too."""
     weights, net, limit = _start(graph, recipe, wired=links is None)
-    if len(victims):
-        scene = Scene(graph, victims[:, None], recipe.target, recipe.size)
-        trained, moments = weights | dict(net.named_parameters()), dict[str, Tensor]()
-        for _ in range(recipe.steps):
-            triggers = Generated.of(scene.inputs, weights, limit)
-            descend(scene.loss(net, triggers, cut(triggers.edge_scores) if links is None else links), trained, moments)
+    if not len(victims):
+        return weights
+    scene = Scene(graph, victims[:, None], recipe.target, recipe.size)
+    if limit is None and fused.fits(graph.features):
+        return fused.train(scene, weights, net, links, recipe.steps)
+    trained, moments = weights | dict(net.named_parameters()), dict[str, Tensor]()
+    for _ in range(recipe.steps):
+        triggers = Generated.of(scene.inputs, weights, limit)
+        descend(scene.loss(net, triggers, cut(triggers.edge_scores) if links is None else links), trained, moments)
     return weights
 
 
