@@ -1,4 +1,4 @@
-"""Fails if ptxas gives a kernel more than 256 bytes of stack, or spills registers in a function of the trainer.
+"""Fails if ptxas gives a kernel more than 256 bytes of stack, or spills registers in a function that the trainer's steps call.
 
 Both put values in each thread's slow local memory, and neither needs a GPU to be seen. Arguments name some of the
 files in csrc/cuda; by default all are compiled.
@@ -15,6 +15,10 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 MOST_STACK_BYTES = 256
 FLAGS = ["-std=c++17", "-arch=sm_90", "--expt-relaxed-constexpr", "-DFEDTD_TARGET=cuda", f"-I{SOURCES}"]
+# As in cmake/cuda.cmake.
+FUSED_FLAGS = ["--ftz=true", "--prec-div=false", "--prec-sqrt=false"]
+# One thread runs it, once for each client.
+OUTSIDE_STEPS = "begin_job"
 
 
 @dataclass
@@ -42,12 +46,14 @@ def faults_in(report: str, is_trainer: bool) -> list[str]:
     if not any(function.registers for function in functions):
         return ["ptxas reported no kernel"]
     faults = [f"{f.stack} bytes of stack in {f.name}" for f in functions if f.stack > MOST_STACK_BYTES]
-    faults += [f"{f.spilled} bytes spilled in {f.name}" for f in functions if is_trainer and f.spilled]
+    stepping = [function for function in functions if is_trainer and OUTSIDE_STEPS not in function.name]
+    faults += [f"{f.spilled} bytes spilled in {f.name}" for f in stepping if f.spilled]
     return faults + [line for line in report.splitlines() if "cannot be statically determined" in line]
 
 
 def check(source: Path) -> bool:
-    command = [os.environ.get("CUDACXX", "nvcc"), *FLAGS, "-Xptxas", "-v", "-cubin", "-o", os.devnull, source]
+    flags = FLAGS + FUSED_FLAGS * (source.stem in ("train", "predict"))
+    command = [os.environ.get("CUDACXX", "nvcc"), *flags, "-Xptxas", "-v", "-cubin", "-o", os.devnull, source]
     compiled = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if compiled.returncode:
         print(compiled.stdout)

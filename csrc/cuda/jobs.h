@@ -27,6 +27,7 @@ struct Seat {
     int block, blocks;
     int reserved;  // the teams below this start with the job of their own number; the queue holds the rest
     bool is_new;
+    const Jobs* jobs;
 };
 
 FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams) {
@@ -35,7 +36,7 @@ FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams
     const auto total = static_cast<float>(jobs.total_cost);
 
     const int fewest = most_teams < count ? grid / most_teams : 1;
-    Seat seat{-1, 0, 1, 0, true};
+    Seat seat{-1, 0, 1, 0, true, &jobs};
     int seated = 0;
     for (; seat.reserved < most_teams; ++seat.reserved) {
         const int64_t job = jobs.order[seat.reserved];
@@ -45,18 +46,19 @@ FEDTD_DEVICE Seat find_seat(const Batch& batch, const Jobs& jobs, int most_teams
         const int nodes = batch.ptr[jobs.clients[job] + 1] - batch.ptr[jobs.clients[job]];
         const int blocks = min(share, 1 + nodes / (kTeamThreads / kLanes));
         if (seated <= block && block < seated + blocks)
-            seat = {seat.reserved, block - seated, blocks, seat.reserved, true};
+            seat = {seat.reserved, block - seated, blocks, seat.reserved, true, &jobs};
         seated += blocks;
     }
     const int extra = (block - seated) / fewest;
     if (block >= seated && seat.reserved + extra < most_teams && seated + (extra + 1) * fewest <= grid) {
-        seat = {seat.reserved + extra, (block - seated) % fewest, fewest, seat.reserved, true};
+        seat = {seat.reserved + extra, (block - seated) % fewest, fewest, seat.reserved, true, &jobs};
     }
     return seat;
 }
 
 // Or -1, if none is left.
-FEDTD_PHASE int64_t next_job(const Team& team, const Jobs& jobs, Seat& seat) {
+FEDTD_PHASE int64_t next_job(const Team& team, Seat& seat) {
+    const Jobs& jobs = *seat.jobs;
     auto* signals = reinterpret_cast<Signals*>(jobs.workspace.data);
     Signals& own = signals[seat.team];
     team.each(1, [&](int64_t) {
@@ -85,7 +87,7 @@ __global__ void __launch_bounds__(kTeamThreads, kBlocksPerProcessor)
     });
     if (seat.team < 0) return;
 
-    for (int64_t job; (job = next_job(team, jobs, seat)) >= 0; team.sync()) Run(team, args, job, stores);
+    for (int64_t job; (job = next_job(team, seat)) >= 0; team.sync()) Run(team, args, job, stores);
 }
 
 // Run(team, args, job, memory) for every job.
