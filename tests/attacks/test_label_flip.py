@@ -8,6 +8,7 @@ from fedtd_fast.engine.federation import Federation
 from tests.toy_samples import Table, played, toy
 
 GRAPH = {"attack": "label-flip", "defense": "fedavg", "clients": 4, "data.nodes": 600, "data.classes": 3, "rounds": 8}
+GRAPH |= {"data.signal": 0.8}
 
 
 def test_samples_of_the_source_are_flipped_once_and_for_all():
@@ -41,7 +42,7 @@ def test_success_is_the_sources_share_that_gets_the_target(kind):
 
     attacked, dormant = result(1), result(99)
     assert attacked.attack_success > 80 > 20 > dormant.attack_success
-    assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > dormant.class_recall[2] / 3 > 0
+    assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > 60
     assert "attack works" in attacked.verdict
 
 

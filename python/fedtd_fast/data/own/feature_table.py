@@ -58,7 +58,9 @@ class FeatureTable(FeatureFile, Columns, TextRows):
             rows, matrix = places_of(ids, table.text(column)), block.matrix
             if (lacking := rows < 0).any():
                 if not self.keeps_gaps or lacking.all():
-                    raise InputError(f"it has no features for the node {listed(ids.filter(pa.array(lacking)))}.{GAP_ADVICE}")
+                    raise InputError(
+                        f"it has no features for the node {listed(ids.filter(pa.array(lacking)))}.{GAP_ADVICE}"
+                    )
                 matrix = scipy.sparse.vstack(
                     [matrix, scipy.sparse.csr_array(np.full((1, matrix.shape[1]), np.nan))], "csr"
                 )
