@@ -140,6 +140,15 @@ def test_scenarios_that_test_nothing_are_left_out_of_the_summary(tmp_path):
     assert texts(table)[0][:3] == ["Krum", "80.0", "30.0"] and "Left out: 1 scenario" in table.caption
 
 
+def test_the_one_defense_that_lets_a_failed_attack_in_does_not_win(tmp_path):
+    places = [{"attack": attack, "defense": name} for attack in ("ba", "ws") for name in ("fedavg", "krum", "rlr")]
+    fooled = zip(places, (3, 2, 70) * 2, strict=True)
+    grid = grid_of(tmp_path, [cell(at, 80, 100 - rate, attack_success_without_target=rate) for at, rate in fooled])
+    assert [(at.method, at.rank) for at in rank(grid).ranked] == [("Krum", None), ("RLR", None)]
+    assert not any(entry.bold for table in tables_of(means.results, grid) for row in table.rows for entry in row)
+    assert "best" not in summary.summary(grid, Unpainted()).text
+
+
 def test_the_header_says_what_ran_and_the_page_holds_no_local_path(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SECTIONS", [at for at in build.SECTIONS if at.__name__ in ("results", "settings")])
     paths = ["/srv/secret/2023/cora", "/srv/secret/2024/cora"]

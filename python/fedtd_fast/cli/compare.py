@@ -1,8 +1,10 @@
 """`fedtd compare`."""
 
 import contextlib
+import dataclasses
 import json
 import sys
+import textwrap
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,7 +14,7 @@ from fedtd_fast.cli import options as shared
 from fedtd_fast.cli.options import option
 
 if TYPE_CHECKING:
-    from fedtd_fast.report.ranking import Ranking
+    from fedtd_fast.report.ranking import Ranking, Standing
 
 RUN = ("dataset", "partition", "clients", "malicious", "participation", "model", "rounds", "local_epochs", "protocol")
 EXECUTION = ("workers", "threads", "memory_budget", "data_root", "other_code")
@@ -95,12 +97,24 @@ def _print_ranking(ranking: "Ranking") -> None:
 
     if not ranking.attacks:
         return say("Nothing is ranked: no finished run had an attacker with test data to trigger.", "yellow")
-    standings = ranking.ranked + ranking.controls
-    boxes = (entries(ranking, standing) for standing in standings)
-    rows = [[f"{entry.text} {entry.aside}\n{entry.verdict}".strip() for entry in row] for row in boxes]
-    ranked, controls = rows[: len(ranking.ranked)], rows[len(ranking.ranked) :]
+    brief = dataclasses.replace(ranking, shown=ranking.main)
+
+    def row(standing: "Standing", rank: str = "") -> list[str]:
+        """On two lines, to fit 80 columns."""
+        place, defense, attack, *figures = entries(brief, standing)
+        named = "\n".join(filter(None, (defense.text, f"  {attack.text}", textwrap.fill(figures[0].verdict, 16))))
+        return [rank or place.text, named, *(f"{entry.text}\n{entry.aside}".strip() for entry in figures)]
+
+    titles = [
+        "Rank",
+        "Defense\n  worst attack",
+        *header(brief)[3:-2],
+        "Δ success from no defense",
+        "Accuracy, no attack",
+    ]
+    rows = [*map(row, ranking.ranked), [], *(row(standing, "control") for standing in ranking.controls)]
     say()
-    print_table([*ranked, [], *(["control", *row[1:]] for row in controls)], header(ranking), numbers_from=3)
+    print_table(rows, [title if "\n" in title else textwrap.fill(title, 9) for title in titles], numbers_from=2)
     for remark in ranking.remarks:
         say(f"{remark}.", "yellow")
     say(f"\n{explanation(ranking)} In percent; ± is the 95% interval over the seeds.")

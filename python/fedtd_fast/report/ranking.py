@@ -51,7 +51,7 @@ class Standing:
 class Ranking:
     """Empty unless the study's runs differ in nothing but the attack, the defense and the seed.
 
-    `ranked` ends with those that failed. `shown` are the metrics that explain the first of them, which decides.
+    `ranked` ends with those that failed. The first metric of `shown` decides, and `main` is a shorter list.
     """
 
     ranked: list[Standing]
@@ -59,6 +59,11 @@ class Ranking:
     attacks: list[str]
     notes: list[str]
     shown: list[Metric] = field(default_factory=lambda: [BALANCED])
+    main: list[Metric] = field(default_factory=lambda: [BALANCED])
+
+    @property
+    def attack_metric(self) -> Metric:
+        return estimates.FOOLED if estimates.FOOLED in self.main else ATTACK_SUCCESS
 
     @property
     def remarks(self) -> list[str]:
@@ -89,13 +94,17 @@ def rank(grid: Grid) -> Ranking:
     ]
     sound = sorted((group for group in worst if not group.findings.failed), key=score, reverse=True)
     ordered = sound + [group for group in worst if group.findings.failed]
-    rivals = [group for group in sound if group.defense not in CONTROLS]
+    # Where every attack failed with no defense, the only sound cells are those of defenses that let one in.
+    tested = not any(group.findings.attack_failed and not group.findings.model_failed for group in worst)
+    ordered = ordered if tested else worst
+    rivals = [group for group in sound if tested and group.defense not in CONTROLS]
     ranks = {group: 1 + sum(score(other) > score(group) for other in rivals) for group in rivals}
     ranked = [standing(group, ranks.get(group)) for group in ordered if group.defense not in CONTROLS]
     controls = [standing(group) for group in ordered if group.defense in CONTROLS]
     attacks = list(dict.fromkeys(group.level("attack") for group in attacked))
     notes = _cautions(ranked, controls, metric) + _idle(attacked) + _gaps(grid, worst, attacks)
-    return Ranking(ranked, controls, attacks, notes, list(dict.fromkeys([metric, *grid.scores])))
+    shown, main = (list(dict.fromkeys([metric, *others])) for others in (grid.scores, grid.drawn))
+    return Ranking(ranked, controls, attacks, notes, shown, main)
 
 
 def _cautions(ranked: list[Standing], controls: list[Standing], metric: Metric) -> list[str]:
@@ -112,7 +121,7 @@ def _cautions(ranked: list[Standing], controls: list[Standing], metric: Metric) 
                 f"{labels.joined(close)}."
             )
     elif ranked:
-        notes.append("No defense is ranked, since the model or the attack failed under each.")
+        return ["No defense is ranked, since the models failed, or every attack did with no defense."]
     if broken := [at.method for at in ranked if at.worst.findings.model_failed]:
         notes.append(f"Not ranked, since a model that failed can resist every backdoor too: {labels.joined(broken)}.")
     return notes

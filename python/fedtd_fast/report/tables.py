@@ -47,7 +47,8 @@ def pivot(
                 for row, group in zip(rows, map(column.get, methods), strict=True):
                     run = [boxes[group, metric] if group else Entry() for metric in kept]
                     row += flagged(run, group) if group and judged else run
-            table = Table(f"{name}-{len(tables) + 1}", titled(title, place), "", header, rows, folded=folded)
+            alone = [*columns] if len(columns) == 1 else []
+            table = Table(f"{name}-{len(tables) + 1}", titled(title, [*place, *alone]), "", header, rows, folded=folded)
             table = dataclasses.replace(table, spans=spans * any(columns), remarks=_remarks(columns) * judged)
             tables.append(with_counts(table, caption))
     return tables

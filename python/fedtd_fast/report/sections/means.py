@@ -26,7 +26,9 @@ def results(grid: Grid, painter: plotting.Painter) -> Section:
         """To the digit shown, so that values that read the same are bold together."""
         means = {group: round(found.mean, 1) for group in scenarios[scenario] if (found := group.mean(metric))}
         rivals = [mean for group, mean in means.items() if competes(group)]
-        return (max if metric.sign > 0 else min)(rivals) if len(set(means.values())) > 1 else None
+        if len(set(means.values())) < 2 or any(group.findings.attack_failed for group in means):
+            return None
+        return (max if metric.sign > 0 else min)(rivals)
 
     def entry(group: Group, metric: Metric) -> Entry:
         found = group.mean(metric)

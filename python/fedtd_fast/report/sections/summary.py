@@ -37,7 +37,8 @@ class Pool:
         self.untested = len(whole) - len(self.scenarios)
         self.groups = [group for found in self.scenarios for group in found]
         self.rows = grouped(self.groups, lambda group: group.method)
-        self.failed = {group.method for group in self.groups if group.findings.failed}
+        untested = any(group.findings.attack_failed for group in self.groups)
+        self.failed = {group.method for group in self.groups if untested or group.findings.failed}
         found = {method: doubts.over_scenarios(members) for method, members in self.rows.items()}
         # A doubt that is no failure and that every row has is said once.
         everywhere = [words for words in next(iter(found.values()), []) if all(words in at for at in found.values())]

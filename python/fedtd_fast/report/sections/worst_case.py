@@ -2,7 +2,7 @@
 
 from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Entry, Notes, Section, Table
-from fedtd_fast.report.estimates import ATTACK_SUCCESS, MEANINGS
+from fedtd_fast.report.estimates import MEANINGS
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.ranking import Ranking, Standing, rank
 
@@ -35,7 +35,7 @@ def explanation(ranking: Ranking) -> str:
 
 
 def header(ranking: Ranking) -> list[str]:
-    figures = [*(metric.title for metric in ranking.shown), f"Δ {ATTACK_SUCCESS.in_text} from no defense"]
+    figures = [*(metric.title for metric in ranking.shown), f"Δ {ranking.attack_metric.in_text} from no defense"]
     return ["Rank", "Defense", "Worst attack", *figures, "Accuracy, no attack"]
 
 
@@ -43,5 +43,5 @@ def entries(ranking: Ranking, standing: Standing) -> list[Entry]:
     group = standing.worst
     names = (str(standing.rank or labels.ABSENT), standing.method, group.level("attack"))
     figures = [Entry.of(group.mean(metric)) for metric in ranking.shown]
-    figures += [Entry.of(standing.change(ATTACK_SUCCESS), signed=True), Entry.of(standing.clean_accuracy)]
+    figures += [Entry.of(standing.change(ranking.attack_metric), signed=True), Entry.of(standing.clean_accuracy)]
     return [*map(Entry, names), *tables.flagged(figures, group)]
