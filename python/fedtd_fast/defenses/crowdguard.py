@@ -33,11 +33,11 @@ class CrowdGuard(Defense):
 
     def aggregate(self, round: Round) -> Verdict:
         assert self.setup.validator is not None
-        votes, shifts = [], []
+        votes, shifts, model_blocks = [], [], validation.kept_model_blocks(round)
         for own in validation.draw_validators(round, self.setup, self.validators):
             site = self.setup.validator(int(round.clients[own]), self.per_class)
             if len(site.labels):
-                hlbim = self._hlbim(round, site, own)
+                hlbim = self._hlbim(round, model_blocks, site, own)
                 votes.append(_vote(hlbim, own))
                 shifts.append(hlbim.mean(2).T)
         if not votes:
@@ -47,14 +47,14 @@ class CrowdGuard(Defense):
         features = np.column_stack([np.median(shifts, 0), np.mean(votes, 0)])
         return combiners.mean(round, accepted, torch.from_numpy(features).to(accepted.device))
 
-    def _hlbim(self, round: Round, site: Site, own: int) -> np.ndarray:
+    def _hlbim(self, round: Round, model_blocks: validation.ModelBlocks, site: Site, own: int) -> np.ndarray:
         """2 distances x clients x (layers·labels): how far each model moves a layer, against the validator's own."""
         # A ResNet's activations on all of a client's images can take gigabytes.
         width = sum(layer.numel() for layer in site.activations(round.model[None], slice(1)))
         parts = []
         for samples in memory.blocks(len(site.labels), 4 * width):
             before = self._layers(site, round.model[None], samples)
-            blocks = validation.model_blocks(round, width * (samples.stop - samples.start))
+            blocks = model_blocks(width * (samples.stop - samples.start))
             parts.append(torch.cat([_distances(self._layers(site, models, samples), before) for models in blocks], 1))
         distances = torch.cat(parts, 3)
         with threads.limited_to(1):

@@ -61,19 +61,20 @@ class DeepSight(Defense):
         suspicious = exceedings <= median(exceedings) / 2
 
         changes = Vectors.of(weights if bias is None else bias)
-        ddifs = [self._division_differences(round, draw) for draw in range(self.draws)]
+        model_blocks = validation.kept_model_blocks(round)
+        ddifs = [self._division_differences(round, model_blocks, draw) for draw in range(self.draws)]
         labels = _ensemble(ddifs, neups, changes.matrix(changes.cosine_distances))
         sizes = labels.bincount()
         accepted = (labels[suspicious].bincount(minlength=len(sizes)).double() / sizes < self.tau)[labels]
         features = torch.column_stack([exceedings, labels, neups])
         return combiners.clipped_mean(round, accepted, median(round.updates.norms()), features)
 
-    def _division_differences(self, round: Round, draw: int) -> Tensor:
+    def _division_differences(self, round: Round, model_blocks: validation.ModelBlocks, draw: int) -> Tensor:
         """Clients x classes: the mean over random inputs of a model's probability divided by the global model's."""
         assert self.setup.noise is not None
         site = self.setup.noise(self._inputs, draw)
         before = site.logits(round.model[None])
-        blocks = validation.model_blocks(round, before.numel())
+        blocks = model_blocks(before.numel())
         return torch.cat([_mean_ratios(site.logits(models), before) for models in blocks])
 
 

@@ -54,18 +54,19 @@ class FLShield(Defense):
         vectors = metrics.models(round) if self.variant == "study" else metrics.updates(round)
         outputs = max(len(site.labels) for site in sites) * self.setup.layout.classes
         losses: list[Tensor] = []
+        cosines = vectors.by_rows(vectors.peer_cosines)
         for block in memory.blocks(len(vectors), 8 * len(round.model) + 16 * (outputs + len(vectors))):
-            models = self._representatives(round, vectors, block)
+            models = self._representatives(round, vectors, block, cosines(block))
             # The global model rides along with the first block.
             models = models if losses else torch.cat([round.model[None], models])
             losses.append(torch.stack([self._class_losses(site, models) for site in sites]))
         whole = torch.cat(losses, 2)
         return whole[..., :1] - whole[..., 1:]
 
-    def _representatives(self, round: Round, vectors: Vectors, rows: slice) -> Tensor:
+    def _representatives(self, round: Round, vectors: Vectors, rows: slice, cosines: Tensor) -> Tensor:
         """A client that resembles nobody represents itself."""
         shrinking = combiners.clip_factors(vectors.lengths, vectors.lengths[rows, None])
-        likeness = vectors.peer_cosines(rows).clamp(min=0) * shrinking
+        likeness = cosines.clamp(min=0) * shrinking
         with threads.limited_to(1):
             tau = TAUS[self.variant] if self.tau is None else self.tau
             mixtures = tau * ratio(likeness, likeness.sum(1, keepdim=True))

@@ -89,7 +89,7 @@ def l1_distance_sums(updates: Updates) -> Tensor:
     for _, block in updates.column_blocks():
         for columns in numerics.cache_blocks(block.shape[1], 8 * count):
             if pairs is None:
-                total += _absolute_sums(block[:, columns].T.contiguous())
+                total += _absolute_sums(block[:, columns].T)
             else:
                 distances = total.new_zeros(count, count)
                 distances[pairs[0], pairs[1]] = torch.pdist(block[:, columns].double(), p=1)
@@ -100,9 +100,8 @@ def l1_distance_sums(updates: Updates) -> Tensor:
 @threads.limited_to(1)
 def _absolute_sums(values: Tensor) -> Tensor:
     """Σ_c Σ_j |values[c, i] − values[c, j]|. In sorted order each inner sum follows from a running total."""
-    order = numerics.sorting_order(values)
-    ordered = values.gather(1, order).double()
-    ordered = ordered - ordered[:, ordered.shape[1] // 2, None]
+    ordered, order = numerics.sorted_with_order(values)
+    ordered -= ordered[:, ordered.shape[1] // 2, None].clone()
     running, count = ordered.cumsum(1), ordered.shape[1]
     sums = ordered.mul_(2 * torch.arange(1, count + 1, device=values.device) - count)
     sums.add_(running[:, -1:]).sub_(running, alpha=2)

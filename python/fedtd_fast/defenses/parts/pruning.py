@@ -12,8 +12,10 @@ SIGMAS = 3
 def prune(rows: np.ndarray, most: int) -> np.ndarray:
     """Flags outlying rows, at most `most`, cutting at the widest gap of their first component while an alarm rings."""
     pruned = np.zeros(len(rows), dtype=bool)
+    columns = np.ascontiguousarray(rows.T)  # There are few, and NumPy reduces along a long axis much faster.
     while len(left := np.flatnonzero(~pruned)) > 1:
-        points = _first_component(np.vstack([rows[left], np.median(rows[left], 0)]))
+        kept = columns.take(left, 1)
+        points = _first_component(np.hstack([kept, _middles(kept)[:, None]]))
         ordered = np.sort(points)
         lower = points <= ordered[np.diff(ordered).argmax()]
         cut = left[lower[:-1] != lower[-1]]
@@ -34,15 +36,24 @@ def stacked_vote(votes: np.ndarray) -> np.ndarray:
     return votes[(votes[:, None] == votes).all(2).sum(1).argmax()]
 
 
-def _first_component(rows: np.ndarray) -> np.ndarray:
-    """Of the standardised columns, and signed as scikit-learn signs it."""
-    varying = rows[:, np.ptp(rows, 0) > 0]
+def _middles(values: np.ndarray) -> np.ndarray:
+    """Medians along the last axis. A vectorised sort is quicker than `np.median`'s selection."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return (ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2
+
+
+def _first_component(columns: np.ndarray) -> np.ndarray:
+    """Of the standardised columns, given as rows, and signed as scikit-learn signs it."""
+    varying = columns[np.ptp(columns, 1) > 0]
     if not varying.size:
-        return np.zeros(len(rows))
-    centred = varying - varying.mean(0)
-    scaled = centred / centred.std(0)
-    axis = np.linalg.svd(scaled, full_matrices=False)[2][0]
-    return scaled @ axis * np.sign(axis[np.abs(axis).argmax()])
+        return np.zeros(columns.shape[1])
+    centred = varying - varying.mean(1, keepdims=True)
+    scaled = centred / centred.std(1, keepdims=True)
+    if len(scaled) < scaled.shape[1]:
+        axis = np.linalg.eigh(scaled @ scaled.T)[1][:, -1]
+    else:
+        axis = np.linalg.svd(scaled.T, full_matrices=False)[2][0]
+    return axis @ scaled * np.sign(axis[np.abs(axis).argmax()])
 
 
 def _alarming(points: np.ndarray) -> bool:
@@ -56,7 +67,20 @@ def _alarming(points: np.ndarray) -> bool:
     above, below = points[points >= middle] - middle, middle - points[points < middle]
     if not len(below):
         return False
-    with warnings.catch_warnings():
-        # Too few or equal values give a p of NaN, which is no alarm.
-        warnings.simplefilter("ignore", RuntimeWarning)
-        return any(test(above, below).pvalue < SIGNIFICANCE for test in (stats.ttest_ind, stats.levene, stats.ks_2samp))
+    # Levene's test of two groups is the t-test of their distances from their medians.
+    if _means_differ(above, below) or _means_differ(*(np.abs(side - _middles(side)) for side in (above, below))):
+        return True
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return bool(stats.ks_2samp(above, below).pvalue < SIGNIFICANCE)
+
+
+def _means_differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """Student's t-test. SciPy's takes many times as long to read its arguments, and this runs thousands of times."""
+    from scipy.special import stdtr
+
+    freedom = len(first) + len(second) - 2
+    # Too few or equal values give a p of NaN, which is no alarm.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        variance = (len(first) * first.var() + len(second) * second.var()) / freedom
+        t = (first.mean() - second.mean()) / np.sqrt(variance * (1 / len(first) + 1 / len(second)))
+    return bool(2 * stdtr(freedom, -abs(t)) < SIGNIFICANCE)

@@ -1,12 +1,16 @@
 """Having clients' models run on clean data, within the memory budget."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds
 from fedtd_fast.defenses.base import Round, Setup
+from fedtd_fast.ops.arrays import empty
+
+ModelBlocks = Callable[[int], Iterator[Tensor]]
 
 
 def draw_validators(round: Round, setup: Setup, most: int) -> list[int]:
@@ -17,8 +21,30 @@ def draw_validators(round: Round, setup: Setup, most: int) -> list[int]:
 
 def model_blocks(round: Round, output_size: int) -> Iterator[Tensor]:
     """The participants' models, so few at a time that there is room for `output_size` values from each."""
-    for block in memory.blocks(len(round.updates), 4 * len(round.model) + 16 * output_size):
-        yield round.model + round.updates.rows(torch.arange(block.start, block.stop, device=round.model.device))
+    return (_models(round, block) for block in _blocks(round, output_size))
+
+
+def kept_model_blocks(round: Round) -> ModelBlocks:
+    """`model_blocks` for many passes over one round. If all models fit a quarter of the budget, they are made once."""
+    if 4 * len(round.updates) * len(round.model) > memory.budget() // 4:
+        return functools.partial(model_blocks, round)
+    models = _models(round, slice(None))
+    return lambda output_size: (models[block] for block in _blocks(round, output_size))
+
+
+def _blocks(round: Round, output_size: int) -> Iterator[slice]:
+    # Copies of a quarter of the usual block are small enough for the allocator to reuse their memory.
+    quarters = 4 if round.model.is_cpu else 1
+    return memory.blocks(len(round.updates), quarters * (4 * len(round.model) + 16 * output_size))
+
+
+def _models(round: Round, rows: slice) -> Tensor:
+    out = empty(len(round.clients[rows]), len(round.model), device=round.model.device)
+    first = rows.start or 0
+    for block in memory.blocks(len(out), 4 * len(round.model)):
+        updates = round.updates.run(slice(first + block.start, first + block.stop))
+        torch.add(updates.columns(0, len(round.model)), round.model, out=out[block])
+    return out
 
 
 def log_probabilities(logits: Tensor) -> Tensor:

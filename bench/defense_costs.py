@@ -1,0 +1,83 @@
+"""What a round of each defense costs, counted in rounds of FedAvg: IID clients, no attack, one thread.
+
+    python bench/defense_costs.py pubmed            1,000 clients on PubMed
+    python bench/defense_costs.py large flame dnc   10,000 clients over a million generated nodes, for these defenses
+
+Each defense runs in a process of its own, so that its memory can be told. FedAvg runs before and after them.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+
+SETTINGS = {"pubmed": {"dataset": "pubmed", "clients": 1000}, "large": {"data.nodes": 1_000_000, "clients": 10_000}}
+COMMON = {"partition": "iid", "attack": "none", "device": "cpu", "threads": 1, "eval_every": 0, "rounds": 100}
+# Bulyan needs more than four clients for each attacker.
+OWN_SETTINGS = {"bulyan": {"malicious": 0.2}}
+LIMIT, LIMIT_WITH_VALIDATORS, LIMIT_WHEN_LARGE = 10, 30, 30
+MOST_ROUNDS, ENOUGH_SECONDS = 4, 10
+
+
+def measure(options):
+    """The best round after the first, which also fills caches. If the first is long enough, that one."""
+    from fedtd_fast.config import Config
+    from fedtd_fast.engine.federation import Federation
+    from fedtd_fast.errors import InputError
+
+    try:
+        federation = Federation(Config.from_options(options))
+    except InputError as refusal:
+        return {"refused": str(refusal)}
+    start, seconds = federation.model, []
+    while len(seconds) < MOST_ROUNDS and sum(seconds) < ENOUGH_SECONDS:
+        before = time.process_time()
+        record = federation.step()
+        seconds.append(time.process_time() - before)
+        assert record["non_finite"] == 0, "a void round would cost too little"
+    assert federation.defense.client_models() is not None or not federation.model.equal(start)
+    kilobytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1024 if sys.platform == "darwin" else 1)
+    return {"seconds": min(seconds[1:] or seconds), "megabytes": kilobytes * 1024 / 1e6}
+
+
+def in_own_process(options, package=None):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": package} if package else {})
+    command = [sys.executable, __file__, "--measure", json.dumps(options)]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("setting", choices=SETTINGS)
+    parser.add_argument("defenses", nargs="*", help="by default all")
+    parser.add_argument("--memory-budget", help="as for `fedtd run`")
+    parser.add_argument("--fedavg-from", metavar="FOLDER", help="count in the FedAvg rounds of the package built there")
+    arguments = parser.parse_args()
+
+    from fedtd_fast.defenses import DEFENSES
+    from fedtd_fast.defenses.base import Needs
+
+    options = COMMON | SETTINGS[arguments.setting] | {"memory_budget": arguments.memory_budget, "defense": "fedavg"}
+    unit = in_own_process(options, arguments.fedavg_from)
+    print(f"FedAvg: {unit['seconds']:.3f} s, {unit['megabytes']:,.0f} MB in the whole process")
+    print(f"{'defense':16}{'seconds':>9}{'rounds':>8}{'limit':>7}{'MB':>8}")
+    for name in arguments.defenses or DEFENSES.names():
+        found = in_own_process(options | {"defense": name} | OWN_SETTINGS.get(name, {}))
+        if "refused" in found:
+            print(f"{name:16}refused: {found['refused']}", flush=True)
+            continue
+        limit = LIMIT_WITH_VALIDATORS if Needs.VALIDATORS in DEFENSES.load(name).needs else LIMIT
+        limit, rounds = LIMIT_WHEN_LARGE if arguments.setting == "large" else limit, found["seconds"] / unit["seconds"]
+        row = f"{name:16}{found['seconds']:9.3f}{rounds:8.1f}{limit:7}{found['megabytes']:8,.0f}"
+        print(row + ("" if rounds <= limit else "  MISSED"), flush=True)
+    print(f"FedAvg again: {in_own_process(options, arguments.fedavg_from)['seconds']:.3f} s")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--measure"]:
+        print(json.dumps(measure(json.loads(sys.argv[2]))))
+    else:
+        main()
