@@ -227,7 +227,8 @@ def checked_sparse(layout: str, *parts: Any) -> Any:
     data, indices, indptr, shape = parts
     if layout not in ("csr", "csc"):
         raise InputError(f"a sparse matrix must be CSR or CSC, but is {layout[:20]!r}.")
-    return checked_csr(data, indices, indptr, shape) if layout == "csr" else checked_csr(*parts[:3], shape[::-1]).T
+    matrix = checked_csr(data, indices, indptr, shape if layout == "csr" else shape[::-1])
+    return matrix if layout == "csr" else matrix.T
 
 
 class _Recorded:

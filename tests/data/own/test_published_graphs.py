@@ -7,6 +7,8 @@ import sys
 import zipfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import scipy.io
 import scipy.sparse
@@ -181,6 +183,9 @@ def test_a_file_past_its_limit_is_refused_under_a_cap_on_memory(tmp_path):
     small = (tmp_path / "b.mat").read_bytes()
     (tmp_path / "b.mat").write_bytes(small.replace(struct.pack("<ii", 3, 5), struct.pack("<ii", 2**20, 2**20)))
     torch.save({"edge_index": torch.zeros(1, 1, dtype=int).expand(2, 2**30)}, tmp_path / "b.pt")
+    one_text = pa.DictionaryArray.from_arrays(np.zeros(10_000, "i4"), ["x" * 2**20])
+    options = {"store_schema": False, "write_statistics": False, "dictionary_pagesize_limit": 2**24}
+    pyarrow.parquet.write_table(pa.table({"label": one_text}), tmp_path / "a.parquet", **options)
     (tmp_path / "edges").mkdir()
     (tmp_path / "edges/nodes.csv").write_text("id,label\n0,a\n1,b\n")
     sparse("edges/edges.txt", 9 * 2**30)

@@ -156,6 +156,6 @@ def _vectors(table: Table, column: int, keeps_gaps: bool) -> scipy.sparse.csr_ar
     if (wrong := (np.isinf(values) if keeps_gaps else ~np.isfinite(values)).any(1)).any():
         advice = "" if np.isinf(values[wrong.argmax()]).any() else GAP_ADVICE
         raise table.error(
-            wrong.argmax(), column, f"its list holds a value that is not a finite float32 number.{advice}"
+            int(wrong.argmax()), column, f"its list holds a value that is not a finite float32 number.{advice}"
         )
     return scipy.sparse.csr_array(values)

@@ -104,7 +104,7 @@ class GraphWithIds(TextRows, OwnGraph):
         known = (edges >= 0).all(0)
         if known.all():
             return edges, list(table.dropped)
-        row, unknown = int(known.argmin()), len(known) - int(known.sum())
+        row, unknown = int(known.argmin()), len(table) - int(known.sum())
         side = int(edges[0, row] >= 0)
         name = texts[side][row].as_py()
         if self.unknown_ids == "refuse":

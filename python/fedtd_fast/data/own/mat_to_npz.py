@@ -24,7 +24,8 @@ def convert(source: str, target: str, limit: int) -> None:
     if sum(math.prod(shape) * widths.get(kind, 1) for _, shape, kind in listing) > limit:
         raise too_large
     loaded = scipy.io.loadmat(source, appendmat=False)
-    arrays = dict(pair for name, value in loaded.items() if not name.startswith("__") for pair in _plain(name, value))
+    named = (pair for name, value in loaded.items() if not name.startswith("__") for pair in _plain(name, value))
+    arrays: dict[str, Any] = dict(named)
     if sum(array.nbytes for array in arrays.values()) > limit:
         raise too_large
     np.savez(target, **arrays)

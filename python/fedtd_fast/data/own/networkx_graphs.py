@@ -71,8 +71,10 @@ class GraphFile(NetworkX):
                 graph = self.parse(path)
             except networkx.NetworkXException as error:
                 raise InputError(f"NetworkX refuses it: {str(error)[:200]}.") from error
+            defaults = graph.graph.get("node_default", {})
+            formats.check_size(len(graph) * sum(len(str(value)) + 8 for value in defaults.values()), MAX_BYTES)
             for values in graph.nodes.values():
-                values.update({**graph.graph.get("node_default", {}), **values})
+                values.update({**defaults, **values})
             return self.read_graph(graph, path)
 
     def parse(self, path: Path) -> Any:

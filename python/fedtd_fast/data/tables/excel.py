@@ -76,11 +76,13 @@ def _rows(sheet: Any) -> Iterator[list[str]]:
     """As texts, without the empty cells at their ends."""
     # Some writers declare a wrong size, at which openpyxl would stop.
     sheet.reset_dimensions()
-    seen = 0
+    seen = letters = 0
     for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
         if number > MAX_ROWS or (seen := seen + len(values)) > MAX_CELLS:
             raise _too_large()
         cells = ["" if value is None else str(value) for value in values]
+        # Any number of cells can share one long text.
+        formats.check_size(letters := letters + sum(map(len, cells)), MAX_BYTES)
         while cells and not cells[-1].strip():
             cells.pop()
         yield cells

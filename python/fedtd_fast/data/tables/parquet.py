@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedtd_fast.data import formats
 from fedtd_fast.data.tables.table import Table, check_width, listed
@@ -41,10 +42,15 @@ def read(path: Path) -> Table:
             groups = [about.row_group(number) for number in range(about.num_row_groups)]
             check_width(about.num_columns)
             rows = max(about.num_rows, sum(group.num_rows for group in groups))
-            size += max(sum(group.total_byte_size for group in groups), 4 * about.num_columns * rows)
+            lists = [at for at in range(about.num_columns) if about.schema.column(at).max_repetition_level]
+            values = about.num_columns * rows + sum(group.column(at).num_values for group in groups for at in lists)
+            size += max(sum(group.total_byte_size for group in groups), 4 * values)
         formats.check_size(size)
     formats.require_memory(2 * size)
     parts, indices = zip(*(_part(file, file.relative_to(path).parts[:-1]) for file in files), strict=True)
+    formats.check_size(size := max(size, sum(map(_text_bytes, parts))))
+    formats.require_memory(2 * size)
+    parts = tuple(map(_decoded, parts))
     for file, part in zip(files, parts, strict=True):
         if odd := set(part.column_names) ^ set(parts[0].column_names):
             raise InputError(f"its parts {files[0].name} and {file.name} differ in the columns {listed(sorted(odd))}.")
@@ -58,8 +64,12 @@ def _part(path: Path, folders: tuple[str, ...]) -> tuple[Any, np.ndarray | None]
     """The cells, and pandas's index if it has no name. A folder named KEY=VALUE adds a column."""
     import pyarrow.parquet
 
-    with formats.reading(path), pyarrow.parquet.ParquetFile(path) as file:
-        cells, unnamed = file.read(use_threads=False), None
+    with formats.reading(path):
+        # A long text can be stored once for a million rows, so texts stay encoded until they are measured.
+        stored = pyarrow.parquet.read_metadata(path).schema
+        texts = [column.path for column in stored if column.physical_type == "BYTE_ARRAY"]
+        with pyarrow.parquet.ParquetFile(path, read_dictionary=texts) as file:
+            cells, unnamed = file.read(use_threads=False), None
         # Arrow's kernels trust offsets and UTF-8, which a damaged file can break.
         cells.validate(full=True)
         # pandas stores an index that counts evenly as a description, and not as a column.
@@ -76,6 +86,22 @@ def _part(path: Path, folders: tuple[str, ...]) -> tuple[Any, np.ndarray | None]
                 text = "" if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
                 cells = cells.append_column(unquote(key), pa.repeat(text, len(cells)))
         return cells, unnamed
+
+
+def _text_bytes(cells: Any) -> int:
+    chunks = (chunk for column in cells.columns if _is_encoded_text(column.type) for chunk in column.chunks)
+    return sum(pc.sum(pc.binary_length(chunk.dictionary).take(chunk.indices)).as_py() or 0 for chunk in chunks)
+
+
+def _decoded(cells: Any) -> Any:
+    columns = [
+        column.cast(column.type.value_type) if _is_encoded_text(column.type) else column for column in cells.columns
+    ]
+    return pa.table(columns, names=cells.column_names)
+
+
+def _is_encoded_text(kind: Any) -> bool:
+    return pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string(), pa.binary())
 
 
 def _entries(folder: Path) -> list[Path]:
