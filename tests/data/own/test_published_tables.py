@@ -73,6 +73,7 @@ SAME_GRAPH = {
     "a separator after each row": {"nodes.csv": "id,label,a,b\n" + text(NODES.assign(c=""), header=False)},
     "joined files": {"nodes.csv": text(NODES[:30]) + "\ufeff" + text(NODES[30:]), "edges.csv": text(EDGES) * 2},
     "averages": {"nodes.csv": text(NODES) + "Average,,0.7,2\n"},
+    "averages with no name": {"nodes.csv": text(NODES) + ",,0.7,2\n"},
     "statistics": {"nodes.csv": text(NODES) + "\nTotal:,,44,120\nmean,,0.7,2\nmax,tea,1.5,4\n"},
     "row numbers": {"nodes.csv": NODES.assign(n=range(1, N + 1), index=[*range(30)] * 2)},
     "other ids": {"nodes.csv": NODES.assign(userId=np.arange(N) * 977, new_id=np.arange(N)[::-1])},
@@ -141,6 +142,8 @@ def test_a_long_table_of_features_has_zeros_where_it_lists_nothing(folder):
     assert "1 rows of features.csv belong to no node" in graph.dropped[0]
     with pytest.raises(InputError, match=r"row 61.*row 2 gives this node and column another value"):
         folder({"nodes.csv": BARE, "features.csv": rows + "1,1,3\n"})
+    words = "node,word\n" + "".join(f"{node},w{word}\n" for node in range(N) for word in (node % 5, 5))
+    assert_clean(folder({"nodes.csv": BARE, "features.csv": words}), np.c_[np.eye(5)[NODES.b], np.ones(N)])
     assert_clean(folder({"features.csv": "?"}, features_file="none"))
 
 

@@ -19,7 +19,10 @@ LONG_TEXT = 1000
 _WHOLE = r"^\d{1,18}([.,]0{1,2})?$"
 _VALUE = r"^[-+.,\deE]+$|^(?i:true|false|nan?)$"
 _ROW_NUMBER = re.compile(r"#|id|uid|uuid|guid|index|idx|level_0|row|rowid|(row|line)_(id|index|no|num|number)")
-_ID = re.compile(r"(.*_)?(id|ids|uid|uuid|guid|idx|key|no|nr|number)|id_.*|.*id|node|label|name|serial|record|x")
+_ID = re.compile(
+    r"(.*_)?(ids|idx|key|no|nr|number)|id_.*|.*id|x"
+    r"|node|label|name|serial|record|sample|subject|patient|obs|observation|instance|item|entry"
+)
 _TITLE = re.compile(r"(.*_)?(label|name|title|text|description|comments?|remarks?|notes?|url|email|id)|username")
 _SPLIT = re.compile(rf"(is_|in_|mask_)?({'|'.join(filter(None, splits.WORDS))})(_masks?|_set)?(_?\d+)?")
 # Gephi saves these together. Its colours usually show the classes.

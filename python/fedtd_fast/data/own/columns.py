@@ -67,8 +67,9 @@ class Columns(Gaps, Labelling):
         with formats.reading(table.path):
             labels = None if label is None else self.classes_of_texts(table.text(label))
             if labels and needs_labels:
-                others = listed(name for column, name in enumerate(table.header) if column != label)
-                refuse_unless_classes(labels, f" Name the classes in data.label_column: there are also {others}.")
+                others = listed(name for column, name in enumerate(table.header) if name and column != label)
+                advice = f" Name the classes in data.label_column. Its other columns: {others or 'none'}."
+                refuse_unless_classes(labels, advice)
             clients = None if named is None else self.values_of_texts(table.filled_text(named), "clients")
         return Rows(labels, clients, self.features_of(table, (label, client, *taken)))
 

@@ -54,7 +54,8 @@ class FeatureTable(FeatureFile, Columns, TextRows):
             roles = [table.find(self.label_column), table.find(self.client_column)]
             block = self.features_of(table, (column, *roles))
             if column is None:
-                return replace(block, matrix=self.in_table_order(self.checked(block.matrix, len(ids)), ids))
+                matrix = self.in_table_order(self.checked(block.matrix, len(ids)), ids)
+                return replace(block, matrix=matrix, notes=(f"{table.path.name} has no ids, so its rows go by order.",))
             rows, matrix = places_of(ids, table.text(column)), block.matrix
             if (lacking := rows < 0).any():
                 if not self.keeps_gaps or lacking.all():
@@ -65,7 +66,8 @@ class FeatureTable(FeatureFile, Columns, TextRows):
                     [matrix, scipy.sparse.csr_array(np.full((1, matrix.shape[1]), np.nan))], "csr"
                 )
             dropped = _strays(table, len(table) - int((~lacking).sum()))
-            return Block(matrix[rows], block.names, (*block.dropped, *dropped))
+            note = f"Each row of {table.path.name} was read as a node's id, in column {column + 1}, and its features."
+            return Block(matrix[rows], block.names, (*block.dropped, *dropped), (note,))
 
     def _from_long(self, table: Table, node: int, column: int, value: int | None, ids: Any) -> Block:
         """What is not listed is 0, and without a column of values what is listed is 1."""
@@ -125,8 +127,9 @@ def _long_columns(table: Table, node: int) -> tuple[int, int | None] | None:
     repeated = 0 < len(pc.unique(table.text(node))) < 0.9 * len(table)
     if (len(others) == 2 or repeated) and column is not None and value is not None:
         return column, value
-    if len(others) == 1 and column is not None and repeated:
-        return column, None
+    if len(others) == 1 and repeated and not _all_repeat(table, node, others[0]):
+        has_fractions = pc.any(pc.match_substring_regex(table.text(others[0]), r"^-?\d*[.,]\d*[1-9]")).as_py()
+        return None if has_fractions else (others[0], None)
     return (others[0], others[1]) if len(others) == 2 and repeated and not _all_repeat(table, node, others[0]) else None
 
 

@@ -80,6 +80,8 @@ class PlainTable(TextRows, Columns, OwnSamples):
         notes = [first_class_note(labels), *labels.notes, *gap_notes]
         if table_names.exactly([path], "nodes"):
             notes.append(f"{path.name} was read as a plain table. For the graph, name its folder.")
+        if excel.is_workbook(path) and len(excel.sheets(path)) > 1:
+            notes.append(f"{path.name} was read as a plain table. For a graph, name its sheets nodes and edges.")
         mean, std = train.inputs.mean(0, dtype=float), train.inputs.std(0, dtype=float)
         return Samples(
             train,

@@ -68,8 +68,11 @@ def leave_out_summaries(table: Table, ids: int | None, labels: int | None) -> No
             break
         found.append(cell)
     if not any(_SUMMARY.fullmatch(word) for *_, word in found):
+        last = np.arange(len(table)) == len(table) - 1
         if labels is not None and _ends_in_a_fraction(table, labels):
-            table.leave_out(np.arange(len(table)) == len(table) - 1, "for being an average of the labels")
+            table.leave_out(last, "for being an average of the labels")
+        elif len(table) > 1 and all(at is not None and not table.text(at)[-1].as_py() for at in (ids, labels)):
+            table.leave_out(last, "for coming last, with no id and no label")
         return
     summaries = np.zeros(len(table), bool)
     for row, column, word in found:
