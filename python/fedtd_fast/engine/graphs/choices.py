@@ -34,7 +34,7 @@ from fedtd_fast.settings import Count, NonNegative, Positive, ShareBelowOne
 DEFAULT_MODELS = {"graph": "gcn", "whole-graph": "gin"}
 PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
     "graph": {"optimizer": "adam", "upload": "best"},
-    "whole-graph": {"optimizer": "adam", "learning_rate": 7e-4, "weight_decay": 0, "batch_size": 128},
+    "whole-graph": {"optimizer": "adam-kept", "learning_rate": 7e-4, "weight_decay": 0, "batch_size": 128},
 }
 # Kept moments take twice the model for each client, and make its updates dense.
 MOST_CLIENTS_KEEPING_MOMENTS = 100
