@@ -3,6 +3,8 @@
 Each command imports what it needs when it runs, so that `--help` answers at once.
 """
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -44,6 +46,8 @@ def _fedtd(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 2 after a user's mistake, with 130 after Ctrl-C, and otherwise with 1."""
+    # Python's last collections would walk through all of torch's objects, for a tenth of a short run's time.
+    atexit.register(gc.freeze)
     try:
         app(arguments, prog_name="fedtd")
     except InputError as error:

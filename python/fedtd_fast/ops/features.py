@@ -96,7 +96,10 @@ class Features:
         slot[self.dense_nodes] = torch.arange(len(self.dense), dtype=torch.int32, device=slot.device)
         slot = slot[nodes]
         dense_nodes = (slot >= 0).nonzero().flatten()
-        dense = self.dense[slot[dense_nodes]]
+        slots = slot[dense_nodes]
+        # Triggers' rows can take gigabytes, and usually keep their order.
+        unmoved = len(slots) == len(self.dense) and bool((slots.diff() == 1).all())
+        dense = self.dense if unmoved else self.dense.index_select(0, slots)
         return Features(offsets.int(), self.columns[positions], self.values[positions], dense_nodes.int(), dense)
 
     def only_at(self, nodes: Tensor) -> "Features":
@@ -114,7 +117,7 @@ class Features:
             torch.cat([self.columns, other.columns]),
             torch.cat([self.values, other.values]),
             torch.cat([self.dense_nodes, other.dense_nodes + self.num_nodes]),
-            torch.cat([self.dense, other.dense]),
+            torch.cat([self.dense, other.dense]) if len(self.dense) else other.dense,
         )
 
     def to_dense(self) -> Tensor:

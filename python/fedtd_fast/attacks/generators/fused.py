@@ -65,7 +65,18 @@ def train(
     encoder, decoder = torch.zeros(width, units - 1), torch.zeros(units * size, width)
     encoder[encoder_rows], decoder[columns[:, None], rows] = state["encoder"][0], state["decoder"][0].T
     trained = {name: state[name][0].clone() for name in weights.keys() - {"encoder", "decoder"}}
-    return trained | {"encoder": encoder, "decoder": decoder.view(units, size, width)}
+    trained |= {"encoder": encoder, "decoder": decoder.view(units, size, width)}
+    return trained if links is None else _narrowed(trained, (columns // size).unique())
+
+
+def _narrowed(weights: dict[str, Tensor], used: Tensor) -> dict[str, Tensor]:
+    """With only these hidden units, and the decoder's bias."""
+    bias = len(weights["encoder_bias"])
+    used = used[used < bias]
+    if not len(used):
+        return weights
+    decoder = weights["decoder"][torch.cat([used, torch.tensor([bias])])]
+    return {"encoder": weights["encoder"][:, used], "encoder_bias": weights["encoder_bias"][used], "decoder": decoder}
 
 
 def _with_moments(weight: Tensor) -> Tensor:
