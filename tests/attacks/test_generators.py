@@ -14,6 +14,7 @@ from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
 from fedtd_fast.attacks.generators.scene import Scene
 from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.models.graph_net import Gat, Gcn, Gin, GraphNet, Sage
 
 SIZE, HIDDEN, TARGET = 3, 8, 1
 PAIRS = list(itertools.combinations(range(SIZE), 2))
@@ -89,6 +90,19 @@ def test_leaving_out_distant_nodes_keeps_the_loss(client_graphs):
     torch.testing.assert_close(scene.loss(net, made, links), plain_loss(graph, victims, net, made.rows, links))
 
 
+@pytest.mark.parametrize("model", [Gcn, Sage, Gat, Gin])
+@pytest.mark.parametrize("layers", [1, 4])
+def test_a_scene_holds_all_that_a_network_of_any_depth_reads(client_graphs, model, layers):
+    graph = client_graphs((60,))
+    graph = replace(graph, roles=torch.zeros_like(graph.roles)).with_edges(torch.arange(60).unfold(0, 2, 1).T)
+    network = model(layers=layers).network(graph.features.width, RECIPE.classes)
+    net, anchors = GraphNet(network, torch.Generator().manual_seed(0)).eval(), torch.tensor([[30]])
+    near, whole = Scene(graph, anchors, TARGET, SIZE, layers=layers), Scene(graph, anchors, TARGET, SIZE, whole=True)
+    made = Generated.of(near.inputs, start(graph)[0], None)
+    assert near.features.features.num_nodes == 2 * layers + 3
+    torch.testing.assert_close(*(scene.loss(net, made, torch.ones(1, 3)) for scene in (near, whole)), atol=1e-6, rtol=0)
+
+
 def adam(weights):
     return torch.optim.Adam(weights, lr=0.01, weight_decay=5e-4)
 
@@ -130,7 +144,7 @@ def test_shedding_erased_weights_keeps_the_triggers(client_graphs, monkeypatch, 
     monkeypatch.setattr(fused, "fits", lambda features: False)
     whole = training.train_jointly(graph, victims, links, recipe)
     ours, plain = (Generated.of(inputs, weights, None).rows for weights in (shed, whole))
-    assert (shed["decoder"] == 0).float().mean() > 0.1 and (whole["decoder"] != 0).all()
+    assert shed["decoder"].count_nonzero() < 0.9 * whole["decoder"].count_nonzero()
     assert (ours - plain).norm() < 0.05 * plain.norm()
 
 

@@ -90,6 +90,7 @@ class OptGdba(GeneratorAttack):
     def _retrain(self, model: Tensor, steps: int) -> None:
         self.setup.layout.load(self._net, model)
         owner = self.own.graph.graph_of_node()
+        layers = self._net.network.layers if isinstance(self._net, GraphNet) else 0
 
         @torch.enable_grad()
         def train(number: int) -> None:
@@ -104,7 +105,7 @@ class OptGdba(GeneratorAttack):
             for _ in range(steps):
                 ranks = around.importance(weights)
                 anchors = around.anchors(ranks.detach(), self.trigger_size)
-                scene = Scene(graph, anchors, self.target, self.trigger_size, whole=not isinstance(self._net, GraphNet))
+                scene = Scene(graph, anchors, self.target, self.trigger_size, whole=not layers, layers=layers)
                 made = self._generate(number, weights, scene.inputs, owner[crew.nodes[victims]])
                 loss = scene.loss(self._net, made, _links(made)) + around.indecision(ranks)
                 descend(loss, weights, self._moments[number])

@@ -8,9 +8,6 @@ from fedtd_fast.attacks.generators.generator import Generated, pairs
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.models.graph_net import GraphNet
 
-# Two layers read features two hops away, and those nodes' degrees count their own neighbours.
-REACH = 3
-
 
 def trigger_edges(first_node: int, size: int, anchors: Tensor) -> tuple[Tensor, Tensor]:
     """The attaching edges and all possible inner edges of triggers whose nodes are numbered from `first_node`.
@@ -25,14 +22,17 @@ def trigger_edges(first_node: int, size: int, anchors: Tensor) -> tuple[Tensor, 
 class Scene:
     """Mean cross-entropy over a graph's training nodes and `anchors[:, 0]`, the victims, labelled as `target`.
 
-    Nodes that are too far away to affect it are left out, unless `whole` is set.
+    Nodes that are too far away to affect a network of `layers` layers are left out, unless `whole` is set.
     """
 
-    def __init__(self, graph: ClientGraphs, anchors: Tensor, target: int, size: int, whole: bool = False) -> None:
+    def __init__(
+        self, graph: ClientGraphs, anchors: Tensor, target: int, size: int, whole: bool = False, layers: int = 2
+    ) -> None:
         graph = graph.relabelled(anchors[:, 0], target)
         near = graph.has_role(Role.TRAIN) | whole
         source, sink = graph.graph.edge_index()
-        for _ in range(REACH):
+        # Each layer reads one hop further, and the last nodes' degrees count their own neighbours.
+        for _ in range(layers + 1):
             near[sink[near[source]]] = True
         graph, anchors = graph.subgraph(near.nonzero().flatten()), (near.cumsum(0) - 1)[anchors]
         self.inputs = ConstantFeatures(graph.features.take(anchors[:, 0]))
