@@ -116,9 +116,10 @@ class Federation:
             verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
             attacking = on_host(self._attacks)[on_host(ids)] & self.attack.is_active(number)
             scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
-            everyone = len(ids) == len(self._attacks)
-            record: history.Record = {"round": number, "clients": None if everyone else on_host(ids).tolist()}
-            record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored)
+            listed = len(ids) <= history.MOST_LISTED or config.keep_features
+            named = listed and len(ids) < len(self._attacks)
+            record: history.Record = {"round": number, "clients": on_host(ids).tolist() if named else None}
+            record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored, listed)
             record["seconds"] = time.perf_counter() - started
             if scored:
                 record |= history.score_record(self.task.evaluate(self.model))

@@ -17,12 +17,16 @@ from fedtd_fast.updates import Updates
 @dataclass(frozen=True)
 class Upload:
     """What the round's participants send. `sizes` counts their training samples, and `statistics` has a row of the
-    running statistics that each measured."""
+    running statistics that each measured.
+
+    With `folded`, `updates` has one row: the mean of the updates that it flags. The others were not finite.
+    """
 
     updates: Updates
     sizes: Tensor
     reports: Reports = field(default_factory=dict)
     statistics: Tensor | None = None
+    folded: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Server:
             self.notes.append("The server's optimiser was not used: under this defense there is no global model.")
 
     def step(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision:
+        if upload.folded is not None:
+            return self._of_mean(number, model, ids, upload, upload.folded)
         rule = getattr(self._defense.aggregate, "__func__", None)
         if rule is Defense.aggregate or getattr(rule, "is_plain_sum", False):
             remembered = dict(self._defense.state)
@@ -62,6 +68,16 @@ class Server:
                 return decision
             self._defense.state = remembered
         return self._screened(number, model, ids, upload)
+
+    def _of_mean(self, number: int, model: Tensor, ids: Tensor, upload: Upload, folded: Tensor) -> Decision:
+        """FedAvg's step is that of a single client who uploads the mean."""
+        if folded.any():
+            statistics = _mean_statistics(model[self._trainable :], upload, folded)[None]
+            mean = Upload(upload.updates, upload.sizes.new_ones(1), statistics=statistics)
+            if (decision := self._screened(number, model, ids[:1], mean)).judged.all():
+                weights = torch.ones(int(folded.sum()))
+                return Decision(decision.model, replace(decision.verdict, weights=weights / len(weights)), folded)
+        return Decision(model, Verdict(model), torch.zeros_like(folded))
 
     def _unscreened(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision | None:
         """A finite sum with positive weights shows that every update was finite, which spares a pass over them.

@@ -100,7 +100,8 @@ class Features:
         # Triggers' rows can take gigabytes, and usually keep their order.
         unmoved = len(slots) == len(self.dense) and bool((slots.diff() == 1).all())
         dense = self.dense if unmoved else self.dense.index_select(0, slots)
-        return Features(offsets.int(), self.columns[positions], self.values[positions], dense_nodes.int(), dense)
+        columns, values = self.columns.index_select(0, positions), self.values.index_select(0, positions)
+        return Features(offsets.int(), columns, values, dense_nodes.int(), dense)
 
     def only_at(self, nodes: Tensor) -> "Features":
         """With the sparse rows emptied, except at the flagged nodes."""

@@ -18,8 +18,10 @@ def gather(ptr: Tensor, runs: Tensor) -> tuple[Tensor, Tensor]:
     """The positions of the elements of the chosen runs, and the offsets of those runs among them."""
     starts = ptr[runs].long()
     chosen = ptr_of(ptr[runs + 1] - starts)
-    owner = owners(chosen)
-    return torch.arange(len(owner), device=ptr.device) + (starts - chosen[:-1])[owner], chosen
+    # Positions rise by one, and jump where a run starts. This takes a single array of their size.
+    jumps = (starts - chosen[:-1]).diff(prepend=chosen.new_ones(1))
+    steps = chosen.new_ones(int(chosen[-1]) + 1).index_add_(0, chosen[:-1], jumps)
+    return steps.cumsum_(0)[:-1], chosen
 
 
 def count(flags: Tensor, ptr: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class GeneratorAttack(SubgraphAttack):
         if self.adaptive:
             return super().trigger(clients, victims, model)
         if not (self._triggered and self._triggered[0] is clients and torch.equal(self._triggered[1], victims)):
+            self._triggered = None  # Freed first: with a million clients, it takes gigabytes.
             self._triggered = (clients, victims, super().trigger(clients, victims, model))
         return self._triggered[2]
 

@@ -92,6 +92,7 @@ class GraphScorer:
                 raise Undefined(f"the attack cannot trigger other clients' graphs: {error!r}") from error
             fooled = answers(predict(_unlabelled(triggered), ids)) == attack.target
             tallies.append(_tally(triggered, fooled, _victims(triggered, attack.target))[:, : len(turn)])
+            del triggered
         if not tallies or (success := self._pooled(torch.cat(tallies, 1))) is None:
             raise Undefined("no honest client has test data outside the target class")
         return success

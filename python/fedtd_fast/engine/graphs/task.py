@@ -12,6 +12,7 @@ from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
+from fedtd_fast.engine.gatherer import Gatherer
 from fedtd_fast.engine.graphs import choices, client_memory, sites
 from fedtd_fast.engine.graphs.row_length import RowScaler
 from fedtd_fast.engine.graphs.scoring import GraphScorer, validation_as_test
@@ -28,7 +29,7 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.ops.mirror import mirrored, on_host, taken
 from fedtd_fast.ops.objectives import ClassWeights
 from fedtd_fast.ops.step import LocalLoss
-from fedtd_fast.updates import Updates, collect
+from fedtd_fast.updates import Updates
 
 
 class GraphTask(Task):
@@ -78,7 +79,8 @@ class GraphTask(Task):
         if attack:
             mine = mirrored(torch.isin(on_host(ids), on_host(self._attackers)), ids.device)
         starts = attack.starting_models(models, mine) if attack else models
-        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round, attack)
+        gatherer = Gatherer(self.defense, attack, round, weights, mine if attack else None)
+        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round, attack, gatherer)
         reports = self._report(round, clients, ids, outputs)
         if attack and on_host(mine).any():
 
@@ -91,12 +93,12 @@ class GraphTask(Task):
                 return self._report(round, self._clean, ids[liars], outputs)
 
             reports = attack.forge(round, reports, mine, on_clean_data)
-            updates = attack.tamper(round, weights, updates, mine)
+            updates = gatherer.tampered(updates)
         # The clean counts: an attacker would not give itself away by counting its victims.
-        return Upload(updates, taken(self._sizes, ids), reports, self._statistics.measured())
+        return Upload(updates, taken(self._sizes, ids), reports, self._statistics.measured(), gatherer.folded)
 
     def _train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int, attack: Attack | None
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int, attack: Attack | None, gatherer: Gatherer
     ) -> tuple[Updates, Outputs | None]:
         losses = tuple(filter(None, (LocalLoss.of(self.defense), LocalLoss.of(attack, only=self._attackers))))
         lesson = replace(
@@ -120,7 +122,7 @@ class GraphTask(Task):
             parts.extend([outputs] if outputs else [])
             return self._statistics.withhold(updates)
 
-        updates = collect(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
+        updates = gatherer.gather(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
         return updates, Outputs.joined(parts) if parts else None
 
     def _report(self, round: int, clients: ClientGraphs, ids: Tensor, outputs: Outputs | None) -> Reports:

@@ -15,6 +15,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data import sample_draws
 from fedtd_fast.data.client_samples import ClientSamples, SampleFederation
 from fedtd_fast.defenses.base import Defense, Needs, Site
+from fedtd_fast.engine.gatherer import Gatherer
 from fedtd_fast.engine.samples import scoring, sites
 from fedtd_fast.engine.samples.lesson import Lesson, state_for_moments, state_for_previous
 from fedtd_fast.engine.samples.modules import build_module
@@ -31,7 +32,7 @@ from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.schedule import Schedule
 from fedtd_fast.ops.step import LocalLoss
-from fedtd_fast.updates import DenseUpdates, Updates, collect
+from fedtd_fast.updates import DenseUpdates, Updates
 
 # Without a held-out share, `validate` scores this many training samples.
 TRAINING_SAMPLES_SCORED = 10_000
@@ -113,11 +114,12 @@ class SampleTask(Task):
             measured[block] = trained[:, trainable:]
             return DenseUpdates(trained.sub_(model)[:, : self.judged.size].contiguous())
 
-        updates = collect(train_block, torch.full((len(ids),), 4 * len(model)))
+        gatherer = Gatherer(self.defense, attack, round, model[: self.judged.size], mine)
+        updates = gatherer.gather(train_block, torch.full((len(ids),), 4 * len(model)))
         self._personal.train_own(self.state, model, ids[~self._attacks[ids]], round, trainer)
         if attack is not None and mine.any():
-            updates = attack.tamper(round, model[: self.judged.size], updates, mine)
-        return Upload(updates, trainer.samples.ptr.diff()[ids], statistics=measured)
+            updates = gatherer.tampered(updates)
+        return Upload(updates, trainer.samples.ptr.diff()[ids], statistics=measured, folded=gatherer.folded)
 
     def _local_models(self, round: int, model: Tensor, ids: Tensor, mine: Tensor, lesson: Lesson) -> Tensor:
         starts, attack = functools.partial(self._personal.starts, self.state, model), self._attack
