@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "common/segment_products.h"
+#include "common/sparse_products.h"
 
 namespace fedtd {
 
@@ -19,6 +19,15 @@ struct SegmentDescentArgs {
     // Unless they are empty, client k's gradient gains pulls[k] * (weights - anchors).
     Span<const float> pulls, anchors;
     Span<float> weights, means, variances;
+
+    // For weights that multiply sparse features X, which are block-diagonal by client. The gradient, which may then be
+    // empty, gains X^T * product_gradient, and next_product becomes X times the new weights.
+    Segments nodes;
+    SparseMatrix by_node, by_row_held;
+    Span<const float> product_gradient;
+    Span<float> next_product;
+
+    FEDTD_INLINE bool projects() const { return !nodes.ptr.empty(); }
 };
 
 // What is the same for all of a client's weights.

@@ -1,6 +1,6 @@
 // Products with a CSR matrix, whose columns may come in any order and repeat. Each costs entries x width.
 //
-//     sparse_product:  out = matrix * dense
+//     sparse_product:  out = matrix * dense, and where asked for, plus a bias and through a ReLU
 //     pair_products:   out[p] = left[row of p] . right[column of p], which is the other's gradient in the entries
 #pragma once
 
@@ -13,10 +13,27 @@ struct SparsePattern {
     Span<const int32_t> columns;
 };
 
-struct SparseProductArgs {
+struct SparseMatrix {
     SparsePattern pattern;
-    Span<const float> values, dense;
+    Span<const float> values;
+
+    // One entry of its product with `dense`.
+    FEDTD_INLINE float times(const float* dense, int64_t width, int64_t row, int64_t column) const {
+        float sum = 0;
+        for (int64_t p = pattern.rows.ptr[row], end = pattern.rows.ptr[row + 1]; p < end; ++p)
+            sum += values[p] * dense[pattern.columns[p] * width + column];
+        return sum;
+    }
+};
+
+// Unless `biases` is empty, the rows of segment k of `clients` gain its row k.
+struct SparseProductArgs {
+    SparseMatrix matrix;
+    Span<const float> dense;
     int64_t width;
+    Segments clients;
+    Span<const float> biases;
+    bool relu;
     Span<float> out;
 };
 

@@ -1,7 +1,7 @@
-// A row's sum stays in registers while its entries' rows of the dense matrix stream past.
+// Threads take runs of rows.
 #include "common/sparse_products.h"
 
-#include "cpu/strips.h"
+#include "cpu/sparse_rows.h"
 
 namespace fedtd::FEDTD_TARGET {
 namespace {
@@ -19,12 +19,14 @@ void each_run(const Context& context, const SparsePattern& pattern, int64_t widt
 FEDTD_INLINE float dot(const float* left, const float* right, int64_t width) {
     float total = 0;
     int64_t i = 0;
-    if (width >= kVectorFloats) {
-        FloatVector sums{};
-        for (; i + kVectorFloats <= width; i += kVectorFloats) sums += load_vector(left + i) * load_vector(right + i);
-        VectorOf<4>::Type quarters[kVectorFloats / 4];
-        store_vector(quarters, sums);
-        for (int q = 1; q < kVectorFloats / 4; ++q) quarters[0] += quarters[q];
+    if (width >= kRegisterFloats) {
+        Register sums{};
+        for (; i + kRegisterFloats <= width; i += kRegisterFloats)
+            sums += *reinterpret_cast<const StoredRegister*>(left + i) *
+                    *reinterpret_cast<const StoredRegister*>(right + i);
+        VectorOf<4>::Type quarters[kRegisterFloats / 4];
+        std::memcpy(quarters, &sums, sizeof sums);
+        for (int q = 1; q < kRegisterFloats / 4; ++q) quarters[0] += quarters[q];
         total = (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
     }
     for (; i < width; ++i) total += left[i] * right[i];
@@ -34,20 +36,16 @@ FEDTD_INLINE float dot(const float* left, const float* right, int64_t width) {
 }  // namespace
 
 void sparse_product(const Context& context, const SparseProductArgs& args) {
-    const int64_t* offsets = args.pattern.rows.ptr.data;
-    const int32_t* columns = args.pattern.columns.data;
-    const float *values = args.values.data, *dense = args.dense.data;
-    float* out = args.out.data;
     const int64_t width = args.width;
-    each_run(context, args.pattern, width, [=](int64_t first, int64_t last) {
-        each_strip(width, [=](auto zeros, int64_t column) {
-            for (int64_t row = first; row < last; ++row) {
-                auto sum = zeros;
-                for (int64_t p = offsets[row], end = offsets[row + 1]; p < end; ++p)
-                    sum.add(values[p], dense + columns[p] * width + column);
-                sum.store(out + row * width + column);
-            }
-        });
+    each_run(context, args.matrix.pattern, width, [&](int64_t first, int64_t last) {
+        const bool biased = !args.biases.empty();
+        for (int64_t k = biased ? args.clients.owner(first) : 0; first < last; ++k) {
+            const int64_t end = biased ? std::min(last, args.clients.ptr[k + 1]) : last;
+            const float* bias = biased ? &args.biases[k * width] : nullptr;
+            multiply_sparse_rows(args.matrix, first, end, args.dense.data, width, bias, args.relu,
+                                 args.out.data + first * width);
+            first = end;
+        }
     });
 }
 

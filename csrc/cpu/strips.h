@@ -1,11 +1,13 @@
 // Rows of any width, cut into strips that stay in registers, with no padding and no masks.
 #pragma once
 
-#include "cpu/tile.h"
+#include <algorithm>
+
+#include "cpu/lanes.h"
 
 namespace fedtd::FEDTD_TARGET {
 
-constexpr int kWidestStrip = 4 * kVectorFloats;
+constexpr int kWidestStrip = 4 * kRegisterFloats;
 // Products with fewer terms are over before threads have started.
 constexpr int64_t kWorthThreads = 1 << 18;
 
@@ -22,13 +24,19 @@ struct VectorOf<1> {
 // A running sum of Width floats.
 template <int Width>
 struct Strip {
-    static constexpr int kFloats = std::min(Width, kVectorFloats), kParts = Width / kFloats;
+    static constexpr int kFloats = std::min(Width, kRegisterFloats), kParts = Width / kFloats;
     using Vector = typename VectorOf<kFloats>::Type;
     Vector part[kParts] = {};
 
     FEDTD_INLINE void add(float factor, const float* row) {
 #pragma GCC unroll 4
         for (int p = 0; p < kParts; ++p) part[p] += factor * reinterpret_cast<const Vector*>(row)[p];
+    }
+
+    // A ReLU that keeps NaN.
+    FEDTD_INLINE void rectify() {
+#pragma GCC unroll 4
+        for (int p = 0; p < kParts; ++p) part[p] = part[p] < 0 ? Vector{} : part[p];
     }
 
     FEDTD_INLINE void store(float* row) const {

@@ -12,7 +12,10 @@ __global__ void descend(SegmentDescentArgs args) {
         const int64_t k = args.segments.owner(i / args.width);
         if (args.steps[k] == 0) continue;
         const float anchor = args.pulls.empty() ? args.weights[i] : args.anchors[i];
-        Descent(args, k).apply(args.adam, args.steps[k] == 1, args.gradient[i], anchor, args.weights[i], args.means[i],
+        float gradient = args.gradient.empty() ? 0.0f : args.gradient[i];
+        if (args.projects())
+            gradient += args.by_row_held.times(args.product_gradient.data, args.width, i / args.width, i % args.width);
+        Descent(args, k).apply(args.adam, args.steps[k] == 1, gradient, anchor, args.weights[i], args.means[i],
                                args.variances[i]);
     }
 }
@@ -21,6 +24,9 @@ __global__ void descend(SegmentDescentArgs args) {
 
 void segment_descent(const Context& context, const SegmentDescentArgs& args) {
     launch(context, "segment_descent", descend, {blocks_for(args.weights.size, kThreads), kThreads}, args);
+    if (!args.projects()) return;
+    const Span<const float> weights{args.weights.data, args.weights.size};
+    sparse_product(context, {args.by_node, weights, args.width, {}, {}, false, args.next_product});
 }
 
 }  // namespace fedtd::FEDTD_TARGET

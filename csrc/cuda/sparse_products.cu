@@ -10,10 +10,9 @@ constexpr int kThreads = 256;
 __global__ void multiply_sparse(SparseProductArgs args) {
     for (int64_t i = grid_thread(); i < args.out.size; i += grid_threads()) {
         const int64_t row = i / args.width, column = i % args.width;
-        float sum = 0;
-        for (int64_t p = args.pattern.rows.ptr[row], end = args.pattern.rows.ptr[row + 1]; p < end; ++p)
-            sum += args.values[p] * args.dense[args.pattern.columns[p] * args.width + column];
-        args.out[i] = sum;
+        float sum = args.matrix.times(args.dense.data, args.width, row, column);
+        if (!args.biases.empty()) sum += args.biases[args.clients.owner(row) * args.width + column];
+        args.out[i] = args.relu && sum < 0 ? 0.0f : sum;
     }
 }
 

@@ -14,7 +14,7 @@ from fedtd_fast.defenses.base import Local, Round
 from fedtd_fast.defenses.fggp import FGGP
 from fedtd_fast.defenses.parts import finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.defenses.parts.prototype_loss import prototype_loss
+from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models.graph_net import GraphNet
@@ -107,7 +107,9 @@ def test_with_every_pair_the_loss_and_its_gradient_are_the_dense_ones(client, ki
     added = torch.stack([torch.arange(NODES).repeat_interleave(2), nearest.flatten()])
     graph = AugmentedGraph(client.graph, added, torch.cartesian_prod(torch.arange(NODES), torch.arange(NODES)).T)
     step, noise = step_of(net, client), step_of(net, client).rand(counts=graph.by_client.sizes)
-    ours = functional.cross_entropy(step.logits[step.train], step.labels[step.train]) + prototype_loss(step, graph, 0.5)
+    ours = functional.cross_entropy(step.logits[step.train], step.labels[step.train]) + PrototypeLoss(
+        step.group, graph, 0.5
+    )(step)
     losses = ours[0], dense_loss(net, client, nearest, noise)
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(loss, net.parameters()) for loss in losses), atol=1e-5, rtol=1e-4)
@@ -152,7 +154,7 @@ def test_the_pairs_grow_with_the_nodes_not_their_square(fggp):
         "nearest.0": torch.arange(count).roll(1)[:, None].repeat(1, 3),
     }
     defense.local_loss(step)
-    assert 190_000 < step.cache[FGGP].pairs.shape[1] <= 200_000
+    assert 190_000 < step.cache[FGGP].graph.pairs.shape[1] <= 200_000
 
 
 def test_the_tiled_neighbours_are_scikit_learns():

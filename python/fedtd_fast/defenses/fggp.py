@@ -19,8 +19,9 @@ from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports,
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
 from fedtd_fast.defenses.parts.one_client import OneClientLoss
-from fedtd_fast.defenses.parts.prototype_loss import memberships, prototype_loss
+from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, likeliest
 from fedtd_fast.ops.graph_step import GraphStep
+from fedtd_fast.ops.softmax import softmax, undiverted
 from fedtd_fast.settings import Count, Positive
 
 PerNode = Annotated[int, Field(ge=0, le=1000)]
@@ -62,12 +63,14 @@ class FGGP(Defense):
     def _has_own_objective(self) -> bool:
         return type(self).objective is not FGGP.objective
 
+    @undiverted
     def _loss(self, step: GraphStep) -> Tensor:
         if FGGP not in step.cache:
             first, sizes = step.graph.ptr[step.owner], step.group.nodes.sizes[step.owner]
             strangers = first + (step.rand(2, self.pairs).permute(1, 2, 0).double() * sizes).long()
-            step.cache[FGGP] = AugmentedGraph(step.graph, self._nearest(step), strangers.flatten(1))
-        return prototype_loss(step, step.cache[FGGP], self.temperature)
+            graph = AugmentedGraph(step.graph, self._nearest(step), strangers.flatten(1))
+            step.cache[FGGP] = PrototypeLoss(step.group, graph, self.temperature)
+        return step.cache[FGGP](step)
 
     def _nearest(self, step: GraphStep) -> Tensor:
         """An edge from each node to each of its nearest."""
@@ -88,9 +91,7 @@ class FGGP(Defense):
         """A class that a client neither holds nor predicts has a prototype of zeros."""
         assert local.hidden is not None
         clients, classes = local.reporting(), local.logits.shape[1]
-        confidence, labels = memberships(
-            local.logits.T.log_softmax(0), clients.labels, clients.has_role(Role.TRAIN)
-        ).max(0)
+        confidence, labels = likeliest(softmax(local.logits), clients.labels, clients.has_role(Role.TRAIN))
         weighted = functional.pad(local.hidden, (0, 1), value=1) * confidence[:, None]
         sums = weighted.new_zeros(len(clients) * classes, weighted.shape[1])
         sums.index_add_(0, clients.graph.graph_of_node() * classes + labels, weighted)

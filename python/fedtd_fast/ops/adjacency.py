@@ -4,6 +4,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedtd_fast.ops.sparse import Pattern, Sparse, grouped
 
@@ -38,9 +39,10 @@ class Adjacency:
     def mean(self, values: Tensor) -> Tensor:
         return self._shares @ values
 
-    def normalised_sum(self, values: Tensor) -> Tensor:
-        """A GCN's, with a loop at every node."""
-        return self.with_loops._normalised @ values
+    @property
+    def normalised(self) -> Sparse:
+        """A GCN's matrix, with a loop at every node."""
+        return self.with_loops._normalised
 
     @cached_property
     def _ones(self) -> Sparse:
@@ -77,9 +79,12 @@ class WeightedAdjacency(Adjacency):
     def sum(self, values: Tensor) -> Tensor:
         return self._matrix @ values
 
-    def normalised_sum(self, values: Tensor) -> Tensor:
-        scaled = self._scale * values
-        return self._scale * (scaled + self.sum(scaled))
+    @cached_property
+    def normalised(self) -> Sparse:
+        pattern, order = self._edges.with_loops.by_target
+        weights = functional.pad(self.weights, (0, self.nodes), value=1).index_select(0, order)
+        scale = pattern.by_row.sum(weights).rsqrt()[:, None]
+        return Sparse(pattern, weights * pattern.pair_products(scale, scale))
 
     @cached_property
     def _present(self) -> Adjacency:
@@ -89,7 +94,3 @@ class WeightedAdjacency(Adjacency):
     def _matrix(self) -> Sparse:
         pattern, order = self._edges.by_target
         return Sparse(pattern, self.weights.index_select(0, order))
-
-    @cached_property
-    def _scale(self) -> Tensor:
-        return (1 + self.sum(self.weights.new_ones(self.nodes, 1))).rsqrt()

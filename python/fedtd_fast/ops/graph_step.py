@@ -13,6 +13,7 @@ from fedtd_fast.ops.adjacency import Adjacency, WeightedAdjacency
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.softmax import undiverted
 from fedtd_fast.ops.step import Pass, Step
 
 # How many of a loss's own edge lists stay checked and indexed from one step to the next.
@@ -157,9 +158,11 @@ class GraphStep(Step):
         return self._frozen("previous")
 
     @cached_property
+    @undiverted
     def squared_distance(self) -> Tensor:
         return self.passes.squared_distance()
 
+    @undiverted
     def run(
         self,
         edge_index: Tensor | None = None,
@@ -184,6 +187,13 @@ class GraphStep(Step):
             raise ValueError(f"the features must be {own.num_nodes} x {own.width}")
         return self.passes.run(edges, features, None, dropout)
 
+    @undiverted
+    def mean_by_client(self, values: Tensor, where: Tensor | None = None) -> Tensor:
+        if where is None and values.dtype == torch.float32 and values.shape[:1] == self.owner.shape:
+            return self.group.rows.mean(values)
+        return super().mean_by_client(values, where)
+
+    @undiverted
     def rand(self, *shape: int, counts: Tensor | None = None) -> Tensor:
         """Rows x `shape`, uniform in [0, 1). With `counts`, client k gets `counts[k]` rows in place of its own number.
 
@@ -193,6 +203,7 @@ class GraphStep(Step):
         rows = self.group.rows if counts is None else Segments(ragged.ptr_of(counts.clamp(min=0)))
         return rows.draw(seeds.key(self.key, "local loss", self._draws), self.clients, shape)
 
+    @undiverted
     def _frozen(self, which: Frozen) -> Pass:
         kept = self.whole.frozen if self.members is None else {}
         if which not in kept:

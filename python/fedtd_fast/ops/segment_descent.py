@@ -1,6 +1,7 @@
 """A `Schedule`'s optimiser in one pass over weights of which each client holds its own number of rows."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,15 @@ from torch import Tensor
 from fedtd_fast.ops import _extension
 from fedtd_fast.ops.schedule import Schedule
 from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.sparse import Sparse
+
+
+class Projection(NamedTuple):
+    """Sparse `features` times the weights, by the clients' `nodes`, and the loss's `gradient` in that product."""
+
+    features: Sparse
+    nodes: Segments
+    gradient: Tensor
 
 
 class SegmentDescent:
@@ -35,13 +45,28 @@ class SegmentDescent:
         gradient: Tensor | None,
         rows: Segments,
         pull: tuple[Tensor, Tensor] | None = None,
-    ) -> None:
-        """Changes `weights` in place. With `pull` (c, anchors), client k's gradient gains c[k]·(weights - anchors)."""
+        projection: Projection | None = None,
+    ) -> Tensor | None:
+        """Changes `weights` in place. With `pull` (c, anchors), client k's gradient gains c[k]·(weights - anchors).
+
+        With a `projection` it also gains what comes through that, and the result is the product with the new weights.
+        """
         if name not in self.moments:
             # The kernel reads no moments at a client's first step.
             blank = torch.empty_like if self._advanced == 1 else torch.zeros_like
             self.moments[name] = blank(weights), blank(weights)
-        gradient = torch.zeros_like(weights) if gradient is None else gradient.contiguous()
+        if gradient is not None or projection is None:
+            gradient = torch.zeros_like(weights) if gradient is None else gradient.contiguous()
         sizes = rows.ptr, rows.rows, math.prod(weights.shape[1:]), self._current
         arrays = gradient, *(pull or (None, None)), weights, *self.moments[name]
-        _extension.call("segment_descent", *sizes, *self._rule, *arrays)
+        product, sparse = None, [None] * 9
+        if projection is not None:
+            features, upstream = projection.features, projection.gradient.contiguous()
+            product = torch.empty_like(upstream)
+            sparse = [projection.nodes.ptr, *_parts(features), *_parts(features.transposed()), upstream, product]
+        _extension.call("segment_descent", *sizes, *self._rule, *arrays, *sparse)
+        return product
+
+
+def _parts(matrix: Sparse) -> tuple[Tensor, Tensor, Tensor]:
+    return matrix.pattern.offsets, matrix.pattern.columns, matrix.values

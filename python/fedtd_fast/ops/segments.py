@@ -13,6 +13,20 @@ from torch import Tensor
 from fedtd_fast.ops import _extension, ragged
 
 
+class Kernel(torch.autograd.Function):
+    """A differentiable call of the extension."""
+
+    @classmethod
+    def run(cls, *arguments: Any) -> Tensor:
+        """As `apply`, but without its cost where no gradient is recorded, as in most backward passes."""
+        return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(_Unrecorded(), *arguments)
+
+
+class _Unrecorded:
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        pass
+
+
 class Segments:
     """Segment k has the rows `ptr[k]` to `ptr[k + 1] - 1`, and may have none. Values are float32."""
 
@@ -32,19 +46,25 @@ class Segments:
 
     def matmul(self, x: Tensor, weights: Tensor, *, transposed: bool = False) -> Tensor:
         """Each row of `x` times its segment's matrix, from K x in x out, or if transposed from K x out x in."""
-        return _Matmul.apply(self, x, weights, transposed)
+        return _Matmul.run(self, x, weights, transposed)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         """K x a x b: leftᵀ·right within each segment, from rows x a and rows x b."""
-        return _Outer.apply(self, left, right)
+        return _Outer.run(self, left, right)
 
     def sum(self, values: Tensor) -> Tensor:
         """Rows x ... to K x ..."""
-        return _Sum.apply(self, values)
+        return _Sum.run(self, values)
 
     def mean(self, values: Tensor) -> Tensor:
         """An empty segment gives 0."""
-        return self.sum(values) / self.sizes.clamp(min=1).view(-1, *[1] * (values.dim() - 1))
+        return self.sum(values) / (
+            self._divisors if values.dim() == 1 else self._divisors.view(-1, *[1] * (values.dim() - 1))
+        )
+
+    @cached_property
+    def _divisors(self) -> Tensor:
+        return self.sizes.clamp(min=1).float()
 
     def max(self, values: Tensor) -> Tensor:
         """An empty segment gives 0, and rows that tie share the gradient."""
@@ -54,7 +74,7 @@ class Segments:
 
     def spread(self, values: Tensor) -> Tensor:
         """K x ... to rows x ..."""
-        return _Spread.apply(self, values)
+        return _Spread.run(self, values)
 
     def draw(self, key: int, numbers: Tensor, shape: tuple[int, ...] = (), dropout: float = 0.0) -> Tensor:
         """Rows x `shape`, uniform in [0, 1), or with `dropout` its factors. Segment k's depend only on `numbers[k]`."""
@@ -63,7 +83,7 @@ class Segments:
         return out
 
 
-class _Matmul(torch.autograd.Function):
+class _Matmul(Kernel):
     @staticmethod
     def forward(context: Any, segments: Segments, x: Tensor, weights: Tensor, transposed: bool) -> Tensor:
         context.segments, context.transposed = segments, transposed
@@ -85,7 +105,7 @@ class _Matmul(torch.autograd.Function):
         )
 
 
-class _Outer(torch.autograd.Function):
+class _Outer(Kernel):
     @staticmethod
     def forward(context: Any, segments: Segments, left: Tensor, right: Tensor) -> Tensor:
         context.segments = segments
@@ -106,7 +126,7 @@ class _Outer(torch.autograd.Function):
         )
 
 
-class _Sum(torch.autograd.Function):
+class _Sum(Kernel):
     @staticmethod
     def forward(context: Any, segments: Segments, values: Tensor) -> Tensor:
         context.segments = segments
@@ -119,7 +139,7 @@ class _Sum(torch.autograd.Function):
         return None, context.segments.spread(gradient)
 
 
-class _Spread(torch.autograd.Function):
+class _Spread(Kernel):
     @staticmethod
     def forward(context: Any, segments: Segments, values: Tensor) -> Tensor:
         context.segments = segments

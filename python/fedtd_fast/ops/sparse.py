@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.ops import _extension, ragged
-from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.segments import Kernel, Segments
 
 
 class Pattern:
@@ -47,28 +47,34 @@ class Pattern:
 
     def pair_products(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left·rightᵀ on this pattern."""
-        return _PairProducts.apply(self, left, right)
+        return _PairProducts.run(self, left, right)
 
 
 class Sparse:
     """A pattern with a value for each entry. A product is differentiable in both factors."""
 
     def __init__(self, pattern: Pattern, values: Tensor) -> None:
-        self.pattern, self.values = pattern, values
+        self.pattern, self.values = pattern, values.contiguous()
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return _Product.apply(self, self.values, dense)
+        return _Product.run(self, self.values, dense, None, None, False)
+
+    def layer(self, dense: Tensor, clients: Segments, biases: Tensor, *, relu: bool = False) -> Tensor:
+        """The product, plus a bias for each client's rows, and through a ReLU, in one pass."""
+        return _Product.run(self, self.values, dense, clients, biases, relu)
 
     def transposed(self) -> "Sparse":
-        return self._transpose() if self.values.requires_grad else self._constant_transpose
+        if self.values.requires_grad and torch.is_grad_enabled():
+            return self._transpose(self.values)
+        return self._constant_transpose
 
-    def _transpose(self) -> "Sparse":
+    def _transpose(self, values: Tensor) -> "Sparse":
         pattern, order = self.pattern.transposed
-        return Sparse(pattern, self.values.index_select(0, order))
+        return Sparse(pattern, values.index_select(0, order))
 
     @cached_property
     def _constant_transpose(self) -> "Sparse":
-        return self._transpose()
+        return self._transpose(self.values.detach())
 
 
 def grouped(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -77,27 +83,42 @@ def grouped(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return ragged.ptr_of(keys.bincount(minlength=count)), ragged.sort_keys(packed).bitwise_and_(2**32 - 1).int()
 
 
-class _Product(torch.autograd.Function):
+class _Product(Kernel):
     @staticmethod
-    def forward(context: Any, matrix: Sparse, values: Tensor, dense: Tensor) -> Tensor:
-        context.matrix, pattern = matrix, matrix.pattern
-        context.save_for_backward(dense if context.needs_input_grad[1] else None)
-        out, factors = dense.new_empty(pattern.height, dense.shape[1]), (values.contiguous(), dense.contiguous())
-        _extension.call("sparse_product", pattern.offsets, pattern.columns, pattern.width, *factors, out.shape[1], out)
+    def forward(
+        context: Any,
+        matrix: Sparse,
+        values: Tensor,
+        dense: Tensor,
+        clients: Segments | None,
+        biases: Tensor | None,
+        relu: bool,
+    ) -> Tensor:
+        context.matrix, context.clients, pattern, width = matrix, clients, matrix.pattern, dense.shape[1]
+        out = dense.new_empty(pattern.height, width)
+        by_client = (None, None) if clients is None or biases is None else (clients.ptr, biases.contiguous())
+        factors = pattern.offsets, pattern.columns, pattern.width, values, dense.contiguous()
+        _extension.call("sparse_product", *factors, width, *by_client, relu, out)
+        context.save_for_backward(dense if values.requires_grad else None, out if relu else None)
         return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (dense,), matrix, gradient = context.saved_tensors, context.matrix, gradient.contiguous()
-        _, for_values, for_dense = context.needs_input_grad
+        (dense, rectified), matrix = context.saved_tensors, context.matrix
+        if rectified is not None:
+            gradient = torch.ops.aten.threshold_backward.default(gradient, rectified, 0)
+        gradient, (_, for_values, for_dense, _, for_biases, _) = gradient.contiguous(), context.needs_input_grad
         return (
             None,
             matrix.pattern.pair_products(gradient, dense) if for_values else None,
             matrix.transposed() @ gradient if for_dense else None,
+            None,
+            context.clients.sum(gradient) if for_biases else None,
+            None,
         )
 
 
-class _PairProducts(torch.autograd.Function):
+class _PairProducts(Kernel):
     @staticmethod
     def forward(context: Any, pattern: Pattern, left: Tensor, right: Tensor) -> Tensor:
         context.pattern = pattern

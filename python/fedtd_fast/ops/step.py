@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops.softmax import diverted
 
 
 class Pass(NamedTuple):
@@ -119,7 +120,7 @@ class LocalLoss:
 
     def __call__(self, step: Step) -> Tensor | None:
         try:
-            value = self.method.local_loss(step)
+            value = diverted(self.method.local_loss, step)
         except Exception as error:
             raise InputError(f"{self.name} failed in round {step.round}: {type(error).__name__}: {error}") from error
         if value is None:

@@ -5,34 +5,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.ops.graph_step import GraphStep
+from fedtd_fast.ops.graph_step import GraphStep, Group
+from fedtd_fast.ops.softmax import log_softmax, softmax
 
 # Takes a prototype out of a softmax. Minus infinity would give NaN for a client that has none.
 EXCLUDED = -1e30
 
 
-def prototype_loss(step: GraphStep, graph: AugmentedGraph, temperature: float) -> Tensor:
-    """What each client adds to cross-entropy: the same in a random view, the reconstruction of A⁺, and InfoNCE between
-    the two views' prototypes. Only GCN and GIN have a gradient through the random view's edges."""
-    codes = step.run(graph.augmented, dropout=False).logits.relu()
-    scores = graph.scores(codes)
-    weights = graph.sample(codes, scores, step.rand(counts=graph.by_client.sizes))
-    other = step.run(graph.candidates, edge_weight=weights)
+class PrototypeLoss:
+    """What each client adds to cross-entropy in one round: the same in a random view, the reconstruction of A⁺, and
+    InfoNCE between the two views' prototypes. Only GCN and GIN have a gradient through the random view's edges."""
 
-    # With classes first, softmax works across nodes, which is several times faster for few classes.
-    errors = -other.logits.T.log_softmax(0).gather(0, step.labels.clamp(min=0)[None])[0]
-    membership = memberships(step.logits.T.log_softmax(0), step.labels, step.train).T.contiguous()
-    # Prototypes are compared by cosine, so weighted sums serve as well as means.
-    anchors, partners = (step.group.rows.outer(membership, hidden) for hidden in (other.hidden, step.hidden))
-    alignment = _contrast(anchors, partners, step.group.rows.sum(membership.detach()) > 0, temperature)
-    return step.mean_by_client(errors, where=step.train) + graph.reconstruction_loss(scores) + alignment
+    def __init__(self, group: Group, graph: AugmentedGraph, temperature: float) -> None:
+        self.graph, self._temperature, rows = graph, temperature, group.rows
+        self._truth = group.labels.clamp(min=0)[:, None]
+        self._shares = (group.train / -rows.spread(rows.sum(group.train.float())).clamp(min=1))[:, None]
+
+    def __call__(self, step: GraphStep) -> Tensor:
+        graph, rows = self.graph, step.group.rows
+        codes = step.run(graph.augmented, dropout=False).logits.relu()
+        scores = graph.scores(codes)
+        weights = graph.sample(codes, scores, step.rand(counts=graph.by_client.sizes))
+        other = step.run(graph.candidates, edge_weight=weights)
+        errors = rows.sum(log_softmax(other.logits).gather(1, self._truth) * self._shares)[:, 0]
+
+        confidence, labels = likeliest(softmax(step.logits), step.labels, step.train)
+        membership = torch.zeros_like(step.logits).scatter_(1, labels[:, None], confidence[:, None])
+        # Prototypes are compared by cosine, so weighted sums serve as well as means.
+        anchors, partners = (rows.outer(membership, hidden) for hidden in (other.hidden, step.hidden))
+        alignment = _contrast(anchors, partners, rows.sum(membership.detach()) > 0, self._temperature)
+        return errors + graph.reconstruction_loss(scores) + alignment
 
 
-def memberships(log_probabilities: Tensor, labels: Tensor, known: Tensor) -> Tensor:
-    """Classes x nodes, like its input: 1 at a known label, and elsewhere the confidence at the prediction."""
-    best, predicted = log_probabilities.max(0, keepdim=True)
-    labels, confidence = torch.where(known, labels, predicted), best.exp().masked_fill(known, 1)
-    return torch.zeros_like(log_probabilities).scatter(0, labels, confidence)
+def likeliest(probabilities: Tensor, labels: Tensor, known: Tensor) -> tuple[Tensor, Tensor]:
+    """Each node's confidence and class: 1 and its label where that is known, and elsewhere the prediction's."""
+    best, predicted = probabilities.max(1)
+    return best.masked_fill(known, 1), labels.long().where(known, predicted)
 
 
 def _contrast(anchors: Tensor, partners: Tensor, present: Tensor, temperature: float) -> Tensor:

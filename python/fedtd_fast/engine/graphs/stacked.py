@@ -14,8 +14,9 @@ from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graph_step import Frozen, Group
 from fedtd_fast.ops.objectives import Moments, Schedule
-from fedtd_fast.ops.segment_descent import SegmentDescent
+from fedtd_fast.ops.segment_descent import Projection, SegmentDescent
 from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.sparse import Sparse
 from fedtd_fast.ops.step import NOT_KEPT, Pass
 
 
@@ -40,6 +41,7 @@ class StackedModels:
         self._trainable = {e.name: self.values[e.name].requires_grad_() for e in layout.entries if not e.is_statistic}
         self._distance: Tensor | None = None
         self._remembered: dict[str, Tensor] = {}
+        self._products: dict[str, Tensor] = {}
 
     def stack(self, models: Tensor) -> dict[str, Tensor]:
         """Copies of as many entries as the flat models have."""
@@ -78,12 +80,24 @@ class StackedModels:
             self._distance = torch.stack([gap.square_().sum(1) for gap in gaps]).sum(0)
         return self._distance.requires_grad_()
 
+    def projected(self, weights: Tensor) -> Tensor | None:
+        """The group's sparse features times one of our matrices. Also a leaf, which the optimiser keeps up to date."""
+        name = next((name for name in self.by_feature if self.values[name] is weights), None)
+        if name is not None and name not in self._products:
+            with torch.no_grad():
+                self._products[name] = (self._features @ weights).requires_grad_()
+        return None if name is None else self._products[name]
+
     def passes(self, group: Group, key: int, *, slopes: bool = False) -> "_Passes":
         self._distance = None
         return _Passes(self, self.held if group is self.held.group else HeldRows(group, True), key, slopes)
 
     def leaves(self) -> list[Tensor]:
-        return [*self._trainable.values(), *([] if self._distance is None else [self._distance])]
+        return [
+            *self._trainable.values(),
+            *self._products.values(),
+            *([] if self._distance is None else [self._distance]),
+        ]
 
     def optimizer(self, *, norms_only: bool = False) -> Descend:
         names = [e.name for e in self._layout.entries if (e.is_calibrated if norms_only else not e.is_statistic)]
@@ -106,14 +120,30 @@ class StackedModels:
 
     @torch.no_grad()
     def recall(self) -> None:
+        self._products.clear()
         for name, values in self._remembered.items():
             self.values[name].copy_(values)
 
-    def gradients(self, loss: Tensor, names: list[str]) -> tuple[list[Tensor | None], Tensor | None]:
-        """In these parameters, and in each client's squared distance."""
-        distance = [] if self._distance is None else [self._distance]
-        found = torch.autograd.grad(loss, [*(self._trainable[name] for name in names), *distance], allow_unused=True)
-        return list(found[: len(names)]), found[-1] if distance else None
+    def descend(self, descent: SegmentDescent, loss: Tensor, names: list[str]) -> None:
+        """Like torch's optimisers, it leaves alone those of the parameters that the loss does not use."""
+        leaves = {("weights", name): self._trainable[name] for name in names}
+        leaves |= {("product", name): product for name, product in self._products.items() if name in names}
+        leaves |= {} if self._distance is None else {("distance", ""): self._distance}
+        found = dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), allow_unused=True), strict=True))
+        in_distance = found.get(("distance", ""))
+        for name in names:
+            gradient, in_product = found["weights", name], found.get(("product", name))
+            pull = None if in_distance is None else (2 * in_distance, self.frozen("received")[name])
+            projection = None if in_product is None else Projection(self._features, self.held.group.nodes, in_product)
+            if gradient is not None or pull or projection:
+                self._products.pop(name, None)
+                product = descent.step(name, self.values[name], gradient, self.segments_of(name), pull, projection)
+                if product is not None:
+                    self._products[name] = product.requires_grad_()
+
+    @property
+    def _features(self) -> Sparse:
+        return self.held.matrix(self.held.group.features)
 
     @cached_property
     def _one_row_each(self) -> Segments:
@@ -125,14 +155,8 @@ class _Optimizer:
         self._models, self._names, self._descent = models, names, descent
 
     def __call__(self, loss: Tensor, active: Tensor | None) -> None:
-        models = self._models
-        gradients, in_distance = models.gradients(loss, self._names)
         self._descent.advance(active)
-        for name, gradient in zip(self._names, gradients, strict=True):
-            pull = None if in_distance is None else (2 * in_distance, models.frozen("received")[name])
-            # Like torch's optimisers, it leaves alone what the loss does not use.
-            if gradient is not None or pull is not None:
-                self._descent.step(name, models.values[name], gradient, models.segments_of(name), pull)
+        self._models.descend(self._descent, loss, self._names)
 
     def store(self, moments: Moments, ids: Tensor) -> None:
         """A client whose training diverged starts afresh."""
@@ -147,7 +171,8 @@ class _Passes:
     def __init__(self, models: StackedModels, held: HeldRows, key: int, slopes: bool) -> None:
         self._models, self._held, self._dropout = models, held, Dropout(key, held.group.numbers)
         self._slopes = Slopes(held)
-        self._inputs = Inputs(held, held.group.features, self._slopes if slopes else None)
+        projected = models.projected if held is models.held else None
+        self._inputs = Inputs(held, held.group.features, self._slopes if slopes else None, projected=projected)
 
     def run(self, edges: Adjacency, features: Features | None, order: Tensor | None, dropout: bool) -> Pass:
         x = self._inputs

@@ -43,29 +43,36 @@ class BatchedGraphNet:
                 values = rows.matmul(outputs[-1], weights, transposed=True)
             if layer.mixing == "gat":
                 values = _attend(layer, own, values, edges.unweighted(), rows, dropout, rate)
-            values = _mix(layer, values, edges) + rows.spread(own[layer.name("bias")])
+            values = _mix(layer, values, edges, rows, own[layer.name("bias")])
             if layer is last:
                 break
-            hidden = _activate(layer, own, values, rows)
+            hidden = _normalised(layer, own, values, rows) if layer.layer_norm else values
             if layer.skip:
                 hidden = hidden + outputs[-layer.skip]
             outputs.append(dropout(hidden, rate, rows) if layer.drops else hidden)
         return Pass(values, hidden if outputs else values)
 
 
-def _mix(layer: Layer, values: Tensor, edges: Adjacency) -> Tensor:
+def _mix(layer: Layer, values: Tensor, edges: Adjacency, rows: Segments, biases: Tensor) -> Tensor:
+    """With the bias and the activation."""
     if layer.mixing == "gcn":
-        return edges.normalised_sum(values)
+        return edges.normalised.layer(values, rows, biases, relu=layer.activation == "relu")
     if layer.mixing == "sage":
         sent, own = values.chunk(2, 1)
-        return own + edges.mean(sent)
-    return values + edges.sum(values) if layer.mixing == "sum" else values
+        values = own + edges.mean(sent)
+    elif layer.mixing == "sum":
+        values = values + edges.sum(values)
+    values = values + rows.spread(biases)
+    return (
+        functional.elu(values)
+        if layer.activation == "elu"
+        else values.relu_()
+        if layer.activation == "relu"
+        else values
+    )
 
 
-def _activate(layer: Layer, own: Stacked, values: Tensor, rows: Segments) -> Tensor:
-    values = functional.elu(values) if layer.activation == "elu" else values.relu_()
-    if not layer.layer_norm:
-        return values
+def _normalised(layer: Layer, own: Stacked, values: Tensor, rows: Segments) -> Tensor:
     gain, shift = (rows.spread(own[layer.name(role)]) for role in ("norm_weight", "norm_bias"))
     return torch.addcmul(shift, functional.layer_norm(values, values.shape[1:]), gain)
 

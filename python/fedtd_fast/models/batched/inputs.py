@@ -118,13 +118,17 @@ class Slopes:
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
-    """The features of one or more passes, with their columns in `order`, and then put through `mix` along the nodes."""
+    """The features of one or more passes, with their columns in `order`, and then put through `mix` along the nodes.
+
+    `projected` may have a product of the group's own sparse features ready, given the weights.
+    """
 
     held: HeldRows
     features: Features
     slopes: Slopes | None = None
     order: Tensor | None = None
     mix: Callable[[Tensor], Tensor] | None = None
+    projected: Callable[[Tensor], Tensor | None] | None = None
     _products: dict[Tensor, Tensor] = field(default_factory=dict, init=False)
 
     def times(self, weights: Tensor) -> Tensor:
@@ -157,18 +161,22 @@ class Inputs:
         return Segments(torch.searchsorted(self.features.dense_nodes, self.held.group.graph.ptr))
 
     def _times(self, weights: Tensor) -> Tensor:
-        held, features = self.held, self.features
+        features = self.features
         if self.order is not None:
             weights = self._by_client(weights).index_select(1, self.order.argsort()).flatten(0, 1)
         if not len(features.dense):
-            product = held.matrix(features) @ weights
+            product = self._sparse_times(weights)
         else:
             product = self._dense_rows.matmul(features.dense, self._by_client(weights))
             if len(product) < features.num_nodes:
-                product = (held.matrix(features) @ weights).index_add(0, features.dense_nodes, product)
+                product = self._sparse_times(weights).index_add(0, features.dense_nodes, product)
         if self.slopes is not None and product.requires_grad:
             self.slopes.products.append((product, weights))
         return product
+
+    def _sparse_times(self, weights: Tensor) -> Tensor:
+        ready = self.projected(weights) if self.projected and self.features is self.held.group.features else None
+        return self.held.matrix(self.features) @ weights if ready is None else ready
 
     def _by_client(self, weights: Tensor) -> Tensor:
         self.held.require_all()

@@ -78,8 +78,9 @@ def _mixed(now: Stacking, x: Tensor, mix: Callable[[Tensor], Tensor]) -> Tensor:
 def _gcn(now: Stacking, layer: Any, original: Any, x: Tensor, edge_index: Any, edge_weight: Any = None) -> Tensor:
     if edge_index is not now.edges.edge_index or edge_weight is not None:
         return original(x, edge_index, edge_weight)
-    mixed = now.edges.normalised_sum(layer.lin(x))
-    return mixed if layer.bias is None else mixed + layer.bias
+    if layer.bias is None:
+        return now.edges.normalised @ layer.lin(x)
+    return now.edges.normalised.layer(layer.lin(x), now.group.nodes, now.stacked(layer.bias))
 
 
 def _gin(now: Stacking, layer: Any, original: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
