@@ -36,17 +36,13 @@ FEDTD_BINDINGS(module) {
                 "segment_outer: needs the segments' rows on both sides");
         dispatch(FEDTD_KERNEL(segment_outer), context, {segments, left, right, depth, width, out});
     });
-    module.def(
-        "sparse_product", [](const Context& context, Longs offsets, Ints columns, int64_t depth, Floats values,
-                             Floats dense, int64_t width, Longs clients, Floats biases, bool relu, Span<float> out) {
-            const Segments rows = segments_of(offsets);
-            require(values.size == columns.size && dense.size == depth * width && out.size == rows.count() * width,
-                    "sparse_product: needs a value for each entry, and a dense row for each column");
-            require(biases.empty() || biases.size == (clients.size - 1) * width,
-                    "sparse_product: needs a bias for each client");
-            dispatch(FEDTD_KERNEL(sparse_product), context,
-                     {{{rows, columns}, values}, dense, width, {clients}, biases, relu, out});
-        });
+    module.def("sparse_product", [](const Context& context, Longs offsets, Ints columns, int64_t depth, Floats values,
+                                    Floats dense, int64_t width, Span<float> out) {
+        const Segments rows = segments_of(offsets);
+        require(values.size == columns.size && dense.size == depth * width && out.size == rows.count() * width,
+                "sparse_product: needs a value for each entry, and a dense row for each column");
+        dispatch(FEDTD_KERNEL(sparse_product), context, {{{rows, columns}, values}, dense, width, out});
+    });
     module.def("pair_products", [](const Context& context, Longs offsets, Span<const int32_t> columns, int64_t depth,
                                    Floats left, Floats right, int64_t width, Span<float> out) {
         const Segments rows = segments_of(offsets);
@@ -59,7 +55,7 @@ FEDTD_BINDINGS(module) {
         const Segments segments = segments_of(ptr);
         require(numbers.size == segments.count() && out.size == rows * width,
                 "segment_draws: needs a number for each segment");
-        dispatch(FEDTD_KERNEL(segment_draws), context, {segments, numbers, key, width, dropout, out});
+        dispatch(FEDTD_KERNEL(segment_draws), context, {segments, numbers, key, width, dropout, {}, out});
     });
     module.def("segment_descent", [](const Context& context, Longs ptr, int64_t rows, int64_t width, Longs steps,
                                      bool adam, bool decoupled, float learning_rate, float weight_decay, float momentum,

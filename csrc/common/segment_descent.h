@@ -22,10 +22,10 @@ struct SegmentDescentArgs {
 
     // For weights that multiply sparse features X, which are block-diagonal by client. The gradient, which may then be
     // empty, gains X^T * product_gradient, and next_product becomes X times the new weights.
-    Segments nodes;
-    SparseMatrix by_node, by_row_held;
-    Span<const float> product_gradient;
-    Span<float> next_product;
+    Segments nodes = {};
+    CsrMatrix by_node = {}, by_row_held = {};
+    Span<const float> product_gradient = {};
+    Span<float> next_product = {};
 
     FEDTD_INLINE bool projects() const { return !nodes.ptr.empty(); }
 };

@@ -6,13 +6,15 @@
 
 namespace fedtd {
 
-// Each row has `width` draws, uniform in [0, 1). With a `dropout` above 0, they become dropout's factors instead.
+// Each row has `width` draws, uniform in [0, 1). With a `dropout` above 0, they become dropout's factors instead,
+// which multiply the `values` unless those are empty.
 struct SegmentDrawsArgs {
     Segments segments;
     Span<const int64_t> numbers;
     Key key;
     int64_t width;
     float dropout;
+    Span<const float> values;
     Span<float> out;
 
     FEDTD_INLINE Key key_of(int64_t segment) const { return derive(key, numbers[segment]); }

@@ -13,7 +13,7 @@ struct SparsePattern {
     Span<const int32_t> columns;
 };
 
-struct SparseMatrix {
+struct CsrMatrix {
     SparsePattern pattern;
     Span<const float> values;
 
@@ -28,13 +28,13 @@ struct SparseMatrix {
 
 // Unless `biases` is empty, the rows of segment k of `clients` gain its row k.
 struct SparseProductArgs {
-    SparseMatrix matrix;
+    CsrMatrix matrix;
     Span<const float> dense;
     int64_t width;
-    Segments clients;
-    Span<const float> biases;
-    bool relu;
     Span<float> out;
+    Segments clients = {};
+    Span<const float> biases = {};
+    bool relu = false;
 };
 
 struct PairProductsArgs {

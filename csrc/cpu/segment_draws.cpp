@@ -12,6 +12,13 @@ void segment_draws(const Context& context, const SegmentDrawsArgs& args) {
         const Key key = args.key_of(k);
         const int64_t first = args.segments.ptr[k] * args.width, count = args.segments.ptr[k + 1] * args.width - first;
         float* out = args.out.data + first;
+        if (!args.values.empty()) {
+            const float* values = args.values.data + first;
+#pragma omp simd
+            for (int64_t i = 0; i < count; ++i)
+                out[i] = values[i] * (uniform(key, static_cast<uint32_t>(i)) >= dropout ? kept : 0.0f);
+            continue;
+        }
 #pragma omp simd
         for (int64_t i = 0; i < count; ++i) {
             const float draw = uniform(key, static_cast<uint32_t>(i));

@@ -7,7 +7,7 @@
 namespace fedtd::FEDTD_TARGET {
 
 // The rows `first` to `last` - 1 of matrix * dense, written from `out` on. `bias` may be null.
-inline void multiply_sparse_rows(const SparseMatrix& matrix, int64_t first, int64_t last, const float* dense,
+inline void multiply_sparse_rows(const CsrMatrix& matrix, int64_t first, int64_t last, const float* dense,
                                  int64_t width, const float* bias, bool relu, float* out) {
     const int64_t* offsets = matrix.pattern.rows.ptr.data;
     const int32_t* columns = matrix.pattern.columns.data;

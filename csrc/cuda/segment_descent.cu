@@ -26,7 +26,7 @@ void segment_descent(const Context& context, const SegmentDescentArgs& args) {
     launch(context, "segment_descent", descend, {blocks_for(args.weights.size, kThreads), kThreads}, args);
     if (!args.projects()) return;
     const Span<const float> weights{args.weights.data, args.weights.size};
-    sparse_product(context, {args.by_node, weights, args.width, {}, {}, false, args.next_product});
+    sparse_product(context, {args.by_node, weights, args.width, args.next_product});
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -11,7 +11,8 @@ __global__ void draw_each(SegmentDrawsArgs args) {
     for (int64_t i = grid_thread(); i < args.out.size; i += grid_threads()) {
         const int64_t k = args.segments.owner(i / args.width);
         const float draw = uniform(args.key_of(k), static_cast<uint32_t>(i - args.segments.ptr[k] * args.width));
-        args.out[i] = args.dropout == 0 ? draw : draw >= args.dropout ? args.kept_factor() : 0.0f;
+        const float factor = args.dropout == 0 ? draw : draw >= args.dropout ? args.kept_factor() : 0.0f;
+        args.out[i] = args.values.empty() ? factor : args.values[i] * factor;
     }
 }
 

@@ -1,11 +1,14 @@
 """Message passing over the edges of many clients at once, as sparse products."""
 
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedtd_fast.ops import _extension
+from fedtd_fast.ops.segments import Kernel
 from fedtd_fast.ops.sparse import Pattern, Sparse, grouped
 
 
@@ -82,9 +85,7 @@ class WeightedAdjacency(Adjacency):
     @cached_property
     def normalised(self) -> Sparse:
         pattern, order = self._edges.with_loops.by_target
-        weights = functional.pad(self.weights, (0, self.nodes), value=1).index_select(0, order)
-        scale = pattern.by_row.sum(weights).rsqrt()[:, None]
-        return Sparse(pattern, weights * pattern.pair_products(scale, scale))
+        return Sparse(pattern, _GcnEntries.run(pattern, order, self.weights.contiguous()))
 
     @cached_property
     def _present(self) -> Adjacency:
@@ -94,3 +95,41 @@ class WeightedAdjacency(Adjacency):
     def _matrix(self) -> Sparse:
         pattern, order = self._edges.by_target
         return Sparse(pattern, self.weights.index_select(0, order))
+
+
+def _gcn_entries(pattern: Pattern, order: Tensor, weights: Tensor) -> Tensor:
+    """Entry p is for edge `order[p]`, and the loops are numbered after the edges."""
+    entries = functional.pad(weights, (0, pattern.height), value=1).index_select(0, order)
+    scales = pattern.by_row.sum(entries).rsqrt()[:, None]
+    return entries * pattern.pair_products(scales, scales)
+
+
+class _GcnEntries(Kernel):
+    """`_gcn_entries` in one call."""
+
+    @staticmethod
+    def forward(context: Any, pattern: Pattern, order: Tensor, weights: Tensor) -> Tensor:
+        scales, entries = weights.new_empty(pattern.height), weights.new_empty(order.shape)
+        _extension.call("gcn_weights", pattern.offsets, pattern.columns, order, weights, scales, entries, *[None] * 4)
+        context.pattern = pattern
+        context.save_for_backward(order, weights, scales, entries)
+        return entries
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        pattern, saved = context.pattern, context.saved_tensors
+        order, weights = saved[:2]
+        if torch.is_grad_enabled():
+            return None, None, *Kernel.gradients_of(partial(_gcn_entries, pattern, order), [weights], gradient)
+        (turned, by_column), out = pattern.transposed, torch.empty_like(weights)
+        _extension.call(
+            "gcn_weights",
+            pattern.offsets,
+            pattern.columns,
+            *saved,
+            turned.offsets,
+            by_column,
+            gradient.contiguous(),
+            out,
+        )
+        return None, None, out

@@ -21,11 +21,15 @@ class Projection(NamedTuple):
 
 
 class SegmentDescent:
-    """`steps` counts each client's steps, and `moments` has the two of each named tensor. SGD uses only the first."""
+    """`steps` counts each client's steps, and `moments` has the two of each named tensor. SGD uses only the first.
+
+    `blanks` may offer memory for them.
+    """
 
     def __init__(self, schedule: Schedule, clients: int, device: torch.device) -> None:
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
         self.steps = self._current = torch.zeros(clients, dtype=torch.long, device=device)
+        self.blanks: dict[str, tuple[Tensor, Tensor]] = {}
         self._advanced = 0
         adam, decoupled = schedule.optimizer != "sgd", schedule.decouples_decay
         self._rule = adam, decoupled, schedule.learning_rate, schedule.weight_decay, schedule.momentum
@@ -52,9 +56,10 @@ class SegmentDescent:
         With a `projection` it also gains what comes through that, and the result is the product with the new weights.
         """
         if name not in self.moments:
+            self.moments[name] = self.blanks.get(name) or (torch.empty_like(weights), torch.empty_like(weights))
             # The kernel reads no moments at a client's first step.
-            blank = torch.empty_like if self._advanced == 1 else torch.zeros_like
-            self.moments[name] = blank(weights), blank(weights)
+            for moment in self.moments[name] if self._advanced > 1 else ():
+                moment.zero_()
         if gradient is not None or projection is None:
             gradient = torch.zeros_like(weights) if gradient is None else gradient.contiguous()
         sizes = rows.ptr, rows.rows, math.prod(weights.shape[1:]), self._current

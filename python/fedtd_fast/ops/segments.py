@@ -4,6 +4,7 @@ Each one's gradient is another of them, so they can be differentiated any number
 """
 
 import math
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,17 @@ class Kernel(torch.autograd.Function):
     def run(cls, *arguments: Any) -> Tensor:
         """As `apply`, but without its cost where no gradient is recorded, as in most backward passes."""
         return cls.apply(*arguments) if torch.is_grad_enabled() else cls.forward(_Unrecorded(), *arguments)
+
+    @staticmethod
+    def gradients_of(
+        same: Callable[..., Tensor], inputs: Sequence[Tensor | None], gradient: Tensor
+    ) -> list[Tensor | None]:
+        """For a backward pass that must itself be differentiable: the gradients through `same`, made of steps."""
+        # Aliases, since one input may depend on another.
+        inputs = [value if value is None else value.view_as(value) for value in inputs]
+        wanted = [value for value in inputs if value is not None and value.requires_grad]
+        found = dict(zip(wanted, torch.autograd.grad(same(*inputs), wanted, gradient, create_graph=True), strict=True))
+        return [None if value is None else found.get(value) for value in inputs]
 
 
 class _Unrecorded:

@@ -57,11 +57,7 @@ class Sparse:
         self.pattern, self.values = pattern, values.contiguous()
 
     def __matmul__(self, dense: Tensor) -> Tensor:
-        return _Product.run(self, self.values, dense, None, None, False)
-
-    def layer(self, dense: Tensor, clients: Segments, biases: Tensor, *, relu: bool = False) -> Tensor:
-        """The product, plus a bias for each client's rows, and through a ReLU, in one pass."""
-        return _Product.run(self, self.values, dense, clients, biases, relu)
+        return _Product.run(self, self.values, dense)
 
     def transposed(self) -> "Sparse":
         if self.values.requires_grad and torch.is_grad_enabled():
@@ -85,36 +81,21 @@ def grouped(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 class _Product(Kernel):
     @staticmethod
-    def forward(
-        context: Any,
-        matrix: Sparse,
-        values: Tensor,
-        dense: Tensor,
-        clients: Segments | None,
-        biases: Tensor | None,
-        relu: bool,
-    ) -> Tensor:
-        context.matrix, context.clients, pattern, width = matrix, clients, matrix.pattern, dense.shape[1]
-        out = dense.new_empty(pattern.height, width)
-        by_client = (None, None) if clients is None or biases is None else (clients.ptr, biases.contiguous())
-        factors = pattern.offsets, pattern.columns, pattern.width, values, dense.contiguous()
-        _extension.call("sparse_product", *factors, width, *by_client, relu, out)
-        context.save_for_backward(dense if values.requires_grad else None, out if relu else None)
+    def forward(context: Any, matrix: Sparse, values: Tensor, dense: Tensor) -> Tensor:
+        context.matrix, pattern = matrix, matrix.pattern
+        context.save_for_backward(dense if values.requires_grad else None)
+        out, factors = dense.new_empty(pattern.height, dense.shape[1]), (values, dense.contiguous())
+        _extension.call("sparse_product", pattern.offsets, pattern.columns, pattern.width, *factors, out.shape[1], out)
         return out
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (dense, rectified), matrix = context.saved_tensors, context.matrix
-        if rectified is not None:
-            gradient = torch.ops.aten.threshold_backward.default(gradient, rectified, 0)
-        gradient, (_, for_values, for_dense, _, for_biases, _) = gradient.contiguous(), context.needs_input_grad
+        (dense,), matrix, gradient = context.saved_tensors, context.matrix, gradient.contiguous()
+        _, for_values, for_dense = context.needs_input_grad
         return (
             None,
             matrix.pattern.pair_products(gradient, dense) if for_values else None,
             matrix.transposed() @ gradient if for_dense else None,
-            None,
-            context.clients.sum(gradient) if for_biases else None,
-            None,
         )
 
 

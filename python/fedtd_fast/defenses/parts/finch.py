@@ -2,10 +2,11 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fedtd_fast import memory
+from fedtd_fast import memory, threads
 
 
 def nearest_by_cosine(points: Tensor, count: int) -> Tensor:
@@ -20,21 +21,40 @@ def nearest_by_cosine(points: Tensor, count: int) -> Tensor:
 
 
 def first_partition(points: Tensor) -> Tensor:
-    """Each row's cluster, numbered from 0."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    nearest = nearest_by_cosine(points.double(), 1).flatten().cpu().numpy()
-    links = coo_array((np.ones(len(nearest)), (np.arange(len(nearest)), nearest)), shape=(len(points), len(points)))
-    return torch.from_numpy(connected_components(links, directed=False)[1]).long().to(points.device)
+    """Each row's cluster, numbered from 0 in the order of their first rows."""
+    with threads.single_threaded_numpy():
+        return torch.from_numpy(_clusters(points.double().cpu().numpy())).to(points.device)
 
 
 def coarsest_partition(points: Tensor) -> Tensor:
     """Clusters the clusters' means again and again, and stops before everything would merge into one."""
-    labels = first_partition(points)
-    while (merged := first_partition(means(points, labels))).any():
-        labels = merged[labels]
-    return labels
+    rows = points.double().cpu().numpy()
+    with threads.single_threaded_numpy():
+        labels = _clusters(rows)
+        while labels.any():
+            # Sums serve as well as means under the cosine.
+            sums = np.zeros((labels.max() + 1, rows.shape[1]))
+            np.add.at(sums, labels, rows)
+            if not (merged := _clusters(sums)).any():
+                break
+            labels = merged[labels]
+    return torch.from_numpy(labels).to(points.device)
+
+
+def _clusters(points: NDArray[np.float64]) -> NDArray[np.int64]:
+    """In NumPy, whose calls cost far less than torch's on the few rows that a class usually has."""
+    units = points / np.maximum(np.linalg.norm(points, axis=1, keepdims=True), 1e-12)
+    following = np.empty(len(units), np.int64)
+    for block in memory.blocks(len(units), 8 * len(units)):
+        cosines = units[block] @ units.T
+        np.fill_diagonal(cosines[:, block], -np.inf)
+        following[block] = cosines.argmax(1)
+    # Each component has one cycle. Doubling the steps brings every row there, and finds the cycle's lowest row.
+    lowest = np.arange(len(units))
+    for _ in range(len(units).bit_length()):
+        lowest, following = np.minimum(lowest, lowest[following]), following[following]
+    _, first_rows, labels = np.unique(lowest[following], return_index=True, return_inverse=True)
+    return first_rows.argsort().argsort()[labels]
 
 
 def means(points: Tensor, labels: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ class BatchedTrainer:
     ) -> None:
         self._net, self._layout, self._predictor, self._group_bytes = net, layout, predictor, group_bytes
         self._groupings: weakref.WeakKeyDictionary[ClientGraphs, Grouping] = weakref.WeakKeyDictionary()
-        self._buffers = Recycler()
+        self._buffers, self._working_memory = Recycler(), Recycler()
 
     def __reduce__(self) -> tuple[type, tuple[BatchedNet, Layout, Trainer | None, int | None]]:
         """A copy for another process leaves the caches behind."""
@@ -102,6 +102,8 @@ class BatchedTrainer:
             if lesson.outputs:
                 outputs.append((places, training.outputs()))
             updates.take(places, stacked)
+            # So that the next group gets its memory.
+            del stacked, training
         return updates.result(), _in_order(outputs, clients.ptr.diff()[ids]) if outputs else None
 
     def _groups(
@@ -125,7 +127,16 @@ class BatchedTrainer:
             yield places, *grouping.group(clients, ids[places], numbers[places], all_rows)
 
     def _stacked(self, held: HeldRows, lesson: Lesson, models: Tensor, previous: Tensor | None = None) -> StackedModels:
-        return StackedModels(self._net, self._layout, self._by_feature(lesson), held, lesson.schedule, models, previous)
+        return StackedModels(
+            self._net,
+            self._layout,
+            self._by_feature(lesson),
+            held,
+            lesson.schedule,
+            models,
+            previous,
+            self._working_memory,
+        )
 
     def _by_feature(self, lesson: Lesson) -> Mapping[str, bool]:
         return self._net.by_feature(any(term.needs_slopes for term in terms_of(lesson.objective)))

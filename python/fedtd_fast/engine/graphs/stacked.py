@@ -12,6 +12,7 @@ from fedtd_fast.models.batched.net import BatchedNet, Stacked
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.graph_step import Frozen, Group
 from fedtd_fast.ops.objectives import Moments, Schedule
 from fedtd_fast.ops.segment_descent import Projection, SegmentDescent
@@ -32,25 +33,33 @@ class StackedModels:
         schedule: Schedule,
         received: Tensor,
         previous: Tensor | None = None,
+        memory: Recycler | None = None,
     ) -> None:
         self.net, self.by_feature, self.held, self._layout, self._schedule = net, by_feature, held, layout, schedule
         self._flat: dict[Frozen, Tensor | None] = {"received": received, "previous": previous}
         self._frozen: dict[Frozen, Stacked] = {}
         self._count = len(held.rows)
-        self.values = self.stack(received) | net.counters(self._count)
+        sizes = {
+            e.name: (e.stop - e.start) // held.width * held.rows.rows for e in layout.entries if e.name in by_feature
+        }
+        # The matrices by feature and their moments, which are nearly all of a group's memory.
+        space = (memory or Recycler()).empty(3, sum(sizes.values()), device=received.device)
+        self._space = dict(zip(sizes, space.split(list(sizes.values()), 1), strict=True)) if sizes else {}
+        self.values = self.stack(received, into=self._space) | net.counters(self._count)
         self._trainable = {e.name: self.values[e.name].requires_grad_() for e in layout.entries if not e.is_statistic}
         self._distance: Tensor | None = None
         self._remembered: dict[str, Tensor] = {}
         self._products: dict[str, Tensor] = {}
 
-    def stack(self, models: Tensor) -> dict[str, Tensor]:
+    def stack(self, models: Tensor, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Copies of as many entries as the flat models have."""
         held, stacked = self.held, {}
         layout = self._layout if models.shape[1] == self._layout.size else self._layout.without_statistics()
         for name, values in layout.split(models).items():
             if name in self.by_feature:
                 rows = (values.mT if self.by_feature[name] else values).contiguous().flatten(0, 1)
-                stacked[name] = rows.index_select(0, held.features if len(models) == 1 else held.keys)
+                out = into[name][0].view(-1, rows.shape[1]).detach() if into else None
+                stacked[name] = torch.index_select(rows, 0, held.features if len(models) == 1 else held.keys, out=out)
             else:
                 stacked[name] = values.expand(self._count, *values.shape[1:]).clone(
                     memory_format=torch.contiguous_format
@@ -101,7 +110,9 @@ class StackedModels:
 
     def optimizer(self, *, norms_only: bool = False) -> Descend:
         names = [e.name for e in self._layout.entries if (e.is_calibrated if norms_only else not e.is_statistic)]
-        return _Optimizer(self, names, SegmentDescent(self._schedule, self._count, self.held.keys.device))
+        descent = SegmentDescent(self._schedule, self._count, self.held.keys.device)
+        descent.blanks = {name: (space[1], space[2]) for name, space in self._space.items()}
+        return _Optimizer(self, names, descent)
 
     def resumed_optimizer(self, moments: Moments, ids: Tensor) -> "_Optimizer":
         descent = SegmentDescent(self._schedule, self._count, ids.device)

@@ -90,6 +90,8 @@ class StackedUpdates:
 
 
 def _after_idling(weights: Tensor, schedule: Schedule) -> Tensor:
+    if schedule.decouples_decay:
+        return weights * (1 - schedule.learning_rate * schedule.weight_decay) ** schedule.steps
     weights, zeros, descent = weights.clone(), torch.zeros_like(weights), SegmentDescent(schedule, 1, weights.device)
     everything = Segments(torch.tensor([0, len(weights)], device=weights.device))
     for _ in range(schedule.steps):

@@ -8,6 +8,7 @@ from fedtd_fast.models.batched.inputs import Dropout, Inputs
 from fedtd_fast.models.batched.net import Stacked
 from fedtd_fast.models.graph_net import ATTENTION_SLOPE
 from fedtd_fast.ops.adjacency import Adjacency
+from fedtd_fast.ops.graph_layer import GraphLayer
 from fedtd_fast.ops.network import Layer, Network
 from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.step import Pass
@@ -29,35 +30,38 @@ class BatchedGraphNet:
         rate, rows, last = network.dropout if training else 0.0, group.nodes, network.stack[-1]
         if rate and network.kind == "gat":
             x = x.dropped(dropout, rate)
-        outputs: list[Tensor] = []
+        hidden, inputs, pending = x.times(own["weight1"]), [], 0.0
         for layer in network.stack:
-            if not outputs:
-                values = x.times(own["weight1"])
+            weights, biases = own[layer.name("weight")] if layer.number > 1 else None, own[layer.name("bias")]
+            # Unless a residual link needs the result too, a GCN's layer applies the dropout before it by itself.
+            if layer.mixing == "gcn" and not layer.skip:
+                relu, key = layer.activation == "relu", dropout.next_key()
+                inputs.append(hidden)
+                values = GraphLayer(edges.normalised, rows, group.numbers, relu, pending, key)(hidden, weights, biases)
             else:
+                values = dropout(hidden, pending, rows)
+                inputs.append(values)
                 if layer is last and network.pools:
                     members = Segments(group.graph.ptr) if group.members is None else group.members
-                    hidden = outputs[-1] = getattr(members, network.readout)(outputs[-1])
+                    hidden = values = getattr(members, network.readout)(values)
                     rows = group.rows
-                weights = own[layer.name("weight")]
-                weights = torch.cat(weights.chunk(2, 2), 1) if layer.parts == 2 else weights
-                values = rows.matmul(outputs[-1], weights, transposed=True)
-            if layer.mixing == "gat":
-                values = _attend(layer, own, values, edges.unweighted(), rows, dropout, rate)
-            values = _mix(layer, values, edges, rows, own[layer.name("bias")])
-            if layer is last:
-                break
-            hidden = _normalised(layer, own, values, rows) if layer.layer_norm else values
-            if layer.skip:
-                hidden = hidden + outputs[-layer.skip]
-            outputs.append(dropout(hidden, rate, rows) if layer.drops else hidden)
-        return Pass(values, hidden if outputs else values)
+                if weights is not None:
+                    weights = torch.cat(weights.chunk(2, 2), 1) if layer.parts == 2 else weights
+                    values = rows.matmul(values, weights, transposed=True)
+                if layer.mixing == "gat":
+                    values = _attend(layer, own, values, edges.unweighted(), rows, dropout, rate)
+                values = _mix(layer, values, edges, rows, biases)
+            if layer is not last:
+                hidden = _normalised(layer, own, values, rows) if layer.layer_norm else values
+                hidden, pending = hidden + inputs[-layer.skip] if layer.skip else hidden, rate * layer.drops
+        return Pass(values, hidden if last.number > 1 else values)
 
 
 def _mix(layer: Layer, values: Tensor, edges: Adjacency, rows: Segments, biases: Tensor) -> Tensor:
     """With the bias and the activation."""
     if layer.mixing == "gcn":
-        return edges.normalised.layer(values, rows, biases, relu=layer.activation == "relu")
-    if layer.mixing == "sage":
+        values = edges.normalised @ values
+    elif layer.mixing == "sage":
         sent, own = values.chunk(2, 1)
         values = own + edges.mean(sent)
     elif layer.mixing == "sum":

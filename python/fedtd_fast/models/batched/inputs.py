@@ -76,8 +76,11 @@ class Dropout:
         self._key, self._numbers, self._calls = key, numbers, 0
 
     def factors(self, rate: float, rows: Segments, shape: tuple[int, ...] = ()) -> Tensor:
+        return rows.draw(self.next_key(), self._numbers, shape, rate)
+
+    def next_key(self) -> int:
         self._calls += 1
-        return rows.draw(random.derive(self._key, self._calls), self._numbers, shape, rate)
+        return random.derive(self._key, self._calls)
 
     def __call__(self, values: Tensor, rate: float, rows: Segments) -> Tensor:
         return values * self.factors(rate, rows, values.shape[1:]) if rate else values

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedtd_fast.models.batched.stacking import Stacking, Unbatchable
+from fedtd_fast.ops.graph_layer import GraphLayer
 
 # (the pass, the layer, the method that is replaced, its arguments)
 Replacement = Callable[..., Any]
@@ -80,7 +81,9 @@ def _gcn(now: Stacking, layer: Any, original: Any, x: Tensor, edge_index: Any, e
         return original(x, edge_index, edge_weight)
     if layer.bias is None:
         return now.edges.normalised @ layer.lin(x)
-    return now.edges.normalised.layer(layer.lin(x), now.group.nodes, now.stacked(layer.bias))
+    return GraphLayer(now.edges.normalised, now.group.nodes, now.group.numbers)(
+        layer.lin(x), None, now.stacked(layer.bias)
+    )
 
 
 def _gin(now: Stacking, layer: Any, original: Any, x: Any, edge_index: Any, size: Any = None) -> Tensor:
