@@ -129,6 +129,10 @@ class Reads(AddsLoss):
             return (1 + step.squared_distance).log() * (1 + step.clients)
         if self.what == "hidden":
             return step.mean_by_client(step.hidden.square(), where=step.train).sum(1) * step.sent["weight"]
+        if self.what == "penalty":
+            shares = step.run(edge_weight=step.logits[step.edge_index[0], 0].sigmoid()).logits.softmax(1)
+            (slopes,) = torch.autograd.grad(shares[:, 0].sum(), step.hidden, create_graph=True)
+            return 100 * step.sum_by_client(slopes.square().sum(1))
         if self.what in ("received", "previous"):
             other = getattr(step, self.what)
         elif self.what == "features":
@@ -153,6 +157,12 @@ def test_all_that_a_step_offers_is_the_same_in_the_loop(kind, readout, what):
     losses = LocalLoss(Reads(what)), LocalLoss(Reads("hidden"), only=torch.tensor([0, 4]))
     lesson = Lesson(1, 2, replace(SGD, learning_rate=0.01), losses=losses, sent={"weight": torch.tensor(0.2)})
     assert_agree(network, clients, replace(lesson, previous=previous), fused=False)
+
+
+@pytest.mark.parametrize("what", ["penalty", "edges", "distance"])
+def test_second_derivatives_and_edge_weights_on_every_device(device, what):
+    lesson = Lesson(1, 2, replace(SGD, learning_rate=0.01), losses=(LocalLoss(Reads(what)),))
+    assert_agree(network_of("gcn"), node_clients().select(torch.tensor([4, 1, 5])), lesson, device, fused=False)
 
 
 @pytest.mark.parametrize("kind", ["gcn", "gat"])

@@ -146,6 +146,13 @@ def test_a_bad_loss_is_named_in_the_first_round(loss, cause, engine):
         federation(defense_with(loss), engine=engine).step()
 
 
+def test_a_loss_that_spans_clients_is_refused_unless_they_train_one_at_a_time():
+    spanning = defense_with(lambda step: step.mean_by_client((step.hidden - step.hidden.mean(0)).square().sum(1)))
+    with pytest.raises(InputError, match=r"Mine\.local_loss gives a client a value that depends on other clients"):
+        run(spanning)
+    assert run(spanning, engine="torch").non_finite == 0
+
+
 def test_the_fused_engine_refuses_a_loss_of_ones_own():
     with pytest.raises(InputError, match=r"no fused kernel for FedProx\.local_loss"):
         run(FedProx, engine="native")

@@ -39,6 +39,7 @@ class BatchedTrainer:
         self._net, self._layout, self._predictor, self._group_bytes = net, layout, predictor, group_bytes
         self._groupings: weakref.WeakKeyDictionary[ClientGraphs, Grouping] = weakref.WeakKeyDictionary()
         self._buffers, self._working_memory = Recycler(), Recycler()
+        self._checked: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[BatchedNet, Layout, Trainer | None, int | None]]:
         """A copy for another process leaves the caches behind."""
@@ -88,10 +89,10 @@ class BatchedTrainer:
         rows = self._rows(clients, ids, all_rows)
         idle = None if self._needs_all_rows(clients, models, lesson) else lesson.schedule
         updates = StackedUpdates(self._layout, by_feature, models, rows, idle, self._buffers)
-        for places, data, held in self._groups(clients, ids, numbers, lesson, all_rows):
+        for places, data, held in self._plan(clients, ids, numbers, lesson, all_rows):
             previous = None if lesson.previous is None else lesson.previous[ids[places]]
             stacked = self._stacked(held, lesson, models[places] if len(models) > 1 else models, previous)
-            training = LocalTraining(stacked, data, held.group, lesson)
+            training = LocalTraining(stacked, data, held.group, lesson, self._checked)
             with seeded(lesson, int(held.group.numbers[0]), clients.device):
                 if lesson.schedule.keeps_moments and lesson.moments is not None:
                     optimizer = stacked.resumed_optimizer(lesson.moments, ids[places])
@@ -105,6 +106,19 @@ class BatchedTrainer:
             # So that the next group gets its memory.
             del stacked, training
         return updates.result(), _in_order(outputs, clients.ptr.diff()[ids]) if outputs else None
+
+    def _plan(
+        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, lesson: Lesson, all_rows: bool
+    ) -> list[tuple[Tensor, ClientGraphs, HeldRows]]:
+        """The groups, which stay the same while everyone takes part."""
+        grouping, only = (
+            self._grouping(clients),
+            [loss.only.tolist() for loss in lesson.losses if loss.only is not None],
+        )
+        key = ids.tolist(), numbers.tolist(), only, all_rows, lesson.schedule, self._by_feature(lesson)
+        if grouping.plan is None or grouping.plan[0] != key:
+            grouping.plan = key, list(self._groups(clients, ids, numbers, lesson, all_rows))
+        return grouping.plan[1]
 
     def _groups(
         self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, lesson: Lesson, all_rows: bool

@@ -13,7 +13,7 @@ from fedtd_fast.models.module_passes import group_of
 from fedtd_fast.ops import ragged
 
 # The working set of a group. On a CPU it should stay in cache.
-GROUP_BYTES = {"cpu": 24 * 2**20}
+GROUP_BYTES = {"cpu": 48 * 2**20}
 GROUP_BYTES_ELSEWHERE = 2**31
 # The groups that are kept may together have so many times the federation's clients: enough to train and to predict.
 CLIENTS_KEPT = 3
@@ -29,6 +29,7 @@ class Grouping:
         self.has_dense_rows = torch.searchsorted(clients.features.dense_nodes, self._ptr).diff() > 0
         self._groups: dict[tuple[object, ...], tuple[ClientGraphs, HeldRows]] = {}
         self._kept = 0
+        self.plan: tuple[object, list[tuple[Tensor, ClientGraphs, HeldRows]]] | None = None
 
     @cached_property
     def touched_rows(self) -> Tensor:

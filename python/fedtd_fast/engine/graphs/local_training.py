@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -19,6 +20,8 @@ from fedtd_fast.ops.objectives import minibatches, round_key, terms_of
 from fedtd_fast.ops.step import LocalLoss, Pass
 from fedtd_fast.ops.terms.cross_entropy import CrossEntropy
 
+# A share of a client's own gradient. Rounding stays below it where terms that span clients cancel.
+LEAK = 1e-4
 # (the sum of the clients' losses, a flag for those that take this step or None for all)
 Descend = Callable[[Tensor, Tensor | None], None]
 
@@ -50,7 +53,10 @@ class Batch(NamedTuple):
 
 
 class LocalTraining:
-    """All of the group's clients have the same `losses`. `replacement` gives the loss that stands for cross-entropy."""
+    """All of the group's clients have the same `losses`. `replacement` gives the loss that stands for cross-entropy.
+
+    `checked` collects the names of the losses whose gradients have been examined, which is done once.
+    """
 
     def __init__(
         self,
@@ -58,27 +64,30 @@ class LocalTraining:
         data: ClientGraphs,
         group: Group,
         lesson: Lesson,
+        checked: set[str],
         replacement: Callable[[ClientGraphs], Tensor] | None = None,
     ) -> None:
         self._learners, self._data, self._group, self._lesson = learners, data, group, lesson
         self._replacement, self._terms = replacement, terms_of(lesson.objective)
-        self._losses = [loss for loss in lesson.losses if loss.applies_to(group.numbers[:1]).any()]
+        self._losses = [loss for loss in lesson.losses if loss.only is None or loss.applies_to(group.numbers[:1]).any()]
         self._round = LocalRound(lesson.seed, lesson.round, group)
         self._caches: dict[LocalLoss | None, dict[object, object]] = {key: {} for key in (None, *self._losses)}
         self._cross_entropy = CrossEntropy(group, self._terms)
-        self._unchecked = set(self._losses)
+        self._checked = checked
 
     def run(self, descend: Descend) -> None:
-        lesson, validation = self._lesson, self._data.has_role(Role.VALIDATION)
-        choosing = lesson.schedule.upload == "best" and bool(validation.any())
+        lesson = self._lesson
+        choosing = lesson.schedule.upload == "best" and bool(self._validation.any())
         best = torch.full_like(self._group.numbers, -1)
         for epoch in range(lesson.schedule.steps):
             for place, batch in enumerate(self._batches(epoch)):
                 active = None if batch.members is None else batch.group.rows.sizes > 0
-                self._descend(descend, self.loss(epoch, place, batch), active)
+                loss = self.loss(epoch, place, batch)
+                with self._blaming_losses():
+                    descend(loss, active)
             if choosing:
-                hits = self._validation_hits(validation)
-                self._learners.remember((hits > best) | (ragged.count(validation, self._data.ptr) == 0))
+                hits = self._validation_hits()
+                self._learners.remember((hits > best) | (ragged.count(self._validation, self._data.ptr) == 0))
                 best = best.maximum(hits)
         if choosing and lesson.schedule.steps:
             self._learners.recall()
@@ -109,17 +118,25 @@ class LocalTraining:
     def _own_loss(self, loss: LocalLoss, step: GraphStep) -> Tensor | None:
         step.cache = self._caches[loss]
         value = loss(step)
-        if value is not None and loss in self._unchecked:
-            self._unchecked.remove(loss)
-            if not _depends_on(value, self._learners.leaves()):
+        if value is None or loss.name in self._checked:
+            return value
+        if not _depends_on(value, self._learners.leaves()):
+            raise InputError(f"{loss.name} returned a loss with no gradient in the model, so it would train nothing.")
+        if len(step.clients) > 1:
+            self._checked.add(loss.name)
+            with self._blaming_losses():
+                leaks = _reads_other_clients(value, step)
+            if leaks:
                 raise InputError(
-                    f"{loss.name} returned a loss with no gradient in the model, so it would train nothing."
+                    f"{loss.name} gives a client a value that depends on other clients' rows. Take sums and means with "
+                    "step.sum_by_client and step.mean_by_client, or train one client at a time with engine=torch."
                 )
         return value
 
-    def _descend(self, descend: Descend, loss: Tensor, active: Tensor | None) -> None:
+    @contextmanager
+    def _blaming_losses(self) -> Iterator[None]:
         try:
-            descend(loss, active)
+            yield
         except RuntimeError as error:
             if not self._losses:
                 raise
@@ -147,10 +164,14 @@ class LocalTraining:
         """Each client's run of `train_rows`."""
         return list(itertools.pairwise(ragged.ptr_of(self._group.train)[self._group.rows.ptr].tolist()))
 
-    def _validation_hits(self, validation: Tensor) -> Tensor:
+    @cached_property
+    def _validation(self) -> Tensor:
+        return self._data.has_role(Role.VALIDATION)
+
+    def _validation_hits(self) -> Tensor:
         group = self._group
         right = self._cross_entropy.shifted(self.outputs().logits, group.rows.owner).argmax(1) == group.labels
-        return ragged.count(right & validation, group.rows.ptr)
+        return ragged.count(right & self._validation, group.rows.ptr)
 
     def _tune_norms(self) -> None:
         lesson, group, number = self._lesson, self._group, self._lesson.schedule.steps
@@ -175,3 +196,12 @@ def _depends_on(value: Tensor, leaves: Collection[Tensor]) -> bool:
         seen.add(node)
         nodes.extend(following for following, _ in node.next_functions)
     return id(value) in wanted
+
+
+def _reads_other_clients(value: Tensor, step: GraphStep) -> bool:
+    """By the gradient of the largest client's value."""
+    client = int(step.group.rows.sizes.argmax())
+    outputs = [values for values in (step.logits, step.hidden) if values.requires_grad]
+    gradients = torch.autograd.grad(value[client], outputs, retain_graph=True, allow_unused=True)
+    sizes = (gradient.abs().sum(1) for gradient in gradients if gradient is not None)
+    return any(size[step.owner != client].sum() > LEAK * size.sum() for size in sizes)

@@ -145,9 +145,9 @@ def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesso
 def _training(learner: _Learner, module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> LocalTraining:
     group, objective = group_of(data, torch.tensor([number], device=data.device)), lesson.objective
     if not callable(objective):
-        return LocalTraining(learner, data, group, lesson)
+        return LocalTraining(learner, data, group, lesson, set())
     return LocalTraining(
-        learner, data, group, lesson, lambda some: objective(module.train(), some, number, lesson.round)
+        learner, data, group, lesson, set(), lambda some: objective(module.train(), some, number, lesson.round)
     )
 
 
