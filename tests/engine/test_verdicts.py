@@ -14,6 +14,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.graphs import scoring
 from fedtd_fast.engine.verdicts import judge
 
 SMALL = {"clients": 5, "rounds": 10, "device": "cpu", "defense": "fedavg", "data.nodes": 500, "eval_every": 0}
@@ -112,9 +113,11 @@ def test_a_runs_scores_are_those_of_its_saved_model(tmp_path):
     assert 0 < result.attack_success_honest == pytest.approx(honest) != own
 
 
-def test_a_backdoor_works_on_honest_clients_too():
+def test_a_backdoor_works_on_honest_clients_too_and_only_the_triggered_sample_counts(monkeypatch):
+    monkeypatch.setattr(scoring, "HONEST_VICTIMS", 20)
     result = fedtd_fast.run(**SMALL, set={"attack.features": "fixed"})
     assert result.attack_success_honest > 50 > result.target_without_trigger
+    assert round(result.attack_success_honest, 6) % 5 == 0
 
 
 def test_an_attack_that_knows_only_its_own_graphs_still_gets_its_result():

@@ -14,8 +14,8 @@ from fedtd_fast.ops import ragged
 
 # (unlabelled graphs, for each of them the client whose model is used) -> each row's scores of the classes
 Predict = Callable[[ClientGraphs, Tensor], Tensor]
-# Each attacker's trigger is tried on at most so many honest clients.
-HONEST_PER_ATTACKER = 10
+# Each attacker's trigger is tried on at most so many honest clients, and all on at most so many of their test inputs.
+HONEST_PER_ATTACKER, HONEST_VICTIMS = 10, 1000
 
 
 class GraphScorer:
@@ -77,14 +77,18 @@ class GraphScorer:
         """An attack triggers one graph for each attacker, so the honest clients take those places in turns."""
         attack, places = self._attack, len(self._attackers)
         assert attack is not None
-        count = min(len(self._honest), HONEST_PER_ATTACKER * places)
-        chosen = self._honest[self._everyone[:count] * len(self._honest) // max(1, count)]
+        everyone, owners = self._clients, self._clients.owners()
+        eligible = _victims(everyone, attack.target) & torch.isin(
+            owners, _evenly(self._honest, HONEST_PER_ATTACKER * places)
+        )
+        chosen = _evenly(eligible.nonzero().flatten(), HONEST_VICTIMS)
+        marked = replace(everyone, roles=everyone.roles.masked_fill(eligible, Role.CLEAN_TEST))
+        marked.roles[chosen] = everyone.roles[chosen]
         tallies = []
-        for turn in chosen.split(places) if count else ():
+        for turn in owners[chosen].unique().split(places) if len(chosen) else ():
             ids = turn[self._everyone[:places] % len(turn)]
-            clients = self._clients.select(ids)
-            if not len(victims := (_victims(clients, attack.target) & (clients.owners() < len(turn))).nonzero()):
-                continue
+            clients = marked.select(ids)
+            victims = (_victims(clients, attack.target) & (clients.owners() < len(turn))).nonzero()
             try:
                 triggered = attack.trigger(clients, victims.flatten(), model)
             except Exception as error:
@@ -117,6 +121,11 @@ def validation_as_test(training: ClientGraphs) -> ClientGraphs:
 def _tally(clients: ClientGraphs, hit: Tensor, scored: Tensor) -> Tensor:
     """2 x clients: their hits, and their scored rows."""
     return torch.stack([ragged.count(flags, clients.ptr) for flags in (hit & scored, scored)])
+
+
+def _evenly(values: Tensor, limit: int) -> Tensor:
+    count = min(limit, len(values))
+    return values[torch.arange(count, device=values.device) * len(values) // max(1, count)]
 
 
 def _victims(clients: ClientGraphs, target: int) -> Tensor:
