@@ -33,9 +33,9 @@ COLUMNS = {
 def measure(options):
     """With an empty cache, so that the set-up includes the partition and the triggers."""
     import fedtd_fast
-    from fedtd_fast import ops
+    from fedtd_fast.defenses import fedtd
 
-    pairwise, virtual_degrees = [], ops.virtual_degrees
+    pairwise, virtual_degrees = [], fedtd.unchecked_virtual_degrees
 
     def timed(*arguments, **keywords):
         started = time.perf_counter()
@@ -43,7 +43,7 @@ def measure(options):
         pairwise.append(time.perf_counter() - started)
         return degrees
 
-    with tempfile.TemporaryDirectory() as cache, mock.patch.object(ops, "virtual_degrees", timed):
+    with tempfile.TemporaryDirectory() as cache, mock.patch.object(fedtd, "unchecked_virtual_degrees", timed):
         os.environ["FEDTD_CACHE"] = cache
         fedtd_fast.run(rounds=1, **{"attack.generator_steps": 1, "data.nodes": 100}, partition=options["partition"])
         pairwise.clear()  # That run paid for the imports.

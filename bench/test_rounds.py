@@ -1,5 +1,6 @@
 """A whole round (local training, reports and aggregation) against a PyG loop and against batched torch."""
 
+import functools
 import os
 
 import pytest
@@ -16,66 +17,105 @@ PAPER_SETS = ("cora", "pubmed", "cs", "physics", "photo")
 SAMPLED_CLIENTS = 50
 # With L_ESC, the loop takes seconds for each client of these.
 SAMPLED_WITH_ESC = {"cs": 1, "physics": 1}
-# Each side draws its own dropout, so their updates agree in direction only. tests/bench compares them without it.
-LEAST_COSINE = 0.5
+# Without dropout, as a share of the step. It is not 0, because Adam makes a whole step of a gradient's rounding error.
+# One local step fewer would make it about 0.2.
+MOST_GAP = 0.03
+# With it, as a multiple of the gap between two of the peer's own draws.
+MOST_DRAW_GAPS = 1.25
 
 
 class FirstRound:
-    """Calling it plays round 1 again, so that every call does the same work from the same model as the peers."""
+    """Calling it plays round 1 again, so that every call does the same work from the same model as the peers.
+
+    The optimiser is the default for so many clients. If it keeps its moments, so do the peers', until `forget`.
+    """
 
     def __init__(self, data_root, dataset, clients, *, defense="fedavg", model="gcn", threads=1, **others):
         options = {"dataset": dataset, "clients": clients, "defense": defense, "model": model, "threads": threads}
         # Louvain would leave thousands of clients almost no edges to pass messages over.
         partition = "metis" if clients >= 1000 else "louvain"
         fixed = {"data_root": data_root, "partition": partition, "attack": "none", "eval_every": 0}
-        # Kept moments would carry over from one call to the next.
-        fixed["train.optimizer"] = "adamw"
-        self.config = Config.from_options(options | fixed | {"device": "cpu", "engine": "native"} | others)
+        self._options = options | fixed | {"device": "cpu", "engine": "native"} | others
+        self.config = Config.from_options(self._options)
         self._federation = Federation(self.config)
         self._everyone = torch.arange(clients, device=self._federation.device)
         self.start, self._task = self._federation.model, self._federation.task
         self.state, self.dropout = self._task.export(self.start), self._task.settings["model.dropout"]
+        self._kept = {"adamw": False, "adamw-kept": True}.get(self._task.settings["train.optimizer"])
 
     def __call__(self):
         self._federation.model, self._federation.history = self.start, []
         self._federation.step()
         return self._federation.model
 
-    def updates(self):
-        return self._task.train(1, self.start, self._everyone).updates
+    def forget(self):
+        self._task.state.clear()
+
+    def updates(self, ids=None):
+        return self._task.train(1, self.start, self._everyone if ids is None else ids).updates
 
     def pyg_loop(self, *, sample=SAMPLED_CLIENTS, **details):
         """Trains evenly spaced clients only, and is charged for them all."""
         total = self.config.clients
         count = min(sample, total)
         ids = (2 * self._everyone[:count] + 1) * total // (2 * count)
-        clients, esc = self._clients().select(ids), self.config.defense == "fedtd"
-        loop = PygLoop(clients, self.state, self.config.model, self.dropout, esc=esc)
-        return Peer(loop, scale=total / count, check=self._check(ids), **details)
+        clients, esc = self._clients().select(ids), self._federation.defense.objective()
 
-    def batched_torch(self):
-        peer = BatchedTorch(self._clients(), self.state, self.dropout)
-        return Peer(peer, check=self._check(self._everyone), groups=("FedAvg, batched torch",))
+        def build(dropout):
+            return PygLoop(clients, self.state, self.config.model, dropout, esc=esc, kept=self._kept)
+
+        return self._peer(build, ids, scale=total / count, **details)
+
+    def batched_torch(self, **details):
+        clients = self._clients()
+        build = functools.partial(BatchedTorch, clients, self.state, kept=self._kept)
+        return self._peer(build, self._everyone, **details)
 
     def _clients(self):
+        if self.config.attack != "none":
+            return self._federation.attack.poison(1, self.start)
         return federate(self.config).clients.without_test().to(self._federation.device)
 
-    def _check(self, ids):
-        def check(model, theirs):
-            # The timed round is the weighted mean of everyone's updates, and the peer agrees on its own clients.
-            updates = self.updates()
-            weights = model.new_tensor(self._federation.history[0]["weights"]) / 100
-            torch.testing.assert_close(model, self.start + updates.weighted_sum(weights))
-            mean = updates.select(ids).weighted_sum(model.new_ones(len(ids)) / len(ids))
-            ours = self._task.export(self.start + mean)
-            steps = [
-                torch.cat([(end[name].cpu() - was).flatten() for name, was in self.state.items()])
-                for end in (ours, theirs)
-            ]
-            assert torch.cosine_similarity(*steps, dim=0) > LEAST_COSINE
-            assert float(steps[0].norm() / steps[1].norm()) == pytest.approx(1, abs=0.25)
+    def _peer(self, build, ids, **details):
+        assert self._kept is not None, "the peers train with AdamW"
+        peer = build(self.dropout)
 
-        return check
+        def check(timed, _):
+            # How often each side was timed has changed its moments, so both play the timed round once more, afresh.
+            self._check_mean(timed)
+            peer.forget()
+            ours, theirs, again = self._mean_step(ids), self._step(peer()), self._step(build(self.dropout)())
+            assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm()
+            self._check_without_dropout(build, ids)
+
+        return Peer(peer, check=check, **details)
+
+    def _check_mean(self, timed):
+        """The round is the weighted mean of everyone's updates."""
+        self.forget()
+        model = self()
+        assert self._kept or torch.equal(model, timed)
+        weights = model.new_tensor(self._federation.history[0]["weights"]) / 100
+        self.forget()
+        torch.testing.assert_close(model, self.start + self.updates().weighted_sum(weights))
+        self.forget()
+
+    def _check_without_dropout(self, build, ids):
+        """Twice, so that kept moments count. A peer cannot draw FedTD's perturbations, but our loop in torch can."""
+        options = self._options | {"model.dropout": 0}
+        ours, perturbs = FirstRound(**options), self.config.defense == "fedtd"
+        ids = ids[:1] if perturbs else ids
+        peer = FirstRound(**options | {"engine": "torch"}) if perturbs else build(0.0)
+        for _ in range(2):
+            step, theirs = ours._mean_step(ids), peer._mean_step(ids) if perturbs else self._step(peer())
+            assert (step - theirs).norm() < MOST_GAP * theirs.norm()
+
+    def _mean_step(self, ids):
+        mean = self.updates(ids).weighted_sum(self.start.new_ones(len(ids)) / len(ids))
+        return self._step(self._task.export(self.start + mean))
+
+    def _step(self, end):
+        return torch.cat([(end[name].cpu() - was).flatten() for name, was in self.state.items()])
 
 
 @pytest.fixture(autouse=True)
@@ -85,17 +125,30 @@ def _seeded_peers():
 
 @pytest.mark.parametrize(
     ("dataset", "clients", "goal"),
-    [*((name, 10, 15 if name == "cora" else 7) for name in PAPER_SETS), ("pubmed", 1000, 120), ("physics", 2000, 300)],
+    [
+        *((name, 10, 11 if name == "photo" else 15) for name in PAPER_SETS),
+        ("pubmed", 1000, 120),
+        ("physics", 2000, 300),
+    ],
 )
 def test_fedavg(race, data_root, dataset, clients, goal):
     ours = FirstRound(data_root, dataset, clients)
     loop = ours.pyg_loop(goal=goal, groups=("FedAvg with 10 clients, PyG loop",) if clients == 10 else ())
-    race(ours, {"PyG loop": loop, "batched torch": ours.batched_torch()})
+    groups = ("FedAvg with 10 clients, batched torch (goal: 6)",) if clients == 10 else ()
+    race(ours, {"batched torch": ours.batched_torch(goal=None if groups else 15, groups=groups), "PyG loop": loop})
+
+
+@pytest.mark.parametrize(("dataset", "clients"), [("cora", 10), ("photo", 10), ("physics", 10), ("pubmed", 1000)])
+def test_fedavg_under_attack(race, data_root, dataset, clients):
+    """Learned triggers add dense rows. How long their generators trained does not change a round's work."""
+    ours = FirstRound(data_root, dataset, clients, attack="renyi", **{"attack.generator_steps": 20})
+    groups = ("FedAvg under attack with 10 clients, batched torch",) if clients == 10 else ()
+    race(ours, {"batched torch": ours.batched_torch(groups=groups), "PyG loop": ours.pyg_loop()})
 
 
 @pytest.mark.parametrize(
     ("dataset", "clients", "goal"),
-    [*((name, 10, 20 if name == "cora" else 15) for name in PAPER_SETS), ("pubmed", 1000, 50)],
+    [*((name, 10, 18) for name in PAPER_SETS), ("pubmed", 1000, 50)],
 )
 def test_fedtd(race, data_root, dataset, clients, goal):
     ours = FirstRound(data_root, dataset, clients, defense="fedtd")
@@ -131,4 +184,9 @@ def test_guard_on_pubmed_1000(race, data_root, protocol):
 )
 def test_two_threads(race, data_root, dataset, clients, defense):
     one, two = (FirstRound(data_root, dataset, clients, defense=defense, threads=count) for count in (1, 2))
-    race(two, {"one thread": Peer(one, threads=1)}, check=torch.equal, threads=2, goal=1.7)
+
+    def check(*_):
+        one.forget(), two.forget()
+        return torch.equal(one(), two())
+
+    race(two, {"one thread": Peer(one, threads=1)}, check=check, threads=2, goal=1.7)

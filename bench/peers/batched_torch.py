@@ -4,6 +4,7 @@ It uses the native trainer's main idea too: a client holds only the rows of W₁
 padded to one size so that their second layers form one batched product, and the optimiser is torch's fused one.
 """
 
+import itertools
 import warnings
 from collections.abc import Callable
 
@@ -50,9 +51,13 @@ def _csr(entries: Tensor) -> Tensor:
 
 
 class BatchedTorch:
-    """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device."""
+    """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device.
 
-    def __init__(self, clients: ClientGraphs, state: dict[str, Tensor], dropout: float) -> None:
+    With `kept`, the optimiser's state lasts from call to call.
+    """
+
+    def __init__(self, clients: ClientGraphs, state: dict[str, Tensor], dropout: float, *, kept: bool = False) -> None:
+        self._kept, self._moments = kept, list[dict[str, Tensor]]()
         self._start = {name: value.to(clients.device) for name, value in state.items()}
         self._dropout, self._count, self._size = dropout, len(clients), int(clients.ptr.diff().max())
         owner = clients.graph.graph_of_node().long()
@@ -67,15 +72,28 @@ class BatchedTorch:
         self._train, self._labels = place[train], clients.labels[train].long()
         self._shares = 1 / owner[train].bincount()[owner[train]]
 
-        node, column, value = _entries(clients)
-        width = clients.features.width
-        if len(value) > DENSE_FROM * len(owner) * width:
+        features, width = clients.features, clients.features.width
+        if len(features.values) + features.dense.numel() > DENSE_FROM * len(owner) * width:
             self._rows = None
-            self._x = value.new_zeros(places, width).index_put((place[node], column), value)
-        else:
-            held, slot = (owner[node] * width + column).unique(return_inverse=True)
-            self._rows, self._x = held % width, Sparse(place[node], slot, value, (places, len(held)))
-            self._idle = self._count - self._rows.bincount(minlength=width)
+            self._x = features.values.new_zeros(places, width).index_put((place,), features.to_dense())
+            return
+        # A client with dense rows, which are an attacker's triggers, holds all of W₁ and multiplies them densely.
+        node, dense_nodes = ragged.owners(features.offsets), features.dense_nodes.long()
+        attackers, counts = owner[dense_nodes].unique_consecutive(return_counts=True)
+        whole = (attackers[:, None] * width + torch.arange(width, device=clients.device)).flatten()
+        held, slot = torch.cat([owner[node] * width + features.columns, whole]).unique(return_inverse=True)
+        self._x = Sparse(place[node], slot[: len(node)], features.values, (places, len(held)))
+        self._rows = held % width
+        self._idle = self._count - self._rows.bincount(minlength=width)
+        self._dense, self._dense_places = (
+            features.dense.split(counts.tolist()) if len(counts) else (),
+            place[dense_nodes],
+        )
+        starts = slot[len(node) :: width]
+        self._cuts = torch.stack([starts, starts + width], 1).flatten().tolist()
+
+    def forget(self) -> None:
+        self._moments = []
 
     def __call__(self) -> dict[str, Tensor]:
         start, count = self._start, self._count
@@ -85,11 +103,13 @@ class BatchedTorch:
         parameters = [value.requires_grad_() for value in (own_rows, *(part.repeat(count, 1, 1) for part in shared))]
         rate, decay = SCHEDULE.learning_rate, SCHEDULE.weight_decay
         optimiser = torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True, capturable=first.is_cuda)
+        optimiser.state.update(zip(parameters, self._moments, strict=False))
         for _ in range(SCHEDULE.steps):
             optimiser.zero_grad()
             logits = self._logits(*parameters).index_select(0, self._train)
             (functional.cross_entropy(logits, self._labels, reduction="none") @ self._shares).backward()
             optimiser.step()
+        self._moments = [optimiser.state[value] for value in parameters] if self._kept else []
 
         weight1, bias1, weight2, bias2 = (value.detach() for value in parameters)
         if self._rows is None:
@@ -108,6 +128,10 @@ class BatchedTorch:
     def _logits(self, weight1: Tensor, bias1: Tensor, weight2: Tensor, bias2: Tensor) -> Tensor:
         by_client = (self._count, self._size)
         projected = (self._x.unflatten(0, by_client) if self._rows is None else self._x) @ weight1
+        if self._rows is not None and self._dense:
+            sizes = [end - begin for begin, end in itertools.pairwise([0, *self._cuts, len(weight1)])]
+            products = [x @ weight for x, weight in zip(self._dense, weight1.split(sizes)[1::2], strict=True)]
+            projected = projected.index_add(0, self._dense_places, torch.cat(products))
         hidden = ((self._adjacency @ projected).unflatten(0, by_client) + bias1).relu_()
         if hidden.is_cuda:
             hidden = functional.dropout(hidden, self._dropout)
@@ -131,14 +155,3 @@ def recorded(peer: BatchedTorch) -> Callable[[], dict[str, Tensor]]:
 
     replay.peer = peer  # The graph reads its tensors.
     return replay
-
-
-def _entries(clients: ClientGraphs) -> tuple[Tensor, Tensor, Tensor]:
-    """The node, the column and the value of each non-zero feature."""
-    features = clients.features
-    row, column = features.dense.nonzero().T
-    return (
-        torch.cat([ragged.owners(features.offsets), features.dense_nodes[row]]).long(),
-        torch.cat([features.columns, column]),
-        torch.cat([features.values, features.dense[row, column]]),
-    )

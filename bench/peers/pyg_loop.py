@@ -16,7 +16,7 @@ from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.ops.objectives import EnergyShift, Schedule
 
 State = dict[str, Tensor]
-SCHEDULE, SHIFT = Schedule(), EnergyShift()
+SCHEDULE = Schedule()
 
 
 class TwoLayers(nn.Module):
@@ -50,13 +50,27 @@ class Client:
     labels: Tensor
     offset: Tensor | None
     shaken: tuple[Tensor, ...]
+    slope_weight: float
+    optimiser: torch.optim.Optimizer | None = None
 
 
 class PygLoop:
-    """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device."""
+    """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device.
 
-    def __init__(self, clients: ClientGraphs, state: State, kind: str, dropout: float, *, esc: bool = False) -> None:
-        self._kind, self._esc = kind, esc
+    With `kept`, each client keeps its optimiser from call to call. `esc` is FedTD's loss, along all features.
+    """
+
+    def __init__(
+        self,
+        clients: ClientGraphs,
+        state: State,
+        kind: str,
+        dropout: float,
+        *,
+        esc: EnergyShift | None = None,
+        kept: bool = False,
+    ) -> None:
+        self._kind, self._esc, self._kept = kind, esc, kept
         self._start = {name: value.to(clients.device) for name, value in state.items()}
         self._model = TwoLayers(kind, state, dropout).to(clients.device)
         self._parameters = dict(self._model.named_parameters())
@@ -73,28 +87,41 @@ class PygLoop:
                 total[name] += value.detach()
         return {name: value / len(self._clients) for name, value in total.items()}
 
+    def forget(self) -> None:
+        for client in self._clients:
+            client.optimiser = None
+
     def _train(self, client: Client) -> None:
         model, parameters = self._model, list(self._parameters.values())
-        optimiser = torch.optim.AdamW(parameters, SCHEDULE.learning_rate, weight_decay=SCHEDULE.weight_decay)
-        x = client.x.detach().requires_grad_(self._esc)
+        optimiser = client.optimiser or torch.optim.AdamW(
+            parameters, SCHEDULE.learning_rate, weight_decay=SCHEDULE.weight_decay
+        )
+        client.optimiser = optimiser if self._kept else None
+        x = client.x.detach().requires_grad_(self._esc is not None)
         for _ in range(SCHEDULE.steps):
             optimiser.zero_grad()
             logits = model(x, client.edges)
             loss = functional.cross_entropy(logits, client.labels, ignore_index=UNLABELLED)
             if self._esc:
                 energy, perturbed = -logits.logsumexp(1), -model(x + client.offset, client.shaken).logsumexp(1)
-                shift = (energy - perturbed) * energy / (energy * energy + SHIFT.softening)
+                shift = (energy - perturbed) * energy / (energy * energy + self._esc.softening)
                 (slope,) = torch.autograd.grad(shift.sum(), x, create_graph=True)
-                loss = loss + (slope.square().sum() + shift.square().sum() / 2) / len(x)
+                loss = loss + self._esc.weight * (
+                    client.slope_weight * slope.square().sum() + shift.square().sum() / 2
+                ) / len(x)
             loss.backward(inputs=parameters)
             optimiser.step()
 
     def _prepare(self, client: ClientGraphs) -> Client:
         x, edge_index = client.features.to_dense(), client.graph.edge_index().long()
         labels = client.labels.long().where(client.has_role(Role.TRAIN), UNLABELLED)
-        offset = -x * (torch.rand_like(x) < SHIFT.perturbation.feature_drop) if self._esc else None
-        shaken = self._ready(dropout_edge(edge_index, SHIFT.perturbation.edge_drop)[0], len(x))
-        return Client(x, self._ready(edge_index, len(x)), labels, offset, shaken)
+        edges, esc = self._ready(edge_index, len(x)), self._esc
+        if esc is None:
+            return Client(x, edges, labels, None, edges, 0)
+        offset = -x * (torch.rand_like(x) < esc.perturbation.feature_drop)
+        shaken = self._ready(dropout_edge(edge_index, esc.perturbation.edge_drop)[0], len(x))
+        unit = float(x[x != 0].square().mean()) if esc.units == "rms" else 1
+        return Client(x, edges, labels, offset, shaken, unit * esc.step**2)
 
     def _ready(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, ...]:
         if self._kind == "gcn":
