@@ -124,7 +124,7 @@ class FusedNetwork:
         self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
         if moments:
             # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
-            moments.steps[jobs.ids] *= tails.isfinite().all(1)
+            moments.steps[jobs.ids] *= tails.sum(1).isfinite()
         return Trained(
             packing.unpack_rows(shared),
             fields["row_ptr"],
