@@ -65,7 +65,7 @@ def wide(tmp_path_factory):
     cells = [
         cell({"dataset": name, "defense": defense, "seed": seed}, 28 + place + seed, 10 * seed, majority_accuracy=30)
         for name in (*AWKWARD[1:3], "cora", "cs", "photo")
-        for place, defense in enumerate(["fedavg", *DEFENSES.names()[:11]])
+        for place, defense in enumerate(DEFENSES.names()[:11])
         for seed in (0, 1)
     ]
     return write_report(save(tmp_path_factory.mktemp("wide"), cells)).parent
