@@ -26,7 +26,7 @@ Frozen = Literal["received", "previous"]
 class Group:
     """Clients that train together, with their `numbers`. Client k has `rows` segment k of `labels` (int64) and `train`.
 
-    A row is a node, or with `member_ptr` a whole graph.
+    A row is a node, or with `member_ptr` a whole graph. `derived` keeps what others have worked out from all this.
     """
 
     numbers: Tensor
@@ -36,6 +36,7 @@ class Group:
     rows: Segments
     labels: Tensor
     train: Tensor
+    derived: dict[object, Tensor] = field(default_factory=dict, init=False)
 
     @cached_property
     def nodes(self) -> Segments:

@@ -136,7 +136,6 @@ class BatchedTrainer:
             nodes, edges = (nodes * share).long(), (edges * share).long()
         # Each weight has a gradient and two moments.
         sizes = 4 * (4 * weights + nodes * (self._net.floats_per_node + (0 if by_feature else 2 * width)) + 8 * edges)
-        memory.require(int(sizes.max()) if len(ids) else 0, "The working memory of the largest client")
         for places in grouping.cut(kinds, sizes, self._group_bytes):
             yield places, *grouping.group(clients, ids[places], numbers[places], all_rows)
 

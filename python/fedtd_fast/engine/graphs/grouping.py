@@ -12,8 +12,9 @@ from fedtd_fast.models.batched.inputs import HeldRows, entry_keys
 from fedtd_fast.models.module_passes import group_of
 from fedtd_fast.ops import ragged
 
-# The working set of a group. On a CPU it should stay in cache.
-GROUP_BYTES = {"cpu": 48 * 2**20}
+# The working set of a group. The kernels take a client at a time, so only a client must fit the cache. Smaller groups
+# pay Python's cost more often, and larger ones push their activations out of the last-level cache.
+GROUP_BYTES = {"cpu": 96 * 2**20}
 GROUP_BYTES_ELSEWHERE = 2**31
 # The groups that are kept may together have so many times the federation's clients: enough to train and to predict.
 CLIENTS_KEPT = 3

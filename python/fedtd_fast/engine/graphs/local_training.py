@@ -78,7 +78,7 @@ class LocalTraining:
     def run(self, descend: Descend) -> None:
         lesson = self._lesson
         choosing = lesson.schedule.upload == "best" and bool(self._validation.any())
-        best = torch.full_like(self._group.numbers, -1)
+        best: Tensor | int = -1
         for epoch in range(lesson.schedule.steps):
             for place, batch in enumerate(self._batches(epoch)):
                 active = None if batch.members is None else batch.group.rows.sizes > 0
@@ -88,7 +88,7 @@ class LocalTraining:
             if choosing:
                 hits = self._validation_hits()
                 self._learners.remember((hits > best) | (ragged.count(self._validation, self._data.ptr) == 0))
-                best = best.maximum(hits)
+                best = hits.where(hits > best, best)
         if choosing and lesson.schedule.steps:
             self._learners.recall()
         self._tune_norms()

@@ -54,13 +54,14 @@ class StackedUpdates:
         starts = self._models[places] if len(self._models) > 1 else self._models
         first, last = places[[0, -1]].tolist()
         where = slice(first, last + 1) if last - first < len(places) else places
-        for entry in self._layout.entries:
-            name, start = entry.name, starts[:, entry.start : entry.stop]
-            if self._sparse and entry.stop == self._tail_start:
-                self._take_rows(places, isinstance(where, slice), trained, name)
-                continue
-            columns = slice(entry.start - self._tail_start, entry.stop - self._tail_start)
-            self._tails[where, columns] = trained.flattened(name, self._all_rows(trained, name)).sub_(start)
+        names = [entry.name for entry in self._layout.entries]
+        if self._sparse:
+            self._take_rows(places, isinstance(where, slice), trained, names.pop(0))
+        parts = [trained.flattened(name, self._all_rows(trained, name)) for name in names]
+        tails = torch.cat(parts, 1, out=self._tails[where] if isinstance(where, slice) else None)
+        tails -= starts[:, self._tail_start :]
+        if not isinstance(where, slice):
+            self._tails[where] = tails
 
     def result(self) -> Updates:
         if not self._sparse:

@@ -16,13 +16,12 @@ class CrossEntropy:
     def __init__(self, whole: Group, terms: Sequence[Term]) -> None:
         self._whole, self._terms = whole, terms
         self._by_class: tuple[list[Tensor], list[Tensor]] | None = None
-        self._targets: tuple[Group, Tensor] | None = None
 
     def __call__(self, step: GraphStep) -> Tensor:
         group = step.group
-        if self._targets is None or self._targets[0] is not group:
-            self._targets = group, self._targets_of(group, step.logits.shape[1])
-        return log_softmax(self.shifted(step.logits, group.rows.owner)).flatten() @ self._targets[1]
+        if (key := (CrossEntropy, *map(type, self._terms))) not in group.derived:
+            group.derived[key] = self._targets_of(group, step.logits.shape[1])
+        return log_softmax(self.shifted(step.logits, group.rows.owner)).flatten() @ group.derived[key]
 
     def shifted(self, logits: Tensor, owner: Tensor) -> Tensor:
         return sum(
