@@ -158,8 +158,30 @@ def test_dropout_is_a_clients_own():
         train(BatchedTrainer(found, layout, group_bytes=size), clients, model, lesson)[0] for size in (None, 1)
     )
     torch.testing.assert_close(apart, together, atol=1e-6, rtol=0)
-    found.drops = False
+    found.on_trial = True
     assert not torch.allclose(train(BatchedTrainer(found, layout), clients, model, lesson)[0], together, atol=1e-3)
+
+
+def test_dropout_in_place_is_not_lost():
+    def by_effect(x):
+        functional.dropout(copied := x.clone(), inplace=True)
+        return copied
+
+    results = []
+    for function in (by_effect, functional.dropout):
+        net, layout, found = prepared(lambda function=function: Around(middle=Gated(function)))
+        results.append(
+            train(BatchedTrainer(found, layout), node_clients(), layout.flatten(net)[None], Lesson(0, 1, SGD))[0]
+        )
+    torch.testing.assert_close(*results)
+
+
+def test_what_shows_only_on_large_graphs_gets_a_message():
+    net, layout, found = prepared(
+        lambda: Around(middle=Gated(lambda x: x if len(x) < 70 else functional.dropout(x.T).T))
+    )
+    with pytest.raises(InputError, match=r"unlike in its trial.*engine=torch"):
+        BatchedTrainer(found, layout).run(node_clients(), torch.tensor([3, 3, 3]), layout.flatten(net)[None])
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,8 @@ class SegmentDescent:
             gradient = torch.zeros_like(weights) if gradient is None else gradient.contiguous()
         sizes = rows.ptr, rows.rows, math.prod(weights.shape[1:]), self._current
         arrays = gradient, *(pull or (None, None)), weights, *self.moments[name]
-        product, sparse = None, [None] * 9
+        product: Tensor | None = None
+        sparse: list[Tensor | None] = [None] * 9
         if projection is not None:
             features, upstream = projection.features, projection.gradient.contiguous()
             product = torch.empty_like(upstream)

@@ -16,7 +16,7 @@ from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.engine.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.engine.graphs.stacked import StackedModels
 from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
+from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.models import own
 from fedtd_fast.models.batched.inputs import HeldRows, Inputs
 from fedtd_fast.models.batched.own_net import BatchedOwnNet
@@ -42,7 +42,7 @@ READINGS = {"item", "bool", "int", "tolist", "numpy"}
 def batched(net: OwnGraphNet, layout: Layout, *, slopes: bool) -> BatchedOwnNet | str:
     """The module for many clients at once, or why there is none. `slopes` says whether the loss will take any."""
     on_cpu = copy.deepcopy(net).cpu()
-    candidate, watch = BatchedOwnNet(on_cpu, drops=False), _Watch()
+    candidate, watch = BatchedOwnNet(on_cpu, on_trial=True), _Watch()
     with own.seeded(0):
         clients, models = _clients(net, layout.classes), _models(on_cpu, layout)
         try:
@@ -78,7 +78,10 @@ def _difference(
     schedule = Schedule(1, "sgd", learning_rate=1.0, weight_decay=0.0)
     lesson = Lesson(0, 1, schedule, EnergyShift(softening=1.0) if slopes else None)
     watches, results = (_Watch(), _Watch()), []
-    trainers = BatchedTrainer(candidate, layout, group_bytes=2**62), TorchTrainer(reference, layout)
+    trainers: tuple[Trainer, Trainer] = (
+        BatchedTrainer(candidate, layout, group_bytes=2**62),
+        TorchTrainer(reference, layout),
+    )
     for trainer, module, watch in zip(trainers, (candidate.net, reference), watches, strict=True):
         with _WithoutDropout(), watch.over(module):
             logits = trainer.run(clients, ids, models).logits

@@ -94,7 +94,7 @@ class Slopes:
 
     def __init__(self, held: HeldRows) -> None:
         self._held = held
-        self.products: list[tuple[Tensor, Tensor]] = []
+        self.products: dict[Tensor, Tensor] = {}  # each P with its W
 
     @cached_property
     def shift(self) -> Tensor:
@@ -107,10 +107,9 @@ class Slopes:
         if not self.products:
             (slopes,) = torch.autograd.grad(scores.sum(), self.shift, create_graph=True)
             return nodes.sum((slopes if columns is None else slopes * columns[nodes.owner]).square().sum(1))
-        outputs = [product for product, _ in self.products]
-        gradients = torch.autograd.grad(scores.sum(), outputs, create_graph=True, allow_unused=True)
+        gradients = torch.autograd.grad(scores.sum(), list(self.products), create_graph=True, allow_unused=True)
         by_weights: dict[Tensor, Tensor] = {}
-        for (_, weights), gradient in zip(self.products, gradients, strict=True):
+        for weights, gradient in zip(self.products.values(), gradients, strict=True):
             if gradient is not None:
                 by_weights[weights] = by_weights[weights] + gradient if weights in by_weights else gradient
         weights, gradient = torch.cat(list(by_weights), 1), torch.cat(list(by_weights.values()), 1)
@@ -174,7 +173,7 @@ class Inputs:
             if len(product) < features.num_nodes:
                 product = self._sparse_times(weights).index_add(0, features.dense_nodes, product)
         if self.slopes is not None and product.requires_grad:
-            self.slopes.products.append((product, weights))
+            self.slopes.products[product] = weights
         return product
 
     def _sparse_times(self, weights: Tensor) -> Tensor:

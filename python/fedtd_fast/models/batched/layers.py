@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedtd_fast.models.batched.stacking import Stacking, Unbatchable
 from fedtd_fast.ops.graph_layer import GraphLayer
+from fedtd_fast.ops.segments import Segments
 
 # (the pass, the layer, the method that is replaced, its arguments)
 Replacement = Callable[..., Any]
@@ -99,6 +100,13 @@ def _aggregate(aggregation: str, now: Stacking, layer: Any, original: Any, edge_
     return _mixed(now, kwargs["x"][0], getattr(now.edges, aggregation))
 
 
+def _own_rows(now: Stacking, values: Tensor) -> Segments:
+    rows = now.rows_of(values)
+    if values.dim() != 2 or not isinstance(rows, Segments):
+        raise Unbatchable("normalises something other than a row per node")
+    return rows
+
+
 def _by_client(
     now: Stacking, layer: Any, original: Any, x: Tensor, batch: Any = None, *args: Any, **more: Any
 ) -> Tensor:
@@ -108,7 +116,7 @@ def _by_client(
     sized = (
         "batch_size" in inspect.signature(original).parameters or "dim_size" in inspect.signature(original).parameters
     )
-    return original(x, now.rows_of(x).owner, *[len(now.group.rows)] * sized)
+    return original(x, _own_rows(now, x).owner, *[len(now.group.rows)] * sized)
 
 
 def _graph_layer_norm(
@@ -117,7 +125,7 @@ def _graph_layer_norm(
     """Without `batch`, PyG adds ε to the deviation, and with it to the variance."""
     if batch is not None:
         return original(x, batch, *args, **more)
-    rows = now.rows_of(x)
+    rows = _own_rows(now, x)
     centred = x - rows.spread(rows.mean(x.mean(1, keepdim=True)))
     deviation = rows.mean(centred.square().mean(1, keepdim=True)).clamp(min=torch.finfo().tiny).sqrt()
     return now.affine(centred * rows.spread(1 / (deviation + layer.eps)), layer.weight, layer.bias)
@@ -125,9 +133,7 @@ def _graph_layer_norm(
 
 def _batch_norm(now: Stacking, layer: Any, original: Any, input: Tensor) -> Tensor:
     """Over each client's own rows. As in the loop, a client of one node or graph uses its running statistics."""
-    rows, tracks = now.rows_of(input), layer.running_mean is not None
-    if input.dim() != 2 or not hasattr(rows, "mean"):
-        raise Unbatchable("normalises something other than a row per node")
+    rows, tracks = _own_rows(now, input), layer.running_mean is not None
     if tracks and not layer.training:
         # Copies, since a later pass may move the statistics before this one's backward pass reads them.
         centred, variance = input - rows.spread(now.stacked(layer.running_mean)), now.stacked(layer.running_var).clone()
@@ -141,7 +147,7 @@ def _batch_norm(now: Stacking, layer: Any, original: Any, input: Tensor) -> Tens
     return now.affine(centred * rows.spread(scale), None, layer.bias)
 
 
-def _measured(now: Stacking, layer: Any, rows: Any, values: Tensor) -> tuple[Tensor, Tensor]:
+def _measured(now: Stacking, layer: Any, rows: Segments, values: Tensor) -> tuple[Tensor, Tensor]:
     """The centred values and each client's variance. It moves the running statistics."""
     running_mean, running_variance = now.stacked(layer.running_mean), now.stacked(layer.running_var)
     measures, counts = (now.group.rows.sizes > 1)[:, None], rows.sizes[:, None]

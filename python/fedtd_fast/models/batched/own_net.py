@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from fedtd_fast.errors import InputError
 from fedtd_fast.models.batched import layers
 from fedtd_fast.models.batched.inputs import Dropout, Inputs
 from fedtd_fast.models.batched.net import Stacked
-from fedtd_fast.models.batched.stacking import DenseNeeded, Stacking
+from fedtd_fast.models.batched.stacking import DenseNeeded, Stacking, Unbatchable
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.step import Pass
@@ -18,7 +19,7 @@ from fedtd_fast.ops.step import Pass
 class BatchedOwnNet:
     """It works on a copy of `net`, whose features are dense until `learn_inputs` has seen how it uses them.
 
-    `sparse` has the matrices that multiply them. Without `drops`, dropout is left out.
+    `sparse` has the matrices that multiply them. `on_trial` leaves dropout out, for comparisons with the loop.
     """
 
     def __init__(
@@ -26,10 +27,10 @@ class BatchedOwnNet:
         net: OwnGraphNet,
         sparse: Mapping[str, bool] | None = None,
         drops_features: bool = False,
-        drops: bool = True,
+        on_trial: bool = False,
     ) -> None:
         self._original, self.net = net, copy.deepcopy(net)
-        self.sparse, self.drops_features, self.drops = dict(sparse or {}), drops_features, drops
+        self.sparse, self.drops_features, self.on_trial = dict(sparse or {}), drops_features, on_trial
         self._tensors: dict[str, Tensor] = {**dict(self.net.named_parameters()), **dict(self.net.named_buffers())}
         self._now: Stacking
         layers.swap(self.net, lambda: self._now)
@@ -37,7 +38,7 @@ class BatchedOwnNet:
         self.floats_per_node = 4 * sum(min(value.shape) for value in matrices)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return BatchedOwnNet, (self._original, self.sparse, self.drops_features, self.drops)
+        return BatchedOwnNet, (self._original, self.sparse, self.drops_features, self.on_trial)
 
     def by_feature(self, slopes: bool) -> Mapping[str, bool]:
         """A slope through dropout needs its mask at the zeros too."""
@@ -50,7 +51,13 @@ class BatchedOwnNet:
 
     def run(self, own: Stacked, x: Inputs, edges: Adjacency, dropout: Dropout, *, training: bool, dense: bool) -> Pass:
         held = {} if dense else {id(self._tensors[name]): own[name] for name in self.sparse}
-        return self._run(own, x, edges, dropout if self.drops else None, held, training, dense)
+        try:
+            return self._run(own, x, edges, None if self.on_trial else dropout, held, training, dense)
+        except (Unbatchable, DenseNeeded) as error:
+            if self.on_trial:
+                raise
+            cause = str(error) or "needs its features dense"
+            raise InputError(f"on these data, unlike in its trial, the model {cause}. Use engine=torch.") from error
 
     def learn_inputs(self, own: Stacked, x: Inputs, edges: Adjacency) -> None:
         """`own` has every row, as it does while nothing is `sparse`."""

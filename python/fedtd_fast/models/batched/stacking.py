@@ -98,7 +98,7 @@ class Stacking(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if name == "dropout":
-            return self._drop(*args, **kwargs)
+            return self._drop(*args, **kwargs | ({"inplace": True} if func.__name__.endswith("_") else {}))
         operands = [value for value in _flat(args, kwargs) if isinstance(value, Tensor)]
         if name in DESCRIPTIONS or not any(id(value) in self._real for value in operands):
             return func(*args, **kwargs)
@@ -192,10 +192,11 @@ class Stacking(TorchFunctionMode):
     def _drop(
         self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **train: bool
     ) -> Tensor:
-        """Never in place, which no module should count on."""
         if not (train.get("train", training) and p):
             return input
         if x := self.features_behind(input):
+            if inplace:
+                raise Unbatchable("drops out its features in place")
             if x.mix:
                 raise DenseNeeded
             self.drops_features = True
@@ -203,7 +204,10 @@ class Stacking(TorchFunctionMode):
         rows = self.rows_of(input)
         if self._dropout is None:
             return input
-        return rows.dropped(input, self._dropout, p) if isinstance(rows, _EdgeRows) else self._dropout(input, p, rows)
+        dropped = (
+            rows.dropped(input, self._dropout, p) if isinstance(rows, _EdgeRows) else self._dropout(input, p, rows)
+        )
+        return input.copy_(dropped) if inplace else dropped
 
 
 RULES = {name: f"_{name}" for name in ("linear", "matmul", "addmm", "layer_norm", "rms_norm", "prelu")} | {
