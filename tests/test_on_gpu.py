@@ -92,6 +92,20 @@ def test_every_graph_attack_runs(gpu, attack):
     assert 0 <= run(gpu, attack=attack, rounds=1, **quick).attack_success <= 100
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attack": "gta", "attack.alternations": 1, "attack.generator_steps": 1, "defense": "fltrust"},
+        {"attack": "opt-gdba", "defense": "deepsight", "defense.noise_inputs": 8},
+    ],
+    ids=lambda options: options["attack"],
+)
+def test_attacks_and_sites_of_whole_graphs_run(gpu, options):
+    small = {"malicious": 0.7, "rounds": 1, "model.layers": 1, "model.hidden": 4}
+    result = fedtd_fast.run(**WHOLE_GRAPHS | options | small, device="cuda")
+    assert result.device == str(gpu) and result.non_finite == 0 and 0 <= result.attack_success <= 100
+
+
 def test_an_adaptive_trigger_trains_through_the_guard(gpu):
     adaptive = {"attack.features": "fixed", "attack.adaptive": True}
     assert 0 <= run(gpu, attack="renyi", defense="fedtd-guard", rounds=1, **adaptive).attack_success <= 100

@@ -25,7 +25,7 @@ def ring(**attributes):
 def as_networkx():
     graph = nx.cycle_graph(30)
     for node, word in enumerate(WORDS):
-        graph.nodes[node].update(x=node, label=node % 2, split=word or None)
+        graph.nodes[node].update(x=node + 0.5, label=node % 2, split=word or None)
     return graph
 
 

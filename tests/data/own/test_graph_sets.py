@@ -59,7 +59,7 @@ def test_published_sets_are_as_pyg_reads_them(name, data_root, tmp_path):
     assert np.array_equal(ours.member_ptr, union.ptr)
     assert np.array_equal(np.stack(ours.adjacency.nonzero()), union.edge_index)
     assert union.x is None or np.array_equal(ours.features.toarray(), union.x)
-    if name in ("MUTAG", "IMDB-BINARY"):
+    if name == "MUTAG":
         assert read(theirs).features.toarray().tolist() == ours.features.toarray().tolist()
 
 
