@@ -100,7 +100,8 @@ def test_every_graph_attack_runs(gpu, attack):
     ],
     ids=lambda options: options["attack"],
 )
-def test_attacks_and_sites_of_whole_graphs_run(gpu, options):
+def test_attacks_and_sites_of_whole_graphs_run(gpu, options, monkeypatch):
+    monkeypatch.setattr("fedtd_fast.attacks.rewiring.gta.MODEL_STEPS", 1)
     small = {"malicious": 0.7, "rounds": 1, "model.layers": 1, "model.hidden": 4}
     result = fedtd_fast.run(**WHOLE_GRAPHS | options | small, device="cuda")
     assert result.device == str(gpu) and result.non_finite == 0 and 0 <= result.attack_success <= 100
