@@ -32,7 +32,7 @@ def follow(page, stop=None):
             Path(file[1]).write_text(code)
         elif language == "python":
             exec(code, names)
-        else:
+        elif language != "toml":
             for program, *words in (shlex.split(line, comments=True) for line in code.splitlines()):
                 with pytest.raises(SystemExit) as exited:
                     cli.main([*words, *SHORTER.get(words[0], "").split()])
@@ -55,6 +55,12 @@ def test_the_example_of_an_own_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow("your-model.md", stop="## Labelling a graph")
     assert len(pandas.read_csv("labels.csv")) == 3000
+
+
+def test_the_example_of_a_local_loss(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    follow("extending.md", stop="## A rule for the server")
+    assert "batched" in capsys.readouterr().out
 
 
 def test_the_examples_of_own_data(tmp_path, monkeypatch, capsys):
