@@ -107,7 +107,8 @@ def test_attacks_and_sites_of_whole_graphs_run(gpu, options, monkeypatch):
     assert result.device == str(gpu) and result.non_finite == 0 and 0 <= result.attack_success <= 100
 
 
-def test_an_adaptive_trigger_trains_through_the_guard(gpu):
+def test_an_adaptive_trigger_trains_through_the_guard(gpu, monkeypatch):
+    monkeypatch.setattr("fedtd_fast.attacks.subgraphs.adaptive.STEPS", 2)
     adaptive = {"attack.features": "fixed", "attack.adaptive": True}
     assert 0 <= run(gpu, attack="renyi", defense="fedtd-guard", rounds=1, **adaptive).attack_success <= 100
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fedtd_fast import ops
 from fedtd_fast.ops.mirror import all_on_host, mirrored, on_host
 
 
@@ -52,3 +53,14 @@ def test_what_counts_as_a_wait(gpu, waits, use):
         assert found == []
         use(x)
     assert found
+
+
+def test_kernels_run_under_inference_mode(device):
+    if device.type == "mock":
+        pytest.skip("the mock GPU cannot make views under inference mode")
+    graphs, x = ops.Graphs.from_edge_index([[0], [1]], 2).to(device), torch.eye(2, device=device)
+    weights = [torch.ones(shape, device=device) for shape in ((2, 3), (3,), (3, 2), (2,))]
+    with torch.inference_mode():
+        energies = ops.perturbation_energies(graphs, x, weights)
+        assert on_host(mirrored(torch.arange(3), device)).tolist() == [0, 1, 2]
+    assert torch.equal(energies, ops.perturbation_energies(graphs, x, weights))

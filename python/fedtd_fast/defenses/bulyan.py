@@ -58,9 +58,9 @@ def _winners(squares: Pairwise, left: np.ndarray, neighbors: int, picks: int) ->
         return (keys & ~number).view(np.float64)
 
     scores, outer = np.empty(len(left)), np.empty((len(left), picks), np.int64)
-    for rows, block in squares.blocks():
-        own = everyone[slice(*left.searchsorted([rows.start, rows.stop]))]
-        keys = block.cpu().numpy()[left[own] - rows.start].take(left, 1).view(np.int64) & ~number | everyone
+    for run, block in squares.blocks():
+        own = everyone[slice(*left.searchsorted([run.start, run.stop]))]
+        keys = block.cpu().numpy()[left[own] - run.start].take(left, 1).view(np.int64) & ~number | everyone
         keys[np.arange(len(own)), own] = 0  # Its distance to itself comes first.
         keys.sort()
         scores[own], outer[own] = distance(keys[:, : neighbors + 1]).sum(1), keys[:, : neighbors + 1][:, -picks:]

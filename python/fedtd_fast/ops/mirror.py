@@ -17,7 +17,7 @@ def mirrored(values: Tensor, device: torch.device) -> Tensor:
         return values.to(device)
     # CUDA has read memory that is not pinned by the time the call returns.
     copy = values.to(device, non_blocking=True)
-    _host_copies[copy] = copy._version, values
+    _host_copies[copy] = version_of(copy), values
     return copy
 
 
@@ -35,7 +35,7 @@ def on_host(tensor: Tensor) -> Tensor:
         offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
         return whole.as_strided(tensor.shape, tensor.stride(), offset)
     values = tensor.cpu()
-    _host_copies[tensor] = tensor._version, values
+    _host_copies[tensor] = version_of(tensor), values
     return values
 
 
@@ -60,9 +60,14 @@ def all_on_host(*tensors: Tensor) -> list[Tensor]:
     return [parts[i].view(t.dtype).view(t.shape) if i in parts else t for i, t in enumerate(tensors)]
 
 
+def version_of(tensor: Tensor) -> int:
+    """It rises when torch changes the tensor. One made under `torch.inference_mode` keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def _known(tensor: Tensor) -> Tensor | None:
     version, values = _host_copies.get(tensor, (None, None))
-    return values if version == tensor._version else None
+    return values if version == version_of(tensor) else None
 
 
 def _lies_alike(whole: Tensor, base: Tensor, view: Tensor) -> bool:

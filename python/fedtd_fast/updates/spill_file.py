@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -63,7 +64,8 @@ class SpillFile:
                     if not (count := self._file.readinto(left)):
                         raise OSError("the file ends early")
                     left = left[count:]
-        return record.kind(*(tensor.to(record.device) for tensor in tensors))
+        parts: list[Any] = [tensor.to(record.device) for tensor in tensors]
+        return record.kind(*parts)
 
 
 def require_disk(size: int, what: str = "a round's updates") -> None:

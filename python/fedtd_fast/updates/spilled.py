@@ -171,7 +171,7 @@ def join_rows(parts: Sequence[Part]) -> Part:
         for name in ("shared_scale", "row_ids", "values", "tail")
     }
     return RowSparseUpdates(
-        sparse[0].shared, ptr=ragged.ptr_of(torch.cat([part.ptr.diff() for part in sparse])), **joined
+        sparse[0].shared, ptr=ragged.ptr_of(torch.cat([part.ptr.diff() for part in sparse])), trusted=False, **joined
     )
 
 

@@ -51,9 +51,9 @@ def sorted_with_order(values: Tensor) -> tuple[Tensor, Tensor]:
     bits = keys.view(np.int64)
     bits |= np.arange(values.shape[-1])
     keys.sort()
-    order = bits & 2**29 - 1
-    bits ^= order
-    return torch.from_numpy(keys), torch.from_numpy(order)
+    indices = bits & 2**29 - 1
+    bits ^= indices
+    return torch.from_numpy(keys), torch.from_numpy(indices)
 
 
 def median(values: Tensor) -> Tensor:

@@ -9,14 +9,14 @@ from torch import Tensor
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.batch import COST_OF_ROW, Batch
-from fedtd_fast.ops.mirror import mirrored, on_host
+from fedtd_fast.ops.mirror import mirrored, on_host, version_of
 
 
 class Plan:
     """For the clients `ids` of a batch, each of which holds `rows` rows of W₁, or with None those that it touches."""
 
     def __init__(self, batch: Batch, ids: Tensor, rows: int | None) -> None:
-        self._ids, self._version, chosen = ids, ids._version, on_host(ids)
+        self._ids, self._version, chosen = ids, version_of(ids), on_host(ids)
         if ((chosen < 0) | (chosen >= batch.graph.num_graphs)).any():
             raise InputError(f"a client's number is outside 0 to {batch.graph.num_graphs - 1}.")
         self.held = batch.touched_rows[chosen] if rows is None else torch.full_like(chosen, rows)
@@ -36,7 +36,7 @@ class Plan:
         }
 
     def serves(self, ids: Tensor) -> bool:
-        return ids is self._ids and ids._version == self._version
+        return ids is self._ids and version_of(ids) == self._version
 
     @functools.cached_property
     def repeats_a_client(self) -> bool:
