@@ -90,17 +90,21 @@ class Features:
         return self.dense.shape[1]
 
     def take(self, nodes: Tensor) -> "Features":
-        """The rows `nodes`, in that order, repeats allowed."""
-        positions, offsets = ragged.gather(self.offsets, nodes)
+        """The rows `nodes`, in that order, repeats allowed.
+
+        The sparse and the dense part are each shared if all of it stays in order, as when triggers are attached.
+        """
+        lengths = self.offsets[1:][nodes] - self.offsets[:-1][nodes]
+        offsets, columns, values = ragged.ptr_of(lengths), self.columns, self.values
+        if offsets[-1] != len(values) or not _rises(nodes[lengths > 0]):
+            positions = ragged.gather(self.offsets, nodes)[0]
+            columns, values = columns.index_select(0, positions), values.index_select(0, positions)
         slot = self.offsets.new_full((self.num_nodes,), -1)
         slot[self.dense_nodes] = torch.arange(len(self.dense), dtype=torch.int32, device=slot.device)
         slot = slot[nodes]
         dense_nodes = (slot >= 0).nonzero().flatten()
         slots = slot[dense_nodes]
-        # Triggers' rows can take gigabytes, and usually keep their order.
-        unmoved = len(slots) == len(self.dense) and bool((slots.diff() == 1).all())
-        dense = self.dense if unmoved else self.dense.index_select(0, slots)
-        columns, values = self.columns.index_select(0, positions), self.values.index_select(0, positions)
+        dense = self.dense if len(slots) == len(self.dense) and _rises(slots) else self.dense.index_select(0, slots)
         return Features(offsets.int(), columns, values, dense_nodes.int(), dense)
 
     def only_at(self, nodes: Tensor) -> "Features":
@@ -115,10 +119,10 @@ class Features:
             raise InputError(f"features: new rows need {self.width} columns, but have {other.width}.")
         return Features(
             torch.cat([self.offsets, other.offsets[1:] + len(self.values)]),
-            torch.cat([self.columns, other.columns]),
-            torch.cat([self.values, other.values]),
+            _joined(self.columns, other.columns),
+            _joined(self.values, other.values),
             torch.cat([self.dense_nodes, other.dense_nodes + self.num_nodes]),
-            torch.cat([self.dense, other.dense]) if len(self.dense) else other.dense,
+            _joined(self.dense, other.dense),
         )
 
     def to_dense(self) -> Tensor:
@@ -164,6 +168,16 @@ class Features:
     def to(self, device: torch.device | str) -> "Features":
         parts = (self.offsets, self.columns, self.values, self.dense_nodes, self.dense)
         return Features(*(part.to(device) for part in parts))
+
+
+def _rises(indices: Tensor) -> bool:
+    return bool((indices.diff() > 0).all())
+
+
+def _joined(first: Tensor, second: Tensor) -> Tensor:
+    if len(first) and len(second):
+        return torch.cat([first, second])
+    return first if len(first) else second
 
 
 def _within(indices: Tensor, limit: int) -> bool:
