@@ -1,6 +1,6 @@
 # `make run` and `make test` need only Python 3.11 or later and a C++17 compiler; they keep the rest in .venv.
 #
-#   make run [ARGS=...]     one federation: fedtd run ARGS
+#   make run [ARGS=...]     four defenses side by side on a small federation; or with ARGS, fedtd run ARGS
 #   make test [ARGS=...]    the tests, on every instruction set and on the CUDA sources through the shim
 #   make test-lowest        a quick part of them, on the lowest versions that pyproject.toml allows
 #   make sanitize           the native tests under AddressSanitizer and UBSan (Linux, GCC)
@@ -54,7 +54,7 @@ endef
 run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
 
 run: $(VENV)/.package run-build
-	$(BIN)/fedtd run $(ARGS)
+	$(BIN)/fedtd $(if $(ARGS),run $(ARGS),study demo --out build/demo --workers 0 --other-code rerun)
 
 test: environment test-build
 	$(PYTEST) $(ARGS)
