@@ -135,6 +135,7 @@ LESSONS = {
     "esc-client": (DAMPED, replace(SHIFT, features="client"), False),
     "esc-client-best": (replace(DAMPED, upload="best"), EnergyShift(features="client"), False),
     "esc-norm": (DAMPED, EnergyShift(units="rms"), True),
+    "esc-ramp": (DAMPED, EnergyShift(units="rms", step=0.5, ramp=20), False),
     "calibration": (replace(DAMPED, upload="best"), NormCalibration(3), True),
     "calibration-paper": (DAMPED, NormCalibration(2, "paper"), True),
 }

@@ -52,11 +52,10 @@ def test_a_config_reruns_as_it_did(name):
     assert [record["clients"] for record in new.history] == [record["clients"] for record in old["history"]]
     weights = safetensors.torch.load_file(f"runs/{name}/model.safetensors")
     assert {key: value.shape for key, value in new.model.items()} == {key: own.shape for key, own in weights.items()}
-    if name != "fedtd":  # Its homophily has been corrected. The guard's enters only its predictions.
+    if name != "fedtd":  # Its homophily has been corrected.
         # Adam turns rounding into a whole step where a gradient all but cancels, as a few of GAT's do.
         gaps = torch.cat([(new.model[key] - own).abs().flatten() for key, own in weights.items()])
         assert (gaps < 2e-4).float().mean() > 0.99 and gaps.max() < 0.02
-    if name not in ("fedtd", "guard"):
         assert_same_scores(new, old)
 
 

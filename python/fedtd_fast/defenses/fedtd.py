@@ -7,6 +7,7 @@ paper leaves open; each of those choices is a setting here.
 
 import functools
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -24,10 +25,17 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
 from fedtd_fast.ops.objectives import MAX_COPIES, MAX_EDGE_ADD, EnergyShift, Perturbation
 from fedtd_fast.ops.similarity import unchecked_virtual_degrees
-from fedtd_fast.settings import Finite, NonNegative, Positive, Share
+from fedtd_fast.settings import Finite, Index, NonNegative, Positive, Share, changed
 
 # Reports must be finite, so an unknown homophily travels as this.
 UNKNOWN = -1.0
+# `softening` and `esc_step`, where they are not set. Attention under dropout gives a few nodes slopes so steep that,
+# with the usual values, they drown cross-entropy.
+USUAL, WITH_ATTENTION = (25.0, 2.0), (100.0, 0.5)
+# The names that our GAT and PyG's give to their attention vectors.
+ATTENTION = re.compile(r"(^|\.)(att|att_src|source\d+)$")
+# Keeps equal estimates from all becoming zero, which would link none of them.
+LEAST_SPREAD = 1e-4
 ADAPTED = (
     "FedTD's paper classifies only nodes, so this is our adaptation: an energy for each graph, and homophily measured "
     "on the nodes' features."
@@ -51,15 +59,17 @@ class FedTD(Defense):
     edge_drop: Share = 0.2
     edge_add: Annotated[float, Field(ge=0, le=MAX_EDGE_ADD)] = 0.2
     feature_drop: Share = 0.2
-    softening: Positive = 0.01
+    softening: Positive | None = changed(None, was=0.01)
     esc_weight: NonNegative = 1.0
     esc_features: Literal["all", "client"] = "all"
-    esc_units: Literal["raw", "rms"] = "raw"
+    esc_units: Literal["raw", "rms"] = changed("rms", was="raw")
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
     estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
     self_links: bool = False
-    esc_step: NonNegative = 1.0
-    bias: NonNegative = 0.0
+    esc_step: NonNegative | None = changed(None, was=1.0)
+    esc_ramp: Index = changed(2200, was=0)
+    bias: Annotated[float, Field(ge=0, le=1e6)] = changed(3.0, was=0.0)
+    topology_norm: Literal["joint", "each"] = changed("each", was="joint")
 
     _described: tuple[ClientGraphs, Tensor, Tensor] | None = field(init=False, repr=False, default=None)
 
@@ -67,14 +77,20 @@ class FedTD(Defense):
         if not (self.topology or self.energies):
             raise InputError("fedtd needs defense.topology or defense.energies: without both there is no estimate.")
         super().prepare(setup)
+        attends = any(ATTENTION.search(entry.name) for entry in setup.layout.entries)
+        self.softening, self.esc_step = self._softening_and_step(WITH_ATTENTION if attends else USUAL)
         self.result_notes = (ADAPTED,) if setup.kind == "whole-graph" else ()
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
+        softening, step = self._softening_and_step(USUAL)
         shift = EnergyShift(
-            perturbation, self.esc_weight, self.softening, self.esc_features, self.esc_units, self.esc_step
+            perturbation, self.esc_weight, softening, self.esc_features, self.esc_units, step, self.esc_ramp
         )
         return shift if self.esc else None
+
+    def _softening_and_step(self, defaults: tuple[float, float]) -> tuple[float, float]:
+        return self.softening or defaults[0], defaults[1] if self.esc_step is None else self.esc_step
 
     def node_features(self, clients: ClientGraphs) -> Tensor:
         """One row of topology features per node. Override this to add your own."""
@@ -107,18 +123,20 @@ class FedTD(Defense):
 
         Their median moves to `bias` times their median distance from it, so two are linked when both are typical.
         """
-        centre = numerics.median(estimates)
+        centre = numerics.median(estimates.double())
         offsets = estimates - centre
-        return offsets + self.bias * numerics.median(offsets.norm(dim=1)) * normalize(centre, dim=0)
+        spread = numerics.median(offsets.norm(dim=1)).clamp(min=LEAST_SPREAD * centre.norm())
+        return (offsets + self.bias * spread * normalize(centre, dim=0)).float()
 
     def _describe(self, clients: ClientGraphs) -> tuple[Tensor, Tensor]:
         """Every client's topology summary and homophily, which change only when the graphs do."""
         if self._described is None or self._described[0] is not clients:
             columns = self.node_features(clients).float().unbind(1)
-            summary = torch.cat([ragged.quantiles(column, clients.graph.ptr, self.quantiles) for column in columns], 1)
+            parts = [ragged.quantiles(column, clients.graph.ptr, self.quantiles) for column in columns]
+            groups = parts if self.topology_norm == "each" else [torch.cat(parts, 1)]
             of_nodes = clients.member_ptr is None
             homophily = label_homophily(clients, of_all_edges=True) if of_nodes else feature_homophily(clients)
-            self._described = clients, _normalised(summary), homophily
+            self._described = clients, torch.cat([_normalised(group) for group in groups], 1), homophily
         return self._described[1:]
 
     def _projection(self, summary: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from fedtd_fast.studies.cells import Cell
 from fedtd_fast.studies.store import Store
 
 # No setting gives these defenses' results as the first release computed them.
-CORRECTED = ("fedtd", "fedtd-guard")
+CORRECTED = ("fedtd",)
 
 
 def begun_cells(store: Store) -> set[str]:

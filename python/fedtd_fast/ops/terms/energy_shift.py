@@ -23,7 +23,8 @@ class EnergyShift(Term):
 
     `features="client"` takes the slope only along features that occur on the client, which keeps updates sparse.
     `units="rms"` takes it per root mean square of the client's non-zero features, so that their scale does not matter.
-    Either way it is the change in S over `step` such units.
+    Either way it is the change in S over `step` such units. On a client with fewer than `ramp` nodes, or whole
+    graphs, the step shrinks in proportion.
     """
 
     perturbation: Perturbation = field(default_factory=Perturbation)
@@ -32,6 +33,7 @@ class EnergyShift(Term):
     features: Literal["all", "client"] = "all"
     units: Literal["raw", "rms"] = "raw"
     step: float = 1.0
+    ramp: int = 0
 
     @property
     def touches_all_rows(self) -> bool:
@@ -73,9 +75,9 @@ class EnergyShift(Term):
 
     def _slope_weights(self, batch: Batch) -> Tensor:
         """Per client, the factor on ‖∇S‖²."""
-        if self.units == "rms":
-            return self.step**2 * batch.mean_squares
-        return torch.full((batch.graph.num_graphs,), self.step**2, device=batch.graph.device)
+        samples = batch.fields["sample_ptr"].diff()
+        shares = (samples / self.ramp).clamp(max=1) if self.ramp else torch.ones_like(samples).float()
+        return (self.step * shares).square() * (batch.mean_squares if self.units == "rms" else 1)
 
     def _copies(self, step: GraphStep) -> list[tuple[Features, Graphs, Tensor]]:
         """Of the clients' whole data, once a round."""
