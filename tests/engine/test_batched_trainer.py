@@ -36,7 +36,10 @@ LESSONS = {
     "best": (replace(SGD, steps=4, upload="best", learning_rate=0.02), LabelPrior()),
     "balanced": (SGD, (ClassWeights(), LabelPrior())),
     "esc": (replace(SGD, learning_rate=0.003), SHIFT),
-    "esc-client": (replace(SGD, learning_rate=0.003), (replace(SHIFT, features="client", units="rms"), ClassWeights())),
+    "esc-client": (
+        replace(SGD, learning_rate=0.003),
+        (replace(SHIFT, features="client", units="rms", ramp=8), ClassWeights()),
+    ),
     "calibration": (replace(SGD, learning_rate=0.003), (NormCalibration(2, softening=0.5), LabelPrior())),
 }
 

@@ -62,7 +62,7 @@ class EnergyShift(Term):
             return None
         whole = step.whole.group
         if self not in step.cache:
-            scale = self._slope_weights(Batch(whole.graph, whole.features))
+            scale = self._slope_weights(Batch(whole.graph, whole.features, whole.member_ptr))
             step.cache[self] = self._copies(step), scale, _own_columns(whole) if self.features == "client" else None
         copies, scale, columns = step.cache[self]
         clean, total = energies.energy(step.logits), step.logits.new_zeros(len(step.clients))
