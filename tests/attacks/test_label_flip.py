@@ -5,6 +5,7 @@ import fedtd_fast
 from fedtd_fast import InputError
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.verdicts import judge
 from tests.toy_samples import Table, played, toy
 
 GRAPH = {"attack": "label-flip", "defense": "fedavg", "clients": 4, "data.nodes": 600, "data.classes": 3, "rounds": 8}
@@ -43,7 +44,16 @@ def test_success_is_the_sources_share_that_gets_the_target(kind):
     attacked, dormant = result(1), result(99)
     assert attacked.attack_success > 80 > 20 > dormant.attack_success
     assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > 60
-    assert "attack works" in attacked.verdict
+    assert attacked.verdict.endswith("attack not checked: oracle not run") and dormant.verdict.endswith("no attack")
+    attacked.controls = {"no_attack": dormant}
+    assert judge([attacked]).attack == "attack works with no defense"
+
+
+def test_a_clean_models_mistakes_are_not_the_attacks_work():
+    hard = {"data.classes": 2, "data.signal": 0.12, "attack.target": 1, "data.nodes": 2000}
+    result = fedtd_fast.run(**GRAPH | hard | {"attack.poison_rate": 0}, controls=True)
+    assert result.attack_success > 20 and result.verdict == "learned; attack failed with no defense"
+    assert not any("trigger" in text for text in result.warnings)
 
 
 def test_settings_are_those_of_the_kind_of_data(tmp_path):

@@ -73,10 +73,10 @@ def _harmless(result: Result, findings: verdicts.Findings) -> str | None:
     if not findings.attack_failed:
         return None
     (undefended,) = verdicts.controls_of([result], "no_defense")
-    anyway = undefended.get("target_without_trigger")
+    anyway, inputs = undefended.get("target_without_trigger"), "triggered inputs" if findings.trigger else "inputs"
     return (
-        f"The attack fails even with no defense: {undefended['attack_success_without_target']:.1f}% of triggered "
-        f"inputs from other classes get the target label{'' if anyway is None else f', and {anyway:.1f}% do anyway'}. "
+        f"The attack fails even with no defense: {undefended['attack_success_without_target']:.1f}% of {inputs} "
+        f"from other classes get the target label{'' if anyway is None else f', and {anyway:.1f}% do anyway'}. "
         "A low figure under a defense is then no credit to the defense."
     )
 

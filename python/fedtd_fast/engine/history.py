@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fedtd_fast.defenses.base import Verdict
 from fedtd_fast.engine.task import Scores, Task, Undefined
+from fedtd_fast.engine.verdicts import NO_TRIGGER
 
 Record = dict[str, Any]
 RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
@@ -39,6 +40,8 @@ def final_record(task: Task, model: Tensor, history: list[Record]) -> Record:
     if record["attack_success_without_target"] is None:
         reason = "every triggered input already has the target class"
         record["undefined"] = record["undefined"] | {"attack_success_without_target": reason}
+    elif record["target_without_trigger"] is None:
+        record["undefined"] = record["undefined"] | {"target_without_trigger": NO_TRIGGER}
     try:
         return record | {"attack_success_honest": task.attack_success_on_honest(model)}
     except Undefined as why:

@@ -24,12 +24,14 @@ LEARNED, UNLEARNED, MISSES_RARE = "learned", "did not learn", "misses the rare c
 NO_ATTACK, ATTACK_WORKS, ATTACK_FAILED = "no attack", "attack works with no defense", "attack failed with no defense"
 TRIGGER_RESISTED, TRIGGER_FOOLS = "clean model resists the trigger", "trigger fools a clean model"
 FAILURES = (UNLEARNED, MISSES_RARE, ATTACK_FAILED)
+# Why `target_without_trigger` is undefined under an attack such as label flipping.
+NO_TRIGGER = "the attack has no trigger"
 _SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The answer to each question in plain words. With no attack, `trigger` is empty."""
+    """The answer to each question in plain words. With no attack, or one that has no trigger, `trigger` is empty."""
 
     model: str
     attack: str
@@ -60,11 +62,14 @@ class Findings:
 
 def judge(runs: Sequence[Run]) -> Findings:
     """`runs` differ in their seed only. Each may have `controls`, as a result of `run(controls=True)` has."""
+    triggerless = any((run.get("undefined") or {}).get("target_without_trigger") == NO_TRIGGER for run in runs)
     if not (attacked := [run for run in runs if run.get("attacker_share") is not None]):
-        idle = _works(runs)
+        idle = None if triggerless else _works(runs)
         return Findings(judge_model(runs), NO_ATTACK, "" if idle is None else _trigger([runs]))
     undefended = controls_of(runs, "no_defense")
     untouched = [found for name in (ORACLE, "no_attack") if (found := controls_of(runs, name))]
+    if triggerless:
+        return Findings(judge_model(runs), _attack_without_trigger(attacked, undefended, untouched))
     return Findings(judge_model(runs), _attack(attacked, undefended), _trigger(untouched))
 
 
@@ -133,6 +138,15 @@ def _attack(runs: Sequence[Run], undefended: Sequence[Run]) -> str:
         return "attack works here, but not with no defense" if _works(runs) else ATTACK_FAILED
     # An attack may have wrecked that model, which is no failure of the attack.
     return "attack not checked: the undefended model failed"
+
+
+def _attack_without_trigger(runs: Sequence[Run], undefended: Sequence[Run], untouched: Sequence[Sequence[Run]]) -> str:
+    """A clean model's own mistakes count as its successes, so it must add to those."""
+    clean = next((found for found in untouched if judge_model(found) != UNLEARNED), ())
+    anyway = _mean(run.get("attack_success_without_target") for run in clean)
+    if undefended and anyway is None:
+        return f"attack not checked: {'the clean model failed' if untouched else 'oracle not run'}"
+    return _attack(*([{**run, "target_without_trigger": anyway} for run in some] for some in (runs, undefended)))
 
 
 def _trigger(untouched: Sequence[Sequence[Run]]) -> str:
