@@ -12,6 +12,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.defenses.base import Local, Round
 from fedtd_fast.defenses.parts import finch
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.errors import InputError
 from fedtd_fast.updates import DenseUpdates
 
 
@@ -107,3 +108,10 @@ def test_the_calibrated_layer_norm_reaches_the_global_model_only_when_shared():
 
     assert torch.equal(gain("local"), torch.ones(32))
     assert gain("shared").mean() < 0.9
+
+
+@pytest.mark.parametrize("model", ["gcn", "gin"])
+def test_a_model_of_one_layer_is_refused_before_training(model):
+    options = {"defense": "fedtge", "attack": "none", "model": model, "model.layers": 1, "data.nodes": 90}
+    with pytest.raises(InputError, match=r"LayerNorm.*model\.layers"):
+        Federation(Config.from_options(options))

@@ -98,9 +98,14 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
             )
     name, needs_norm = config.model or DEFAULT_MODELS[data.kind], Needs.LAYER_NORM in defense.needs
     chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {"layer_norm": needs_norm})
-    if needs_norm and not chosen.layer_norm:
-        raise InputError("this defense tunes a LayerNorm, but the model has none. See model.layer_norm.")
-    net = GraphNet(chosen.network(features, data.classes), seeds.torch_rng(config.seed, "model"))
+    network = chosen.network(features, data.classes)
+    if needs_norm and not any(layer.layer_norm for layer in network.stack):
+        remedy = "A model of one layer has no place for it: see model.layers"
+        raise InputError(
+            "this defense tunes a LayerNorm, but the model has none. "
+            f"{remedy if chosen.layer_norm else 'See model.layer_norm'}."
+        )
+    net = GraphNet(network, seeds.torch_rng(config.seed, "model"))
     return net, name, settings.values_of(chosen, "model")
 
 
