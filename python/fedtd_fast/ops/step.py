@@ -2,7 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.softmax import diverted
+
+# A share of a client's own gradient. Rounding stays below it where terms that span clients cancel.
+LEAK = 1e-4
 
 
 class Pass(NamedTuple):
@@ -138,3 +142,28 @@ class LocalLoss:
                 "to add nothing."
             )
         return value
+
+    def check_clients_apart(self, value: Tensor, step: Step) -> None:
+        """By the gradient of the largest client's value."""
+        client = int(step.owner.bincount(minlength=1).argmax())
+        outputs = [values for values in (step.logits, step.hidden) if values.requires_grad]
+        with blaming([self], step.round):
+            gradients = torch.autograd.grad(value[client], outputs, retain_graph=True, allow_unused=True)
+        sizes = (gradient.abs().sum(1) for gradient in gradients if gradient is not None)
+        if any(size[step.owner != client].sum() > LEAK * size.sum() for size in sizes):
+            raise InputError(
+                f"{self.name} gives a client a value that depends on other clients' rows. Take sums and means with "
+                "step.sum_by_client and step.mean_by_client, or train one client at a time with engine=torch."
+            )
+
+
+@contextmanager
+def blaming(losses: Sequence[LocalLoss], round: int) -> Iterator[None]:
+    """Around a backward pass."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not losses:
+            raise
+        names = " or ".join(loss.name for loss in losses)
+        raise InputError(f"the gradient of {names} failed in round {round}: {error}") from error

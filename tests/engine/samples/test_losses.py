@@ -164,6 +164,7 @@ def test_what_clients_keep_is_checkpointed():
         (lambda step: torch.ones(len(step.clients), requires_grad=True), "no gradient"),
         (lambda step: step.previous, "keeps_previous_model"),
         (lambda step: 1 / 0, "ZeroDivisionError"),
+        (lambda step: step.mean_by_client(step.logits.exp().add_(1).sum(1)), "inplace operation"),
     ],
 )
 def test_a_bad_loss_is_named_in_the_first_round(batched, loss, cause):
@@ -173,6 +174,16 @@ def test_a_bad_loss_is_named_in_the_first_round(batched, loss, cause):
 
     with pytest.raises(InputError, match=f"Mine.local_loss.*{cause}"):
         skewed(batched, defense=Mine).step()
+
+
+def test_a_loss_that_spans_clients_is_refused_unless_they_train_one_at_a_time():
+    class Mine(Defense):
+        def local_loss(self, step):
+            return step.mean_by_client((step.hidden - step.hidden.mean(0)).square().sum(1))
+
+    with pytest.raises(InputError, match=r"Mine.local_loss.*other clients' rows"):
+        toy(Table, defense=Mine).step()
+    assert toy(Table, defense=Mine, engine="torch").step()["non_finite"] == 0
 
 
 def test_the_engine_is_the_one_asked_for_or_refused():

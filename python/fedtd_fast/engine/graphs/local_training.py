@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -17,11 +16,9 @@ from fedtd_fast.models.module_passes import group_of
 from fedtd_fast.ops import ragged, random
 from fedtd_fast.ops.graph_step import GraphStep, Group, LocalRound, Passes
 from fedtd_fast.ops.objectives import minibatches, round_key, terms_of
-from fedtd_fast.ops.step import LocalLoss, Pass
+from fedtd_fast.ops.step import LocalLoss, Pass, blaming
 from fedtd_fast.ops.terms.cross_entropy import CrossEntropy
 
-# A share of a client's own gradient. Rounding stays below it where terms that span clients cancel.
-LEAK = 1e-4
 # (the sum of the clients' losses, a flag for those that take this step or None for all)
 Descend = Callable[[Tensor, Tensor | None], None]
 
@@ -83,7 +80,7 @@ class LocalTraining:
             for place, batch in enumerate(self._batches(epoch)):
                 active = None if batch.members is None else batch.group.rows.sizes > 0
                 loss = self.loss(epoch, place, batch)
-                with self._blaming_losses():
+                with blaming(self._losses, lesson.round):
                     descend(loss, active)
             if choosing:
                 hits = self._validation_hits()
@@ -124,24 +121,8 @@ class LocalTraining:
             raise InputError(f"{loss.name} returned a loss with no gradient in the model, so it would train nothing.")
         if len(step.clients) > 1:
             self._checked.add(loss.name)
-            with self._blaming_losses():
-                leaks = _reads_other_clients(value, step)
-            if leaks:
-                raise InputError(
-                    f"{loss.name} gives a client a value that depends on other clients' rows. Take sums and means with "
-                    "step.sum_by_client and step.mean_by_client, or train one client at a time with engine=torch."
-                )
+            loss.check_clients_apart(value, step)
         return value
-
-    @contextmanager
-    def _blaming_losses(self) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if not self._losses:
-                raise
-            names = " or ".join(loss.name for loss in self._losses)
-            raise InputError(f"the gradient of {names} failed in round {self._lesson.round}: {error}") from error
 
     def _batches(self, epoch: int) -> Iterator[Batch]:
         """The data of each step: everything, or of whole graphs each client's next minibatch, if it has one left."""
@@ -196,12 +177,3 @@ def _depends_on(value: Tensor, leaves: Collection[Tensor]) -> bool:
         seen.add(node)
         nodes.extend(following for following, _ in node.next_functions)
     return id(value) in wanted
-
-
-def _reads_other_clients(value: Tensor, step: GraphStep) -> bool:
-    """By the gradient of the largest client's value."""
-    client = int(step.group.rows.sizes.argmax())
-    outputs = [values for values in (step.logits, step.hidden) if values.requires_grad]
-    gradients = torch.autograd.grad(value[client], outputs, retain_graph=True, allow_unused=True)
-    sizes = (gradient.abs().sum(1) for gradient in gradients if gradient is not None)
-    return any(size[step.owner != client].sum() > LEAK * size.sum() for size in sizes)

@@ -15,11 +15,15 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Lesson:
-    """`state` is the task's. The server's own training, the warm-up and personal models have an empty lesson."""
+    """`state` is the task's. The warm-up and personal models have an empty lesson.
+
+    `checked` collects the names of the losses whose gradients have been examined.
+    """
 
     losses: tuple[LocalLoss, ...] = ()
     sent: Mapping[str, Tensor] = field(default_factory=dict)
     state: State = field(default_factory=dict)
+    checked: set[str] = field(default_factory=set)
 
     @property
     def moments(self) -> Moments | None:
@@ -40,7 +44,10 @@ class Lesson:
 
 def state_for_moments(clients: int, width: int, device: torch.device) -> State:
     memory.require(8 * clients * width, "an optimiser whose state every client keeps (see train.optimizer)")
-    moments = Moments.zeros(clients, width, device)
+    return state_of(Moments.zeros(clients, width, device))
+
+
+def state_of(moments: Moments) -> State:
     return {"moments": moments.values, "moment_steps": moments.steps}
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedtd_fast.attacks.samples import Batch
 from fedtd_fast.engine.samples.lesson import Lesson
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops.step import NOT_KEPT, Pass, Step
+from fedtd_fast.ops.step import NOT_KEPT, LocalLoss, Pass, Step, blaming
 
 # (a batch, its K x B outputs, whether the hidden units depend on the weights) -> the loss's slopes at those outputs
 Slopes = Callable[[Batch, Pass, bool], tuple[Tensor, Tensor | None]]
@@ -33,7 +33,7 @@ class GroupLoss:
     offsets: Tensor | None = None
     class_weights: Tensor | None = None
     steps: int = 0
-    cache: dict[Any, Any] = field(default_factory=dict)
+    _caches: dict[LocalLoss, dict[Any, Any]] = field(default_factory=dict)
     _distance_slopes: Tensor | None = None
 
     def slopes(self, batch: Batch, outputs: Pass, hidden_trains: bool) -> tuple[Tensor, Tensor | None]:
@@ -70,22 +70,30 @@ class GroupLoss:
             logits=_real(logits, rows),
             hidden=_real(hidden, rows),
             sent=self.lesson.sent,
-            cache=self.cache,
             inputs=_real(batch.inputs, rows),
             _group=self,
             _batch=batch,
             _rows=rows,
         )
         self.steps += 1
-        values = [value.sum() for loss in self.lesson.losses if (value := loss(step)) is not None]
+        values = [value.sum() for loss in self.lesson.losses if (value := self._own_loss(loss, step)) is not None]
         leaves = [leaf for leaf in (logits, hidden, vars(step).get("squared_distance")) if leaf is not None]
         if values:
-            torch.autograd.backward(values, inputs=[leaf for leaf in leaves if leaf.requires_grad])
+            with blaming(self.lesson.losses, self.round):
+                torch.autograd.backward(values, inputs=[leaf for leaf in leaves if leaf.requires_grad])
             if all(leaf.grad is None for leaf in leaves):
                 names = " or ".join(loss.name for loss in self.lesson.losses)
                 raise InputError(f"{names} returned a loss with no gradient for the model, so it would train nothing.")
         self._distance_slopes = leaves[2].grad if len(leaves) > 2 else None
         return [logits.grad, hidden.grad]
+
+    def _own_loss(self, loss: LocalLoss, step: Step) -> Tensor | None:
+        step.cache = self._caches.setdefault(loss, {})
+        value = loss(step)
+        if value is not None and len(step.clients) > 1 and loss.name not in self.lesson.checked:
+            self.lesson.checked.add(loss.name)
+            loss.check_clients_apart(value, step)
+        return value
 
 
 @dataclass(eq=False, kw_only=True)
