@@ -13,6 +13,7 @@ from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.ops.schedule import Moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,7 @@ class GraphSite:
     trainer: Trainer
     lesson: Lesson
     complete: Callable[[Tensor], Tensor]
+    moments: Callable[[], Moments] | None = None
 
     @property
     def labels(self) -> Tensor:
@@ -41,8 +43,9 @@ class GraphSite:
         return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
-        only = self.nodes.new_zeros(1)
-        updates, _ = self.trainer.train(self.graph, only, self.complete(model[None]), replace(self.lesson, round=round))
+        only, moments = self.nodes.new_zeros(1), self.moments() if self.moments else None
+        lesson = replace(self.lesson, round=round, moments=moments)
+        updates, _ = self.trainer.train(self.graph, only, self.complete(model[None]), lesson)
         return updates.rows(only)[0, : len(model)]
 
 

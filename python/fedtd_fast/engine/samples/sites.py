@@ -10,7 +10,9 @@ from fedtd_fast import memory
 from fedtd_fast.attacks.samples import Recipe
 from fedtd_fast.data import sample_draws
 from fedtd_fast.engine.samples import stacked_mlp
+from fedtd_fast.engine.samples.lesson import Lesson, state_of
 from fedtd_fast.engine.samples.training import Trainer
+from fedtd_fast.ops.schedule import Moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class SampleSite:
     trainer: Trainer
     complete: Callable[[Tensor], Tensor]
     name: str
+    moments: Callable[[], Moments] | None = None
 
     def logits(self, models: Tensor) -> Tensor:
         inputs, network, mlp = self.read(), self.trainer.network, self.trainer.mlp
@@ -42,8 +45,9 @@ class SampleSite:
     def train(self, model: Tensor, round: int) -> Tensor:
         ptr, clients = self.labels.new_tensor([0, len(self.labels)]), self.trainer.samples
         own = replace(clients, inputs=self.read(), labels=self.labels, ptr=ptr, noise=clients.noise.new_zeros(1))
+        lesson = Lesson(state=state_of(self.moments())) if self.moments else None
         trained = replace(self.trainer, samples=own).train(
-            self.complete(model)[None], ptr[:1], round, Recipe(stream=self.name)
+            self.complete(model)[None], ptr[:1], round, Recipe(stream=self.name), lesson
         )
         return trained[0, : len(model)] - model
 
