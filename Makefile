@@ -8,6 +8,7 @@
 #   make bench              the benchmarks; saves its run in .benchmarks/
 #   make gpu-check          on a GPU: tests, compute-sanitizer and benchmarks, into gpu-check.txt
 #   make bench-check        fail if a speed ratio has fallen since the saved runs
+#   make bench-peers        rounds and time to accuracy against OpenFGL and pfl
 #   make wheel              an sdist and a repaired Linux wheel, in dist/
 #   make dev                rebuild the extension in place, for the Python that is active
 
@@ -49,7 +50,7 @@ define compile
 	MAKEFLAGS= cmake --build $(2)
 endef
 
-.PHONY: run test test-lowest sanitize lint bench bench-check gpu-check bench-gpu wheel dev environment
+.PHONY: run test test-lowest sanitize lint bench bench-check bench-peers gpu-check bench-gpu wheel dev environment
 .PHONY: run-build test-build sanitize-build
 run-build test-build sanitize-build wheel: export PATH := $(BIN):$(PATH)
 
@@ -80,6 +81,11 @@ bench: $(VENV)/.bench run-build
 
 bench-check: $(VENV)/.bench run-build
 	$(BIN)/python -m pytest bench --ignore bench/gpu --check-ratios .benchmarks $(ARGS)
+
+# Apart from the environment, and without their requirements, which would bring another torch.
+bench-peers: $(VENV)/.bench run-build
+	test -d build/peers || $(INSTALL) --no-deps --target build/peers --requirement bench/peers/requirements.txt
+	PYTHONPATH=build/peers $(BIN)/python -m bench.real_peers $(ARGS)
 
 gpu-check: $(VENV)/.cupy
 	$(BIN)/python bench/gpu/check.py $(ARGS)
