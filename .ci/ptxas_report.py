@@ -1,4 +1,4 @@
-"""Fails if ptxas gives a kernel more than 256 bytes of stack, or spills registers in a function that the trainer's steps call.
+"""Fails if ptxas gives a kernel more than 256 bytes of stack, or spills registers in the trainer's steps.
 
 Both put values in each thread's slow local memory, and neither needs a GPU to be seen. Arguments name some of the
 files in csrc/cuda; by default all are compiled.

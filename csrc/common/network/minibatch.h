@@ -12,7 +12,7 @@ FEDTD_PHASE void gather_members(const Team& team, const Graph& source, const int
     const Adjacency& from = source.edges;
     const int nodes = members.begin(members.count), features = x.features;
     float* dense = view.features.dense;
-    fill_zeros(team, dense, int64_t{nodes} * features + kLanes - 1);
+    fill_zeros(team, dense, ceil_div(int64_t{nodes} * features, kLanes) * kLanes);
     team.each(members.count, [&](int64_t member) FEDTD_LAMBDA {
         const int first = source.members.begin(picked[member]), last = source.members.begin(picked[member] + 1);
         const int shift = members.begin(static_cast<int>(member)) - first;

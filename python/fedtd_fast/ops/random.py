@@ -1,6 +1,6 @@
 """The kernels' random numbers (csrc/common/random.h) in NumPy, so that references draw exactly what kernels draw."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,12 +12,13 @@ Key = TypeVar("Key", int, NDArray[np.uint64])
 
 def derive(key: Key, *path: int) -> Key:
     """The key of a sub-stream: one SplitMix64 step for each number in `path`."""
+    state: Any = key
     for number in path:
-        key = (key + ((number + 1) * 0x9E3779B97F4A7C15 & _MASK)) & _MASK
-        key = ((key ^ key >> 30) * 0xBF58476D1CE4E5B9) & _MASK
-        key = ((key ^ key >> 27) * 0x94D049BB133111EB) & _MASK
-        key ^= key >> 31
-    return key
+        state = (state + ((number + 1) * 0x9E3779B97F4A7C15 & _MASK)) & _MASK
+        state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+        state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
+        state = state ^ state >> 31
+    return state
 
 
 def bits(key: Key, counters: ArrayLike) -> NDArray[np.uint32]:

@@ -41,7 +41,7 @@ class Batch:
         )
         names = ("most_nodes", "most_neighbors", "most_nonzeros", "most_dense_nodes", "most_samples")
         self.largest = dict(zip(names, functional.pad(sizes, (0, 1)).amax(1).tolist(), strict=True))
-        self.fields = self.largest | {
+        self.fields: dict[str, Any] = self.largest | {
             "ptr": graph.ptr,
             "offsets": graph.offsets,
             "neighbors": graph.neighbors,
