@@ -48,7 +48,7 @@ class Gatherer:
 
     def _needs_only_the_mean(self) -> bool:
         """An attack's own hooks may read all updates, as a defense's may."""
-        hooks = [(self._defense, Defense, "aggregate")]
+        hooks: list[tuple[object, type, str]] = [(self._defense, Defense, "aggregate")]
         hooks += [(self._attack, Attack, name) for name in ("tamper", "forge") if self._attack]
         inherited = (getattr(getattr(own, name), "__func__", None) is getattr(base, name) for own, base, name in hooks)
         return Needs.REPORTS not in self._defense.needs and all(inherited)
