@@ -1,9 +1,12 @@
 """The server's own training under an optimiser whose moments clients keep."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from fedtd_fast.config import Config
+from fedtd_fast.defenses.parts.validation import root_update
 from fedtd_fast.engine.federation import Federation
 from tests.toy_samples import Table, played, toy
 
@@ -23,7 +26,10 @@ def test_with_a_clients_data_the_server_makes_that_clients_update_in_every_round
     run = federation(kind)
     for round in (1, 2, 3):
         theirs = run.task.train(round, run.model, torch.tensor([0])).updates.rows(torch.tensor([0]))[0]
-        torch.testing.assert_close(run.defense._root.train(run.model, round), theirs, atol=2e-4, rtol=0)
+        own = root_update(run.defense._root, SimpleNamespace(model=run.model, number=round), run.defense.state)
+        fresh = run.defense._root.train(run.model, round)
+        torch.testing.assert_close(own, theirs, atol=2e-4, rtol=0)
+        assert torch.allclose(fresh, theirs, atol=2e-4, rtol=0) == (round == 1)
         run.model = run.model + theirs
 
 

@@ -71,7 +71,7 @@ class Site(Protocol):
         """The output of each layer for a run of the samples, M x n x width, ending with the logits."""
 
     def train(self, model: Tensor, round: int) -> Tensor:
-        """The update that an honest client holding these data would send. Root data keep moments as clients do."""
+        """The update that an honest client holding these data would send."""
 
 
 @dataclass(frozen=True)

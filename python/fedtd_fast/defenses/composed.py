@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.defenses.base import Needs, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics
+from fedtd_fast.defenses.parts import amplifiers, combiners, identifiers, metrics, numerics, validation
 from fedtd_fast.defenses.parts.limits import CountingDefense
 from fedtd_fast.defenses.parts.pairwise import Pairwise, require_room
 from fedtd_fast.defenses.parts.vectors import Vectors
@@ -92,7 +92,7 @@ class Composed(CountingDefense):
                 return vectors.lengths
             case "root-update":
                 assert self._root is not None
-                update = self._root.train(round.model, round.number).nan_to_num(0, 0, 0)
+                update = validation.root_update(self._root, round, self.state)
                 clean = self._vectors(replace(round, updates=DenseUpdates(update[None])))
                 vector = clean.updates.rows(torch.zeros_like(round.clients[:1]))[0]
                 return 1 - vectors.cosines_to(vector if clean.origin is None else clean.origin + vector)

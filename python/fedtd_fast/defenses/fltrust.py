@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners, metrics
+from fedtd_fast.defenses.parts import combiners, metrics, validation
 from fedtd_fast.defenses.parts.limits import Variant
 from fedtd_fast.defenses.parts.numerics import ratio
 from fedtd_fast.defenses.parts.vectors import Vectors
@@ -33,7 +33,7 @@ class FLTrust(Defense):
         self._root = setup.root(self.root_size or ROOT_SIZES[self.variant])
 
     def aggregate(self, round: Round) -> Verdict:
-        own, updates = self._root.train(round.model, round.number).nan_to_num(0, 0, 0), metrics.updates(round)
+        own, updates = validation.root_update(self._root, round, self.state), metrics.updates(round)
         cosines, length = updates.cosines_to(own), Vectors.of(own[None]).lengths
         features = torch.stack([cosines, updates.lengths], 1)
         if self.variant == "study":

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fedtd_fast.attacks.base import Attack
@@ -13,7 +12,6 @@ from fedtd_fast.engine.selection import Draw
 from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops.schedule import Moments
 
 
 @dataclass(frozen=True)
@@ -97,14 +95,6 @@ class Task(ABC):
 
     @abstractmethod
     def root(self, size: int) -> Site: ...
-
-    def root_moments(self, size: int, width: int, device: torch.device) -> Moments:
-        """Where clients keep their moments the server does too, or its update would not be one of their kind."""
-        keys = f"root_moments/{size}", f"root_steps/{size}"
-        if keys[0] not in self.state:
-            blank = Moments.zeros(1, width, device)
-            self.state.update(zip(keys, (blank.values, blank.steps), strict=True))
-        return Moments(*(self.state[key] for key in keys))
 
     @abstractmethod
     def validator(self, client: int, per_class: int | None) -> Site: ...

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds
-from fedtd_fast.defenses.base import Round, Setup
+from fedtd_fast.defenses.base import Round, Setup, Site
 from fedtd_fast.ops.arrays import empty
 
 ModelBlocks = Callable[[int], Iterator[Tensor]]
@@ -56,3 +56,12 @@ def class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     """Averages the last axis, which has one value per sample, within each class. A class with no samples gets 0."""
     members = torch.nn.functional.one_hot(labels, classes).to(values)
     return values @ members / members.sum(0).clamp(min=1)
+
+
+def root_update(root: Site, round: Round, state: dict[str, Tensor]) -> Tensor:
+    """Where clients keep their moments, the server keeps its own in `state`, so that its update is of their kind."""
+    kept = {key.removeprefix("root/"): value.clone() for key, value in state.items() if key.startswith("root/")}
+    resume = getattr(root, "resume", None)
+    update = resume(round.model, round.number, kept) if resume else root.train(round.model, round.number)
+    state |= {f"root/{key}": value for key, value in kept.items()}
+    return update.nan_to_num(0, 0, 0)

@@ -9,11 +9,11 @@ from torch import Tensor
 from fedtd_fast import memory, seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
+from fedtd_fast.engine.graphs import client_memory
 from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
-from fedtd_fast.ops.schedule import Moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,6 @@ class GraphSite:
     trainer: Trainer
     lesson: Lesson
     complete: Callable[[Tensor], Tensor]
-    moments: Callable[[], Moments] | None = None
 
     @property
     def labels(self) -> Tensor:
@@ -43,9 +42,13 @@ class GraphSite:
         return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
     def train(self, model: Tensor, round: int) -> Tensor:
-        only, moments = self.nodes.new_zeros(1), self.moments() if self.moments else None
-        lesson = replace(self.lesson, round=round, moments=moments)
-        updates, _ = self.trainer.train(self.graph, only, self.complete(model[None]), lesson)
+        return self.resume(model, round, {})
+
+    def resume(self, model: Tensor, round: int, kept: dict[str, Tensor]) -> Tensor:
+        """`train`, with the moments in `kept` if clients keep theirs."""
+        only, start = self.nodes.new_zeros(1), self.complete(model[None])
+        lesson = client_memory.recalled(replace(self.lesson, round=round), kept, 1, self.trainer, only, start)
+        updates, _ = self.trainer.train(self.graph, only, start, lesson)
         return updates.rows(only)[0, : len(model)]
 
 

@@ -173,9 +173,7 @@ class GraphTask(Task):
         return cells.bincount(minlength=len(self._clean) * classes).view(-1, classes)
 
     def root(self, size: int) -> Site:
-        site = self._site(*sites.root_graph(self._clean, size, self._plain_lesson.seed))
-        moments = functools.partial(self.root_moments, size, self.trainer.moments_width, self._clean.device)
-        return replace(site, moments=moments) if site.lesson.schedule.keeps_moments else site
+        return self._site(*sites.root_graph(self._clean, size, self._plain_lesson.seed))
 
     def validator(self, client: int, per_class: int | None) -> Site:
         return self._site(*sites.validator_graph(self._clean, client, per_class))
@@ -183,7 +181,7 @@ class GraphTask(Task):
     def noise(self, count: int, draw: int) -> Site:
         return self._site(*sites.noise_graph(self._clean, count, self._plain_lesson.seed, draw))
 
-    def _site(self, graph: ClientGraphs, nodes: Tensor) -> sites.GraphSite:
+    def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
         seed = seeds.key(self._plain_lesson.seed, "server")
         lesson = replace(self._plain_lesson, seed=seed, objective=self._server_objective)
         return sites.GraphSite(self._scaled(graph), nodes, self.trainer, lesson, self._statistics.complete)

@@ -44,10 +44,7 @@ class Lesson:
 
 def state_for_moments(clients: int, width: int, device: torch.device) -> State:
     memory.require(8 * clients * width, "an optimiser whose state every client keeps (see train.optimizer)")
-    return state_of(Moments.zeros(clients, width, device))
-
-
-def state_of(moments: Moments) -> State:
+    moments = Moments.zeros(clients, width, device)
     return {"moments": moments.values, "moment_steps": moments.steps}
 
 

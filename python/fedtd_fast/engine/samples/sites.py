@@ -10,9 +10,9 @@ from fedtd_fast import memory
 from fedtd_fast.attacks.samples import Recipe
 from fedtd_fast.data import sample_draws
 from fedtd_fast.engine.samples import stacked_mlp
-from fedtd_fast.engine.samples.lesson import Lesson, state_of
+from fedtd_fast.engine.samples.lesson import Lesson, state_for_moments
 from fedtd_fast.engine.samples.training import Trainer
-from fedtd_fast.ops.schedule import Moments
+from fedtd_fast.ops.schedule import Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +27,6 @@ class SampleSite:
     trainer: Trainer
     complete: Callable[[Tensor], Tensor]
     name: str
-    moments: Callable[[], Moments] | None = None
 
     def logits(self, models: Tensor) -> Tensor:
         inputs, network, mlp = self.read(), self.trainer.network, self.trainer.mlp
@@ -43,11 +42,16 @@ class SampleSite:
         return [torch.stack(layer) for layer in zip(*by_model, strict=True)]
 
     def train(self, model: Tensor, round: int) -> Tensor:
+        return self.resume(model, round, {})
+
+    def resume(self, model: Tensor, round: int, kept: dict[str, Tensor]) -> Tensor:
+        """`train`, with the moments in `kept` if clients keep theirs."""
+        if not kept and Schedule(optimizer=self.trainer.settings.optimizer).keeps_moments:
+            kept |= state_for_moments(1, self.trainer.network.trainable, model.device)
         ptr, clients = self.labels.new_tensor([0, len(self.labels)]), self.trainer.samples
         own = replace(clients, inputs=self.read(), labels=self.labels, ptr=ptr, noise=clients.noise.new_zeros(1))
-        lesson = Lesson(state=state_of(self.moments())) if self.moments else None
         trained = replace(self.trainer, samples=own).train(
-            self.complete(model)[None], ptr[:1], round, Recipe(stream=self.name), lesson
+            self.complete(model)[None], ptr[:1], round, Recipe(stream=self.name), Lesson(state=kept)
         )
         return trained[0, : len(model)] - model
 

@@ -174,9 +174,7 @@ class SampleTask(Task):
 
     def root(self, size: int) -> Site:
         inputs, labels = self._take(self._sample_rows(size, "root"))
-        site = sites.SampleSite(lambda: inputs, labels, self._trainer, self._complete, "root")
-        moments = functools.partial(self.root_moments, size, self._trainer.network.trainable, labels.device)
-        return replace(site, moments=moments) if "moments" in self.state else site
+        return sites.SampleSite(lambda: inputs, labels, self._trainer, self._complete, "root")
 
     def validator(self, client: int, per_class: int | None) -> Site:
         clients = self._trainer.samples
