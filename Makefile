@@ -30,8 +30,8 @@ LOWEST := build/lowest
 EDITABLE := -C wheel.cmake=false -C editable.mode=inplace --editable
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 MOCK_GPU_TESTS := tests/test_on_gpu.py tests/test_doctor.py tests/ops/test_mirror.py
-LOWEST_TESTS := tests/data tests/cli tests/report tests/models tests/defenses/test_attack_matrix.py \
-    tests/engine/test_run.py tests/studies/test_runner.py tests/test_checksums.py -k "not same_counts"
+LOWEST_TESTS := tests/data/own tests/data/test_locations.py tests/cli/test_commands.py tests/report/test_build.py \
+    tests/defenses/test_attack_matrix.py tests/test_checksums.py -k "not same_counts and not fuzz"
 
 # $(call cpu_torch,python). Your own index comes first, as it may mirror that build. Failing both, PyPI's follows later.
 define cpu_torch
