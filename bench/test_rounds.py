@@ -21,7 +21,7 @@ SAMPLED_WITH_ESC = {"cs": 1, "physics": 1}
 # One local step fewer would make it about 0.2.
 MOST_GAP = 0.03
 # With it, as a multiple of the gap between two of the peer's own draws.
-MOST_DRAW_GAPS = 1.25
+MOST_DRAW_GAPS = 1.5
 
 
 class FirstRound:

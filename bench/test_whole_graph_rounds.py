@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bench.peers.pyg_graph_loop import PygGraphLoop
+from bench.test_rounds import MOST_DRAW_GAPS, MOST_GAP
 from fedtd_fast.config import Config
 from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
@@ -13,8 +14,6 @@ PROTOCOL = {
     "data": {"train_share": 0.8, "validation_share": 0},
     "train": {"optimizer": "adam-kept", "learning_rate": 0.005, "weight_decay": 0, "batch_size": 32},
 }
-# The two sides batch the graphs in different orders. tests/engine compares them with one batch.
-LEAST_COSINE = 0.5
 
 
 @pytest.mark.parametrize(
@@ -32,10 +31,17 @@ def test_fedavg(race, data_root, dataset, clients, goal):
         federation.step()
         return federation.model
 
-    def check(model, theirs):
-        ends = federation.task.export(model), theirs
-        steps = [torch.cat([(end[name] - state[name]).flatten() for name in theirs]) for end in ends]
-        assert torch.cosine_similarity(*steps, dim=0) > LEAST_COSINE
+    graphs = federate(config).clients
 
-    loop = PygGraphLoop(federate(config).clients, state, 0.005, 32)
-    race(first_round, {"PyG loop": loop}, check=check, goal=goal)
+    def loop(seed=0):
+        return PygGraphLoop(graphs, state, 0.005, 32, seed)
+
+    def check(*_):
+        # How often each side was timed has changed its moments, so both start afresh. Each draws its own batches.
+        federation.task.state.clear()
+        ends = federation.task.export(first_round()), loop()(), loop(1)()
+        ours, theirs, again = (torch.cat([(end[name] - state[name]).flatten() for name in ends[1]]) for end in ends)
+        assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm() + MOST_GAP * theirs.norm()
+        assert float(ours.norm() / theirs.norm()) == pytest.approx(1, abs=0.1)
+
+    race(first_round, {"PyG loop": loop()}, check=check, goal=goal)

@@ -36,7 +36,9 @@ class Gin(nn.Module):
 class PygGraphLoop:
     """Calling it trains every client for one epoch from `start`, and returns the mean model."""
 
-    def __init__(self, clients: WholeGraphs, state: State, learning_rate: float, batch_size: int) -> None:
+    def __init__(
+        self, clients: WholeGraphs, state: State, learning_rate: float, batch_size: int, seed: int = 0
+    ) -> None:
         model = Gin(clients.features.width, len(state["head.bias"])).to(clients.device)
         self._names = [name for name, _ in model.named_parameters()]
         self.start = model.state_dict() | {name: state[name].to(clients.device) for name in self._names}
@@ -45,7 +47,7 @@ class PygGraphLoop:
         training = clients.has_role(Role.TRAIN).nonzero().flatten()
         by_client = training.split(clients.owners()[training].bincount(minlength=len(clients)).tolist())
         # Published sets are sorted by class.
-        rng = torch.Generator().manual_seed(0)
+        rng = torch.Generator().manual_seed(seed)
         by_client = [members[torch.randperm(len(members), generator=rng)] for members in by_client]
         self._batches = [
             [_collated(clients.subgraph(some)) for some in members.split(batch_size) if len(some)]

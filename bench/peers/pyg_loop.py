@@ -121,7 +121,8 @@ class PygLoop:
         offset = -x * (torch.rand_like(x) < esc.perturbation.feature_drop)
         shaken = self._ready(dropout_edge(edge_index, esc.perturbation.edge_drop)[0], len(x))
         unit = float(x[x != 0].square().mean()) if esc.units == "rms" else 1
-        return Client(x, edges, labels, offset, shaken, unit * esc.step**2)
+        step = esc.step * min(1, len(x) / max(1, esc.ramp))
+        return Client(x, edges, labels, offset, shaken, unit * step**2)
 
     def _ready(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, ...]:
         if self._kind == "gcn":
