@@ -1,5 +1,7 @@
 """A round of FedAvg on whole graphs against a PyG loop, with the same model, optimiser, graphs and batch size."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ PROTOCOL = {
     "data": {"train_share": 0.8, "validation_share": 0},
     "train": {"optimizer": "adam-kept", "learning_rate": 0.005, "weight_decay": 0, "batch_size": 32},
 }
+ONE_BATCH = 1000
 
 
 @pytest.mark.parametrize(
@@ -36,12 +39,18 @@ def test_fedavg(race, data_root, dataset, clients, goal):
     def loop(seed=0):
         return PygGraphLoop(graphs, state, 0.005, 32, seed)
 
+    def step(end):
+        return torch.cat([(end[name] - state[name]).flatten() for name in state if not name.endswith("eps")])
+
     def check(*_):
         # How often each side was timed has changed its moments, so both start afresh. Each draws its own batches.
         federation.task.state.clear()
-        ends = federation.task.export(first_round()), loop()(), loop(1)()
-        ours, theirs, again = (torch.cat([(end[name] - state[name]).flatten() for name in ends[1]]) for end in ends)
+        ours, theirs, again = step(federation.task.export(first_round())), step(loop()()), step(loop(1)())
         assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm() + MOST_GAP * theirs.norm()
-        assert float(ours.norm() / theirs.norm()) == pytest.approx(1, abs=0.1)
+        # With one batch, nothing is left to chance.
+        whole = Federation(replace(config, set=config.set | {"train.batch_size": ONE_BATCH}))
+        whole.step()
+        ours, theirs = step(whole.task.export(whole.model)), step(PygGraphLoop(graphs, state, 0.005, ONE_BATCH)())
+        assert (ours - theirs).norm() < MOST_GAP * theirs.norm()
 
     race(first_round, {"PyG loop": loop()}, check=check, goal=goal)
