@@ -12,13 +12,13 @@ from fedtd_fast import seeds
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Local, Round, Setup
-from fedtd_fast.defenses.fedtd import UNKNOWN, USUAL, WITH_ATTENTION, FedTD, label_homophily
-from fedtd_fast.engine.federation import Federation
+from fedtd_fast.defenses.fedtd import UNKNOWN, FedTD, label_homophily
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.objectives import EnergyShift
 from fedtd_fast.ops.terms.base import KernelCall
 from fedtd_fast.updates import DenseUpdates
 
@@ -118,14 +118,9 @@ def test_the_slope_weighs_less_on_clients_with_few_nodes(dense):
     assert fields["slope_weights"].tolist() == pytest.approx([(0.5 * 2 / 3 * 2) ** 2, (0.5 * 3) ** 2])
 
 
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [({}, USUAL), ({"model": "gat"}, WITH_ATTENTION), ({"model": "gat", "defaults": 1}, (0.01, 1))],
-)
-def test_attention_has_gentler_defaults_which_the_config_records(options, expected):
-    federation = Federation(Config.from_options({"data.nodes": 100, "attack": "none"} | options))
-    recorded, term = federation.resolved_config()["set"], federation.defense.objective()
-    assert (recorded["defense.softening"], recorded["defense.esc_step"]) == (term.softening, term.step) == expected
+def test_the_first_releases_defaults_give_its_reading():
+    defense = Config(defaults=1).build(FedTD, "defense")
+    assert (defense.objective(), defense.bias, defense.topology_norm) == (EnergyShift(), 0, "joint")
 
 
 @pytest.mark.parametrize("partition", ["iid", "louvain"])

@@ -7,7 +7,6 @@ paper leaves open; each of those choices is a setting here.
 
 import functools
 import math
-import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -29,11 +28,6 @@ from fedtd_fast.settings import Finite, Index, NonNegative, Positive, Share, cha
 
 # Reports must be finite, so an unknown homophily travels as this.
 UNKNOWN = -1.0
-# `softening` and `esc_step`, where they are not set. Attention under dropout gives a few nodes slopes so steep that,
-# with the usual values, they drown cross-entropy.
-USUAL, WITH_ATTENTION = (25.0, 2.0), (100.0, 0.5)
-# The names that our GAT and PyG's give to their attention vectors.
-ATTENTION = re.compile(r"(^|\.)(att|att_src|source\d+)$")
 # Keeps equal estimates from all becoming zero, which would link none of them.
 LEAST_SPREAD = 1e-4
 ADAPTED = (
@@ -59,14 +53,14 @@ class FedTD(Defense):
     edge_drop: Share = 0.2
     edge_add: Annotated[float, Field(ge=0, le=MAX_EDGE_ADD)] = 0.2
     feature_drop: Share = 0.2
-    softening: Positive | None = changed(None, was=0.01)
+    softening: Positive = changed(25.0, was=0.01)
     esc_weight: NonNegative = 1.0
-    esc_features: Literal["all", "client"] = "all"
+    esc_features: Literal["all", "client"] = changed("client", was="all")
     esc_units: Literal["raw", "rms"] = changed("rms", was="raw")
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
     estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
     self_links: bool = False
-    esc_step: NonNegative | None = changed(None, was=1.0)
+    esc_step: NonNegative = changed(2.0, was=1.0)
     esc_ramp: Index = changed(2200, was=0)
     bias: Annotated[float, Field(ge=0, le=1e6)] = changed(3.0, was=0.0)
     topology_norm: Literal["joint", "each"] = changed("each", was="joint")
@@ -77,20 +71,20 @@ class FedTD(Defense):
         if not (self.topology or self.energies):
             raise InputError("fedtd needs defense.topology or defense.energies: without both there is no estimate.")
         super().prepare(setup)
-        attends = any(ATTENTION.search(entry.name) for entry in setup.layout.entries)
-        self.softening, self.esc_step = self._softening_and_step(WITH_ATTENTION if attends else USUAL)
         self.result_notes = (ADAPTED,) if setup.kind == "whole-graph" else ()
 
     def objective(self) -> Objective | None:
         perturbation = Perturbation(self.perturbations, self.edge_drop, self.edge_add, self.feature_drop)
-        softening, step = self._softening_and_step(USUAL)
         shift = EnergyShift(
-            perturbation, self.esc_weight, softening, self.esc_features, self.esc_units, step, self.esc_ramp
+            perturbation,
+            self.esc_weight,
+            self.softening,
+            self.esc_features,
+            self.esc_units,
+            self.esc_step,
+            self.esc_ramp,
         )
         return shift if self.esc else None
-
-    def _softening_and_step(self, defaults: tuple[float, float]) -> tuple[float, float]:
-        return self.softening or defaults[0], defaults[1] if self.esc_step is None else self.esc_step
 
     def node_features(self, clients: ClientGraphs) -> Tensor:
         """One row of topology features per node. Override this to add your own."""
