@@ -48,10 +48,12 @@ def record(**options):
     return torch.stack(run.defense.updates), torch.stack(run.defense.reports), attacks
 
 
-def test_only_attackers_differ_and_only_in_active_rounds():
-    clean, _, _ = record(attack="none")
-    updates, _, attacks = record(**{"attack.first_round": 2, "attack.last_round": 2, "attack.scale": 3})
-    assert torch.equal((updates != clean).any(2), torch.tensor([False, True, False])[:, None] & attacks)
+@pytest.mark.parametrize(("optimizer", "remembers"), [("adamw", False), ("adamw-kept", True)])
+def test_only_attackers_differ_and_only_in_active_rounds_or_by_their_moments(optimizer, remembers):
+    options = {"train.optimizer": optimizer}
+    clean, _, _ = record(attack="none", **options)
+    updates, _, attacks = record(**options | {"attack.first_round": 2, "attack.last_round": 2, "attack.scale": 3})
+    assert torch.equal((updates != clean).any(2), torch.tensor([False, True, remembers])[:, None] & attacks)
 
 
 def test_scale_multiplies_the_attackers_updates():
