@@ -212,6 +212,7 @@ def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
     _, result = deployed(grid, "fedtd", module, graphs_of(federation), own_loop, rounds=1)
     for name, rows in federation.task.train(1, federation.model, torch.arange(CLIENTS)).reports.items():
         torch.testing.assert_close(torch.stack([report[name] for report in reports]), rows, rtol=0, atol=1e-3)
+    federation.task.state.clear()  # The moments of the round just played.
     federation.step()
     assert_same_model(result, federation, atol=1e-4)
 
