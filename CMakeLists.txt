@@ -24,6 +24,8 @@ include(cmake/flags.cmake)
 file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_native NO_EXTRAS ${binding_sources})
 target_link_libraries(_native PRIVATE fedtd_flags)
+# Nearly all of a binding's compile time goes to pybind11's own code, which one unit needs only once.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Bindings do no arithmetic, and optimising pybind11 under the sanitizers takes longer than all the kernels.
 fedtd_add_flags(_native $<IF:$<BOOL:${FEDTD_SANITIZE}>,-O0,-O1>)
 

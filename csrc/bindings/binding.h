@@ -54,11 +54,13 @@ bool register_bindings(void (*bind)(py::module_&));
 
 }  // namespace fedtd
 
-// Once in a file, inside namespace fedtd.
-#define FEDTD_BINDINGS(module)                                                         \
-    static void bind_this_file(pybind11::module_&);                                    \
-    [[maybe_unused]] static const bool registered = register_bindings(bind_this_file); \
-    static void bind_this_file(pybind11::module_& module)
+// Inside namespace fedtd. All files of bindings are compiled as one, so each use gets names of its own.
+#define FEDTD_BINDINGS(module) FEDTD_NUMBERED_BINDINGS(__COUNTER__, module)
+#define FEDTD_NUMBERED_BINDINGS(number, module) FEDTD_NAMED_BINDINGS(PYBIND11_CONCAT(bind_, number), module)
+#define FEDTD_NAMED_BINDINGS(name, module)                                                           \
+    static void name(pybind11::module_&);                                                            \
+    [[maybe_unused]] static const bool PYBIND11_CONCAT(name, _registered) = register_bindings(name); \
+    static void name(pybind11::module_& module)
 
 #define FEDTD_KERNEL(name)                                                                             \
     (decltype(kernel_like(baseline::name)){FEDTD_BASELINE(name), FEDTD_AVX2(name), FEDTD_AVX512(name), \
