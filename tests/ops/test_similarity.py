@@ -57,6 +57,21 @@ def test_virtual_degrees_match_a_thresholded_matrix(count, tau, device):
     check_degrees(count, tau, device)
 
 
+@pytest.mark.parametrize("tau", [-0.5, 0.5, 0.9])
+@pytest.mark.parametrize("levels", [2, 1000])
+def test_degrees_of_clients_so_alike_that_whole_groups_are_linked_at_once(levels, tau, instruction_set):
+    rng = np.random.default_rng(0)
+    z = (1 + rng.normal(size=(1203, 6)) * rng.lognormal(-2, 1, (1203, 1))).astype(np.float32)
+    z[:40], z[40:80] = 0, -z[40:80]
+    homophily = (rng.integers(levels, size=len(z)) / (levels - 1)).astype(np.float32)
+    homophily[::3] = np.nan
+    gap = np.nan_to_num(abs(homophily[:, None] - homophily))
+    similarity = np.nan_to_num(1 - cdist(z, z, "cosine")) * (1 - gap)
+    np.fill_diagonal(similarity, -np.inf)
+    degrees = ops.virtual_degrees(z, homophily, tau)
+    assert ((similarity >= tau + 1e-6).sum(1) <= degrees).all() and (degrees <= (similarity >= tau - 1e-6).sum(1)).all()
+
+
 def test_every_instruction_set(instruction_set):
     check_cosines(random_rows(9, 300))
     check_cosines(random_rows(43, 1030))
