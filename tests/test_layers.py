@@ -22,7 +22,7 @@ LAYERS = [
     {"attacks", "defenses"},
     {"engine"},
     {"studies", "flower", "doctor"},
-    {"report"},
+    {"report", "about"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -24,7 +24,11 @@ class Noisy(FedAvg):
 
 
 @pytest.mark.parametrize(
-    "line", ["--help", "run --help", "list", "list --json", "run --defense fedtf", "study fedtd-mian --dry-run"]
+    "line",
+    [
+        *("--help", "run --help", "list", "list --json", "list demo", "list fedtf"),
+        *("run --defense fedtf", "study fedtd-mian --dry-run"),
+    ],
 )
 def test_quick_answers_import_neither_torch_nor_numpy(line):
     command = [sys.executable, "-X", "importtime", "-m", "fedtd_fast", *line.split()]
