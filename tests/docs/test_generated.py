@@ -1,0 +1,32 @@
+"""The generated blocks of the docs are current."""
+
+import pytest
+
+from docs import generate
+
+
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_the_page_is_as_the_generator_would_write_it(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == generate.filled(text), "Run `python docs/generate.py`."
+
+
+def test_a_block_is_replaced_and_the_rest_is_kept(monkeypatch):
+    monkeypatch.setitem(generate.MAKERS, "row", lambda *cells: generate.table("AB", [cells], numbers_from=1))
+    page = "Before\n<!-- generated: row a|b \\1 -->\n{}<!-- end -->\nAfter\n"
+    expected = page.format("| A | B |\n|---|--:|\n| a\\|b | \\1 |\n")
+    assert generate.filled(2 * page.format("")) == generate.filled(2 * page.format("stale\n")) == 2 * expected
+
+
+def test_a_block_without_its_end_does_not_swallow_the_page():
+    with pytest.raises(ValueError, match="two comments"):
+        generate.filled("<!-- generated: defenses -->\nProse\n<!-- generated: defenses -->\n<!-- end -->\n")
+
+
+def test_a_table_of_settings_follows_the_code():
+    lines = generate.settings("train/graph", "upload", "server_*", "!server_e*").splitlines()[2:]
+    names = ["upload", "server_optimizer", "server_rate", "server_momentum", "server_beta2"]
+    assert [line.split("`")[1] for line in lines] == [f"train.{name}" for name in names]
+    assert lines[0].startswith("| `train.upload` | last (paper: best) |")
+    with pytest.raises(ValueError, match="no setting like 'gone'"):
+        generate.settings("gcn", "gone")
