@@ -60,7 +60,7 @@ def plain_round(module, state, loaders, epochs):
 
 @pytest.mark.parametrize(
     ("model", "clients", "each", "epochs", "goal"),
-    [("mlp", 1000, 10, 3, 10), ("mlp", 1000, 100, 3, 10), ("cnn", 5, 600, 1, 1.25)],
+    [("mlp", 1000, 10, 3, 10), ("mlp", 1000, 100, 3, 10), ("cnn", 5, 600, 1, 4.5)],
     ids=["mlp-1000-clients-of-10", "mlp-1000-clients-of-100", "cnn-5-clients-of-600"],
 )
 def test_round(race, model, clients, each, epochs, goal):

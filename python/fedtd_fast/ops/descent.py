@@ -22,11 +22,16 @@ class Descent:
         else:
             self._moments, self._steps = self._kept.values[ids], self._kept.steps[ids]
 
+    @property
+    def means(self) -> Tensor:
+        """Under SGD these are the velocities, and contiguous."""
+        return self._moments[:, 0]
+
     @torch.no_grad()
     def step(self, gradients: Tensor, rate: float, steer: Callable[[Tensor], object] | None = None) -> None:
         """Steps the first `len(gradients)` clients. `steer` may change the gradients once they hold any decay."""
         schedule, count = self._schedule, len(gradients)
-        weights, means = self._weights[:count], self._moments[:count, 0]
+        weights, means = self._weights[:count], self.means[:count]
         if schedule.decouples_decay:
             weights.mul_(1 - rate * schedule.weight_decay)
         elif schedule.weight_decay:

@@ -162,7 +162,7 @@ def test_the_nine_defenses_run_under_the_six_partitions(defense, partition):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"engine": "native"}, "only graph models"),
+        ({"engine": "native"}, "only the built-in CNN is fused"),
         ({"defense": type("Asking", (FedAvg,), {"needs": Needs.REPORTS})}, "needs reports"),
         ({"model": "gcn"}, "unknown image or table model"),
         ({"model": 3}, "a torch.nn.Module, or what builds one"),

@@ -12,16 +12,23 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedtd_fast.attacks.samples import Batch
 from fedtd_fast.engine.samples.losses import Slopes
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops.convnet import FusedConvNet
 from fedtd_fast.ops.step import Pass
 
 # How many input values pass through a model at once outside training. On a CPU the activations then stay in cache.
 VALUES_PER_PASS = {"cpu": 2**16, "cuda": 2**22}
+# The fused CNN keeps to the cache by itself, and prepares its filters once in each pass.
+LEAST_FUSED_VALUES = 2**19
 
 
 class Network:
-    """A private copy of the module, whose parameters and running statistics are views of the vector `weights`."""
+    """A private copy of the module, whose parameters and running statistics are views of the vector `weights`.
 
-    def __init__(self, module: nn.Module, layout: Layout) -> None:
+    `fused` is the same model as kernels, if it has them.
+    """
+
+    def __init__(self, module: nn.Module, layout: Layout, fused: FusedConvNet | None = None) -> None:
+        self.fused = fused
         self._original, self._module = module, copy.deepcopy(module)
         self._linear_layers = [layer for layer in self._module.modules() if isinstance(layer, nn.Linear)]
         self.layout = layout
@@ -90,6 +97,9 @@ class Network:
     def logits(self, model: Tensor, inputs: Tensor) -> Tensor:
         if not len(inputs):
             return inputs.new_empty(0, self.layout.classes)
+        if self.fused is not None:
+            tapes = (self.fused.forward(model[None], part[None]) for part in _passes(inputs, LEAST_FUSED_VALUES))
+            return torch.cat([tape.outputs.logits[0] for tape in tapes])
         self.load(model)
         self._module.eval()
         return torch.cat([self._module(part) for part in _passes(inputs)])
@@ -132,5 +142,5 @@ def _flat_copy(output: Tensor) -> Tensor:
     return output.clone(memory_format=torch.contiguous_format).flatten(1)
 
 
-def _passes(inputs: Tensor) -> tuple[Tensor, ...]:
-    return inputs.split(max(1, VALUES_PER_PASS[inputs.device.type] // inputs.shape[1:].numel()))
+def _passes(inputs: Tensor, least: int = 0) -> tuple[Tensor, ...]:
+    return inputs.split(max(1, max(least, VALUES_PER_PASS[inputs.device.type]) // inputs.shape[1:].numel()))

@@ -26,10 +26,10 @@ from fedtd_fast.engine.samples.warmup import warmed_up
 from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.task import Scores, Task
 from fedtd_fast.errors import InputError
-from fedtd_fast.models import SAMPLE_MODELS
+from fedtd_fast.models import SAMPLE_MODELS, own
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.models.sample_nets import MlpNet
-from fedtd_fast.ops import ragged
+from fedtd_fast.models.sample_nets import ConvNet, MlpNet
+from fedtd_fast.ops import convnet, ragged
 from fedtd_fast.ops.schedule import Schedule
 from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.updates import DenseUpdates, Updates
@@ -43,10 +43,6 @@ PAPER_PROTOCOL = {"attacker_draw": "floor"}
 
 class SampleTask(Task):
     def __init__(self, config: Config, data: SampleFederation, defense: Defense, device: torch.device) -> None:
-        if config.engine == "native":
-            raise InputError(
-                "the native engine trains only graph models. For images and tables use auto, batched or torch."
-            )
         if defense.needs & (Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.LAYER_NORM):
             raise InputError("the defense needs reports from clients or a layer norm, which only graph models offer.")
         train = config.build(TrainSettings, "train", PAPER_PROTOCOL if config.protocol == "paper" else None)
@@ -61,8 +57,10 @@ class SampleTask(Task):
         self.layout = Layout.of(self._module, data.classes)
         self.judged = self.layout if train.judge_statistics else self.layout.without_statistics()
         mlp = self._module if train.batched and type(self._module) is MlpNet else None
-        self.engine, self.engine_reason = _choose_engine(config, train, self._module)
-        network = Network(self._module, self.layout)
+        shape = tuple(clients.inputs.shape[1:])
+        self.engine, self.engine_reason = _choose_engine(config, train, self._module, shape, data.classes)
+        fused = convnet.FusedConvNet(shape, data.classes) if self.engine == "native" else None
+        network = Network(self._module, self.layout, fused)
         self._trainer = Trainer(
             clients, network, mlp, train, config.local_epochs, config.seed, data.augment, self.engine == "batched"
         )
@@ -213,19 +211,22 @@ class SampleTask(Task):
         return self._trainer.samples.inputs[rows], self._trainer.samples.labels[rows]
 
 
-def _choose_engine(config: Config, train: TrainSettings, module: nn.Module) -> tuple[str, str]:
+def _choose_engine(
+    config: Config, train: TrainSettings, module: nn.Module, shape: tuple[int, ...], classes: int
+) -> tuple[str, str]:
     """Its name, and the reason for it."""
+    engine, reason = "torch", "on images and tables only the MLP is batched, and only the built-in CNN is fused"
     if config.engine == "torch":
         reason = "as asked"
-    elif type(module) is not MlpNet:
-        reason = "on images and tables only the MLP is batched"
-    elif not train.batched:
-        reason = "train.batched is off"
-    else:
-        return "batched", "clients train in batches"
-    if config.engine == "batched":
-        raise InputError(f"the batched engine cannot train this job: {reason}. Use engine=auto or torch.")
-    return "torch", reason
+    elif type(module) is MlpNet and config.engine != "native":
+        engine, reason = ("batched", "clients train in batches") if train.batched else (engine, "train.batched is off")
+    # A user's own instance may have frozen layers or hooks, which the kernels would not see.
+    elif type(module) is ConvNet and not own.is_own(config.model) and config.engine != "batched":
+        obstacle = convnet.obstacle(shape, classes, train.batch_size)
+        engine, reason = (engine, obstacle) if obstacle else ("native", "the CNN has fused kernels")
+    if config.engine not in ("auto", engine):
+        raise InputError(f"the {config.engine} engine cannot train this job: {reason}. Use engine=auto or torch.")
+    return engine, reason
 
 
 def _losses_of(method: Attack | Defense | None) -> tuple[LocalLoss, ...]:

@@ -1,4 +1,4 @@
-"""Local training for any set of clients: one at a time for a torch module, in groups for the MLP."""
+"""Local training for any set of clients: one at a time for a torch module, in groups for the MLP and the CNN."""
 
 import bisect
 import contextlib
@@ -21,6 +21,7 @@ from fedtd_fast.engine.samples.network import Network
 from fedtd_fast.engine.selection import Draw
 from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.sample_nets import MlpNet
+from fedtd_fast.ops.convnet import Sgd
 from fedtd_fast.ops.descent import Descent
 from fedtd_fast.ops.objectives import ClassWeights, LabelPrior
 from fedtd_fast.ops.schedule import Optimizer, Schedule
@@ -86,7 +87,7 @@ class Trainer:
             members = rows[group]
             context: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
             own_starts = starts[members]
-            if self.mlp is None:
+            if self.mlp is None and self.network.fused is None:
                 self.network.load(own_starts[0])
                 weights, client = self.network.weights[None], ids[order[group.start]]
                 context = self.network.training(seeds.key(self.seed, f"{recipe.stream} dropout", round, client))
@@ -107,27 +108,39 @@ class Trainer:
 
         With `in_step`, a run's clients have as many batches, so that what a loss sees does not depend on their company.
         """
-        start, limit = 0, min(GROUP_BYTES[self.samples.device.type], memory.budget() // 8)
+        start = 0
         while start < len(sizes):
             stop = start + 1
-            if self.mlp is not None and self.in_groups:
-                floats = 4 * self.network.trainable + 2 * min(sizes[start], self.settings.batch_size) * sum(
-                    self.mlp.widths
-                )
+            if (room := self._room(sizes[start])) > 1:
                 similar = bisect.bisect_right(sizes, -sizes[start], start, key=lambda size: -2 * size)
                 if in_step:
                     full = (sizes[start] - 1) // self.settings.batch_size * self.settings.batch_size
                     similar = min(similar, bisect.bisect_left(sizes, -full, start, key=lambda size: -size))
-                stop = max(stop, min(similar, start + limit // (4 * floats + 24 * sizes[start])))
+                stop = max(stop, min(similar, start + room))
             yield slice(start, stop)
             start = stop
+
+    def _room(self, size: int) -> int:
+        """How many clients of this size may train together."""
+        device, batch = self.samples.device.type, min(size, self.settings.batch_size)
+        limit, each = min(GROUP_BYTES[device], memory.budget() // 8), 16 * self.network.trainable + 24 * size
+        if (fused := self.network.fused) is not None:
+            each += fused.bytes_for(batch)
+            # One client already outgrows a core's cache, so company serves only to keep the threads busy.
+            return min(torch.get_num_threads(), memory.budget() // 8 // each) if device == "cpu" else limit // each
+        if self.mlp is None or not self.in_groups:
+            return 1
+        return limit // (each + 8 * batch * sum(self.mlp.widths))
 
     def _descend(self, loss: GroupLoss, clients: Tensor, sizes: list[int], recipe: Recipe) -> None:
         schedule, weights = self._schedule(recipe), loss.weights
         descent = Descent(schedule, weights, clients, loss.lesson.moments)
-        all_gradients = weights.new_empty(weights.shape)
+        all_gradients, fused = weights.new_empty(weights.shape), self.network.fused
+        # Where nothing reads the gradient but SGD, the kernel takes the step and saves its trip through memory.
+        kernel_steps = fused is not None and schedule.optimizer == "sgd" and not (recipe.steer or loss.lesson.losses)
         for epoch in range(schedule.steps):
             drops = sum(epoch >= share * schedule.steps - 1e-9 for share in recipe.drops)
+            rate = schedule.learning_rate * 0.1**drops
             batches: Iterable[Batch] = self._epoch(clients, sizes, loss.round, epoch, recipe.stream)
             batches = map(recipe.poison, batches) if recipe.poison else batches
             if self.settings.label_prior or self.settings.class_weights != "none":
@@ -136,15 +149,27 @@ class Trainer:
                 # Sizes descend, so the clients that still have a batch come first.
                 active = slice(len(batch.clients))
                 own, starts, gradients = weights[active], loss.starts[active, : weights.shape[1]], all_gradients[active]
-                if self.mlp is None:
-                    self.network.gradients(batch, loss.slopes, gradients)
+                if kernel_steps:
+                    sgd = Sgd(rate, schedule.momentum, schedule.weight_decay)
+                    self._differentiate(loss, own, batch, descent.means[active], sgd)
                 else:
-                    stacked_mlp.gradients(self.mlp, self.network.layout, own, batch, loss.slopes, gradients)
-                loss.add_distance_gradients(gradients)
-                descent.step(gradients, schedule.learning_rate * 0.1**drops, _steering(recipe, own, starts))
+                    self._differentiate(loss, own, batch, gradients)
+                    loss.add_distance_gradients(gradients)
+                    descent.step(gradients, rate, _steering(recipe, own, starts))
                 if recipe.project:
                     recipe.project(own, starts)
         descent.finish()
+
+    def _differentiate(
+        self, loss: GroupLoss, weights: Tensor, batch: Batch, out: Tensor, sgd: Sgd | None = None
+    ) -> None:
+        if (fused := self.network.fused) is not None:
+            tape = fused.forward(weights, batch.inputs, trains=True)
+            fused.backward(tape, weights, loss.slopes(batch, tape.outputs, True), out, sgd)
+        elif self.mlp is not None:
+            stacked_mlp.gradients(self.mlp, self.network.layout, weights, batch, loss.slopes, out)
+        else:
+            self.network.gradients(batch, loss.slopes, out)
 
     def _schedule(self, recipe: Recipe) -> Schedule:
         usual = self.settings
@@ -165,6 +190,8 @@ class Trainer:
         loss.class_weights = ClassWeights.of_counts(counts) if self.settings.class_weights == "balanced" else None
 
     def _run(self, models: Tensor, inputs: Tensor) -> Pass:
+        if self.network.fused is not None:
+            return self.network.fused.forward(models, inputs).outputs
         if self.mlp is None:
             return self.network.run(models, inputs)
         return stacked_mlp.run(self.network.layout, models, inputs.flatten(2))

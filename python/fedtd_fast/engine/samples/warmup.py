@@ -30,6 +30,7 @@ def warmed_up(model: Tensor, trainer: Trainer, config: Config, data: SampleFeder
         "model": described,
         "train": [chosen[name] for name in SHAPING_SETTINGS],
         "run": [config.seed, config.participation, config.local_epochs, model.device.type],
+        "fused": trainer.network.fused is not None,
     }
     saved = cache.cached(
         "warm-up",
