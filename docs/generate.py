@@ -12,7 +12,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
+import typer.main
+
+from fedtd_fast import cli
 from fedtd_fast.about.entries import KINDS, Entry, entries
 from fedtd_fast.about.fields import Setting, spelled
 from fedtd_fast.engine import catalog
@@ -52,6 +56,17 @@ def settings(source: str, *patterns: str) -> str:
     return table(["Setting", "Default", "Meaning"], rows)
 
 
+def options(command: str) -> str:
+    """As `--help` gives them."""
+
+    def row(option: Any) -> list[str]:
+        meaning, _, default = option.help.partition("[default: ")
+        return [f"`{option.opts[0]}`", default.removesuffix("]"), meaning.strip()]
+
+    found = typer.main.get_command(cli.app).commands[command].params
+    return table(["Option", "Default", "Meaning"], (row(one) for one in found if one.opts[0].startswith("--")))
+
+
 def defenses() -> str:
     def row(entry: Entry) -> list[str]:
         data = [] if entry.kinds == [*KINDS] else ["graphs" if "whole-graph" in entry.kinds else "labelled nodes"]
@@ -84,6 +99,7 @@ def comparisons() -> str:
 
 MAKERS: dict[str, Callable[..., str]] = {
     "settings": settings,
+    "options": options,
     "defenses": defenses,
     "attacks": attacks,
     "partitions": partitions,

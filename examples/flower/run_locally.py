@@ -1,4 +1,8 @@
-"""Runs the app on real Flower processes, all on 127.0.0.1. The first client is poisoned, and the last one dies."""
+"""Runs the app on real Flower processes, all on 127.0.0.1. The first client is poisoned, and the last one dies.
+
+It passes --insecure, which suits only loopback. Flower's programs send telemetry, look for updates and install an app's
+dependencies unless the FLWR_ variables below tell them not to.
+"""
 
 import argparse
 import contextlib

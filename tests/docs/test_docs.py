@@ -1,5 +1,6 @@
 """The docs' commands run or parse, and their links lead somewhere."""
 
+import dataclasses
 import inspect
 import re
 import shlex
@@ -11,6 +12,7 @@ import pytest
 
 import fedtd_fast
 from fedtd_fast import cli
+from fedtd_fast.about.entries import entries
 from fedtd_fast.config import Config, flat_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.studies import comparison, preset_names
@@ -65,6 +67,10 @@ def test_the_example_of_a_local_loss(tmp_path, monkeypatch, capsys):
 
 def test_the_examples_of_own_data(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    Path("bank").mkdir()
+    nodes = pandas.DataFrame({"id": range(100), "label": ["fraud", "honest"] * 50, "activity": [0.5, 2.5] * 50})
+    nodes.assign(branch=["north"] * 50 + ["south"] * 50).to_csv("bank/nodes.csv", index=False)
+    pandas.DataFrame({"source": range(98), "target": range(2, 100)}).to_csv("bank/edges.csv", index=False)
     assert follow("your-data.md")["result"].config["clients"] == 4
     assert "2 clients, natural partition" in capsys.readouterr().out
 
@@ -97,6 +103,8 @@ def test_every_command_parses_and_names_what_exists(words, monkeypatch):
     command = typer.main.get_command(cli.app).commands[words[0]]
     flags = [word.partition("=")[0] for word in words if word.startswith("--")]
     assert set(flags) <= {"--help", *(flag for parameter in command.params for flag in parameter.opts)}
+    if words[0] == "list" and len(words) == 2 and not is_example(words[1]):
+        assert words[1] in preset_names() or entries(words[1])
     if len(words) <= 2 and words[-1] not in preset_names():
         return
     # Placeholders such as SEED are left unparsed.
@@ -137,17 +145,30 @@ def test_relative_links_resolve(page):
 
 def test_the_api_page_has_every_public_name_and_argument():
     text = (ROOT / "docs/api.md").read_text()
+    assert all(re.search(rf"`(ops\.)?{name}\b", text) for name in (*fedtd_fast.__all__, *fedtd_fast.ops.__all__))
     for name in fedtd_fast.__all__:
-        assert f"`{name}`" in text
         if inspect.isfunction(function := getattr(fedtd_fast, name)):
-            written = re.search(rf"^`{name}\((.*)\)", text, re.MULTILINE)[1]
+            written = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
             assert re.findall(r"(\w+)(?:=\w+)?", written) == list(inspect.signature(function).parameters)
 
 
-def test_the_page_on_comparing_lists_the_usual_methods():
-    text = (ROOT / "docs/compare.md").read_text()
-    for names in (*comparison.USUAL_ATTACKS.values(), *comparison.USUAL_DEFENSES.values()):
-        assert f"| {', '.join(f'`{name}`' for name in names)} |" in text
+def test_the_examples_of_the_api(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = follow("api.md")
+    assert names["result"].config["set"]["defense.tau"] == 0.6 and Path("first/result.json").exists()
+    assert names["features"][:, 0].tolist() == [2, 2, 2, 1, 1]
+
+
+def test_the_page_on_running_has_every_field_of_a_result():
+    text = (ROOT / "docs/running.md").read_text()
+    names = {field.name for field in dataclasses.fields(fedtd_fast.Result)} - {"model", "model_description"}
+    assert not [name for name in names if f"`{name}`" not in text]
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("python/**/*.toml"), *ROOT.glob("examples/**/*.py")]
+    named = {page for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named and not [page for page in named if not (ROOT / page).exists()]
 
 
 def test_the_citation_names_this_release():

@@ -24,8 +24,10 @@ def command(
     context: typer.Context,
     dataset: shared.Dataset = None,
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder. The same command resumes it.")] = "comparison",
-    attacks: Annotated[str | None, option("A,B", "[default: by kind of data]")] = None,
-    defenses: Annotated[str | None, option("A,B", "The controls are added. [default: by kind of data]")] = None,
+    attacks: Annotated[str | None, option("A,B", "Names, or file.py:Class. [default: by kind of data]")] = None,
+    defenses: Annotated[
+        str | None, option("A,B", "Likewise. The controls are added. [default: by kind of data]")
+    ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many seeds, from 0.")] = 3,
     partition: shared.Partition = None,
     clients: shared.Clients = None,
@@ -40,13 +42,17 @@ def command(
     device: shared.Device = None,
     workers: shared.Workers = None,
     threads: shared.WorkerThreads = None,
-    memory_budget: shared.MemoryBudget = None,
+    memory_budget: shared.WorkerBudget = None,
     other_code: shared.OtherCode = None,
     dry_run: shared.DryRun = False,
     as_json: shared.Json = False,
     metrics: shared.Metrics = None,
 ) -> None:
-    """Rank defenses by their worst case on one dataset, and write a report."""
+    """Rank defenses by their worst case on one dataset, and write a report.
+
+    The folder is a study, so adding a defense or a seed runs only what is new. --set applies to the runs whose method
+    has that setting. --json gives ranking, controls, notes, warnings, failures and report.
+    """
     from fedtd_fast.cli import study_summary
     from fedtd_fast.cli.printing import say
     from fedtd_fast.config import flat_options

@@ -18,7 +18,9 @@ PROBABILITY = "probability."
 def command(
     path: Annotated[str, typer.Argument(metavar="MODEL", help="A run's folder, or its model.safetensors.")],
     dataset: Annotated[str, typer.Argument(metavar="DATASET", help="A name or a path. It needs no labels.")],
-    out: Annotated[str | None, option("FILE", "The CSV file to write. [default: standard output]")] = None,
+    out: Annotated[
+        str | None, option("FILE", "The CSV file. Only earlier predictions are overwritten. [default: standard output]")
+    ] = None,
     model: Annotated[str | None, option("FILE.py:NAME", "The code of a model of your own.")] = None,
     data_root: DataRoot = None,
     assignments: Annotated[

@@ -14,7 +14,12 @@ def command(
     png: Annotated[bool, typer.Option("--png", help="Write each figure as PNG too.")] = False,
     metrics: Metrics = None,
 ) -> None:
-    """Write a study's tables and figures, and DIR/report.html."""
+    """Write a study's tables and figures, and DIR/report.html.
+
+    --where keeps a cell that the axis does not affect, as FedAvg under defense.tau. Name the controls too when you
+    choose defenses. A new report replaces the last one's files, and leaves others alone. Labels outside the Latin
+    alphabet need a LaTeX engine and a font that have them.
+    """
     from fedtd_fast.cli.printing import say
     from fedtd_fast.report.build import FILES, write_report
 

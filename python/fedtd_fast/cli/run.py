@@ -22,16 +22,24 @@ def command(
     malicious: shared.Malicious = None,
     participation: shared.Participation = None,
     model: shared.Model = None,
-    attack: Annotated[str | None, option("NAME", "Or file.py:Class. [default: renyi for graphs, else dba]")] = None,
-    defense: Annotated[str | None, option("NAME", "Or file.py:Class. [default: fedtd for graphs, else flame]")] = None,
+    attack: Annotated[
+        str | None, option("NAME", "A name, or file.py:Class. [default: renyi on graphs, else dba]")
+    ] = None,
+    defense: Annotated[
+        str | None, option("NAME", "A name, or file.py:Class. [default: fedtd on nodes, else flame]")
+    ] = None,
     rounds: shared.Rounds = None,
     local_epochs: shared.LocalEpochs = None,
-    seed: Annotated[int | None, option("N", "[default: 0]")] = None,
+    seed: Annotated[
+        int | None, option("N", "Decides the partition, the attackers and every draw. [default: 0]")
+    ] = None,
     protocol: shared.Protocol = None,
     eval_every: Annotated[int | None, option("N", "Rounds between scores; 0: only at the end. [default: 10]")] = None,
     device: shared.Device = None,
-    threads: Annotated[str | None, option("N", "[default: auto]")] = None,
-    engine: Annotated[str | None, option("NAME", "auto, native, batched or torch. [default: auto]")] = None,
+    threads: Annotated[str | None, option("N", "auto takes as many as torch would. [default: auto]")] = None,
+    engine: Annotated[
+        str | None, option("NAME", "native, batched, torch, or auto for the fastest that can. [default: auto]")
+    ] = None,
     memory_budget: shared.MemoryBudget = None,
     keep_features: Annotated[bool, typer.Option("--keep-features", help="Record what clients were judged by.")] = False,
     defaults: Annotated[int | None, option("N", "1 gives the first release's defaults. [default: 2]")] = None,
