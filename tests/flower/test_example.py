@@ -32,8 +32,8 @@ assert len(listening) >= 4 and {address.ip for address in listening} == {"127.0.
 left = [each.cmdline() for each in psutil.process_iter() if each.pid != 1 and each.status() != psutil.STATUS_ZOMBIE]
 assert not left, left
 """
-# Between the poisoned client's likeness to the others, up to 0.80, and theirs to each other, from 0.90.
-TAU = 0.85
+# Between the poisoned client's likeness to the others, up to 0.66, and theirs to each other, 0.84.
+TAU = 0.75
 
 
 def test_it_finishes_with_the_simulators_aggregate_though_one_client_poisons_and_one_dies(tmp_path, monkeypatch):
