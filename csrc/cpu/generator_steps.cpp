@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <new>
 #include <vector>
 
 #include "common/segment_descent.h"
@@ -11,7 +12,22 @@
 namespace fedtd::FEDTD_TARGET {
 namespace {
 
-using Floats = std::vector<float>;
+// A row that starts inside a cache line makes every vector load touch two.
+template <class T>
+struct OnCacheLines {
+    using value_type = T;
+    static constexpr std::align_val_t kLine{64};
+
+    OnCacheLines() = default;
+    template <class U>
+    OnCacheLines(const OnCacheLines<U>&) {}
+    T* allocate(size_t count) { return static_cast<T*>(operator new(count * sizeof(T), kLine)); }
+    void deallocate(T* values, size_t) { operator delete(values, kLine); }
+    bool operator==(const OnCacheLines&) const { return true; }
+    bool operator!=(const OnCacheLines&) const { return false; }
+};
+
+using Floats = std::vector<float, OnCacheLines<float>>;
 constexpr int64_t kBlockRows = 48;
 
 class Trainer {

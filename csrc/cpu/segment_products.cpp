@@ -19,8 +19,10 @@ FEDTD_INLINE void multiply_rows(Left left, int64_t row, const float* right, int6
     Sum sums[Rows];
     const float* factors = left.data + row * left.row_step;
     for (int64_t k = 0; k < depth; ++k, factors += left.depth_step, right += width) {
+        Sum shared;
+        shared.hold(right);
 #pragma GCC unroll 8
-        for (int r = 0; r < Rows; ++r) sums[r].add(factors[r * left.row_step], right);
+        for (int r = 0; r < Rows; ++r) sums[r].add(factors[r * left.row_step], shared);
     }
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) sums[r].store(out + (row + r) * width);
@@ -30,10 +32,13 @@ FEDTD_INLINE void multiply_rows(Left left, int64_t row, const float* right, int6
 void multiply(Left left, int64_t begin, int64_t end, const float* right, int64_t depth, int64_t width, float* out) {
     each_strip(width, [=](auto strip, int64_t column) {
         using Sum = decltype(strip);
-        constexpr int kRows = Sum::kParts == 4 ? 3 : 4;
+        // AVX-512 has twice the registers.
+        constexpr int kRows = kRegisterFloats == 16 ? (Sum::kParts == 4 ? 6 : 8) : (Sum::kParts == 4 ? 3 : 4);
         int64_t row = begin;
         for (; row + kRows <= end; row += kRows)
             multiply_rows<kRows, Sum>(left, row, right + column, depth, width, out + column);
+        for (; kRows > 4 && row + 4 <= end; row += 4)
+            multiply_rows<4, Sum>(left, row, right + column, depth, width, out + column);
         for (; row < end; ++row) multiply_rows<1, Sum>(left, row, right + column, depth, width, out + column);
     });
 }

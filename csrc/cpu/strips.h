@@ -33,6 +33,23 @@ struct Strip {
         for (int p = 0; p < kParts; ++p) part[p] += factor * reinterpret_cast<const Vector*>(row)[p];
     }
 
+    // For a row that several sums share. The empty statement stops GCC from reading it again for each.
+    FEDTD_INLINE void hold(const float* row) {
+#pragma GCC unroll 4
+        for (int p = 0; p < kParts; ++p) {
+            Vector held = reinterpret_cast<const Vector*>(row)[p];
+#ifdef __AVX512F__
+            if constexpr (kFloats == kRegisterFloats) asm("" : "+v"(held));
+#endif
+            part[p] = held;
+        }
+    }
+
+    FEDTD_INLINE void add(float factor, const Strip& other) {
+#pragma GCC unroll 4
+        for (int p = 0; p < kParts; ++p) part[p] += factor * other.part[p];
+    }
+
     // A ReLU that keeps NaN.
     FEDTD_INLINE void rectify() {
 #pragma GCC unroll 4
