@@ -18,6 +18,7 @@ MEASURES = {
     "attack_success_honest": "  leaving it out, on honest clients",
     "target_without_trigger": "  leaving it out, with no trigger",
     "failure_rate": "Failure rate",
+    "certified_failure_rate": "  certified",
     "balanced": "Balanced score",
     "attacker_weight": "Attackers' weight",
     "tpr": "Attackers rejected (TPR)",

@@ -1,34 +1,47 @@
 """fedtd-guard, our own defense and no paper's. docs/guard.md has the threat model and the evidence.
 
 The model learns from each node's own features, so no attached trigger can be trained into it. The graph returns at
-prediction time as votes of bounded weight. FedTD's homophily report sets that weight, through a median.
+prediction time as votes of bounded weight, which medians of the clients' reports set. Against a trigger in a node's own
+features, the server leaves out the clients whose updates share an odd pattern.
 """
 
 import math
+import os
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
-from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Verdict
+from fedtd_fast import memory, threads
+from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
+from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.fedtd import label_homophily
-from fedtd_fast.defenses.parts import combiners, numerics
-from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
+from fedtd_fast.defenses.parts import combiners, evidence, numerics
+from fedtd_fast.defenses.parts.claims import Wiring
+from fedtd_fast.models.guards import ABSTENTIONS, MAX_HOPS, MAX_TRUST, NeighbourVotes
+from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
+from fedtd_fast.settings import Count, changed
 from fedtd_fast.updates import DenseUpdates
 
 # Keeps every class possible.
 LEAST_REST = 1e-6
+# Logits are cooled until a typical node's best class leads its second by this much.
+MARGIN, MAX_MARGIN = 4, 1e30
+# Patterns are compared pair by pair against the median, and a few features cannot tell one from chance.
+FEWEST_COMPARED, MOST_COMPARED, FEWEST_FEATURES = 5, 100, 32
+# What stays of a client's account in each round. Others have long since answered its older updates.
+REMEMBERED = 0.9
 
 
 @dataclass
 class FedTDGuard(Defense):
-    """`trust` is the most that neighbours can weigh, in logits, which they do on a perfectly homophilous graph."""
+    """`trust` is the most that neighbours can weigh, in logits, which they near on a dense and homophilous graph."""
 
     kinds = ("graph",)
     limited_because = "it has a node's neighbours vote on the node's label"
@@ -40,13 +53,34 @@ class FedTDGuard(Defense):
     label_prior: bool = True
     clip: bool = True
     median_head: bool = False
+    calibrate: bool = changed(True, was=False)
+    detect: bool = changed(True, was=False)
+    certify_edges: Count = 1
 
+    _wiring: Wiring | None = field(init=False, repr=False, default=None)
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
     _reports: weakref.WeakKeyDictionary[ClientGraphs, Reports] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        if not self.detect:
+            return
+        if setup.participants < FEWEST_COMPARED or setup.clients > MOST_COMPARED:
+            lacking = f"at least {FEWEST_COMPARED} clients in a round and at most {MOST_COMPARED} in all"
+        elif (wiring := Wiring.of(setup.layout)) is None:
+            lacking = "a model whose matrices lead from the features to the classes"
+        elif wiring.features < FEWEST_FEATURES:
+            lacking = f"at least {FEWEST_FEATURES} features"
+        else:
+            held = 4 * math.prod(wiring.first.shape) + 8 * setup.layout.classes * wiring.features
+            memory.require(4 * setup.clients * held, "defense.detect")
+            self._wiring = wiring
+            return
+        self.result_notes = (f"The guard did not look for triggers in nodes' own features, which takes {lacking}.",)
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
         if clients not in self._alone:
@@ -59,14 +93,29 @@ class FedTDGuard(Defense):
     def report(self, local: Local) -> Reports:
         clients = local.clients
         if clients not in self._reports:
-            shape = len(clients), self.setup.layout.classes
-            owners, training = clients.graph.graph_of_node(), clients.has_role(Role.TRAIN)
-            shares = LabelPrior.offsets(clients.labels, training, owners, shape).double().softmax(1).float()
-            self._reports[clients] = {"homophily": label_homophily(clients), "shares": shares}
-        return {name: values[local.ids] for name, values in self._reports[clients].items()}
+            self._reports[clients] = self._describe(clients)
+        reports = {name: values[local.ids] for name, values in self._reports[clients].items()}
+        if self.calibrate:
+            best = local.logits.topk(min(2, local.logits.shape[1])).values
+            ptr = ragged.ptr_of(clients.ptr.diff()[local.ids])
+            reports["margin"] = ragged.quantiles(best[:, 0] - best[:, -1], ptr, 3)[:, 1]
+        return reports
+
+    def _describe(self, clients: ClientGraphs) -> Reports:
+        """From training labels alone, so that validation data stay fit for choosing settings."""
+        owners, training = clients.graph.graph_of_node(), clients.has_role(Role.TRAIN)
+        offsets = LabelPrior.offsets(clients.labels, training, owners, (len(clients), self.setup.layout.classes))
+        homophily = label_homophily(replace(clients, labels=clients.labels.masked_fill(~training, UNLABELLED)))
+        reports = {"homophily": homophily, "shares": offsets.double().softmax(1).float()}
+        if self.calibrate:
+            degrees = clients.graph.degrees().double()
+            totals = torch.nn.functional.pad((degrees / (degrees + ABSTENTIONS)).cumsum(0), (1, 0))[clients.ptr].diff()
+            reports["reach"] = (totals / clients.ptr.diff().clamp(min=1)).float()
+        return reports
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return {"homophily": (), "shares": (self.setup.layout.classes,)}
+        shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": (self.setup.layout.classes,)}
+        return shapes | ({"reach": (), "margin": ()} if self.calibrate else {})
 
     @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
@@ -74,32 +123,67 @@ class FedTDGuard(Defense):
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
         for name, values in round.reports.items():
             latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
-            self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, 1))
+            self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, MAX_MARGIN if name == "margin" else 1))
         norms = round.updates.norms()
         # A client with nothing to train on sends only weight decay, and would drag the bound to zero.
         with_data = positions(on_host(round.sizes) > 0, norms.device)
-        trained = norms[with_data]
-        bound = numerics.median(trained) if self.clip and len(trained) else norms.max()
-        factors = combiners.clip_factors(norms, bound)
+        typical = numerics.median(norms[with_data]) if len(with_data) else norms.max()
+        factors = combiners.clip_factors(norms, typical if self.clip else norms.max())
         features = torch.stack([norms, round.reports["homophily"]], 1)
-        verdict = combiners.weighted_sum(round, factors / len(norms), features=features)
-        if self.median_head and len(trained):
+        if self.detect:
+            verdict = self._without_convicted(round, factors, evidence.of_length(norms, typical, round.sizes), features)
+        else:
+            verdict = combiners.weighted_sum(round, factors / len(norms), features=features)
+        if self.median_head and len(with_data):
             # Only the output layer: in the first, a median would erase every feature that most clients lack.
             for entry in filter(None, (self.setup.layout.head, self.setup.layout.head_bias)):
                 clipped = (round.updates.columns(entry.start, entry.stop) * factors[:, None]).float()[with_data]
-                median = DenseUpdates(clipped).trimmed_mean((len(trained) - 1) // 2)
+                median = DenseUpdates(clipped).trimmed_mean((len(with_data) - 1) // 2)
                 verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop] + median
+        if os.environ.get("CM"):
+            e = self._wiring.first
+            m = (round.updates.columns(e.start, e.stop).unflatten(1, e.shape).mean(1) * factors[:, None]).float()
+            acc = verdict.accepted
+            verdict.model[e.start : e.stop].view(e.shape).add_(numerics.median(m[acc]) - m[acc].mean(0))
+        return verdict
+
+    @threads.limited_to(1)
+    def _without_convicted(self, round: Round, factors: Tensor, by_length: Tensor, features: Tensor) -> Verdict:
+        everyone = self.state.get("evidence", round.model.new_zeros(self.setup.clients))
+        before, found, wiring = everyone[round.clients], [by_length], self._wiring
+        if wiring:
+            changes = round.updates.columns(wiring.first.start, wiring.first.stop) * factors.float()[:, None]
+            if len(changes) >= FEWEST_COMPARED:
+                found.append(evidence.of_patterns(wiring.claims(round.model, changes), round.reports["shares"], before))
+        now = evidence.added(before, torch.stack(found, 1))
+        self.state["evidence"] = everyone.index_copy(0, round.clients, now)
+        accepted = ~evidence.convicted(now)
+        shares = combiners.shares(accepted)
+        verdict = combiners.weighted_sum(round, shares * factors, accepted, torch.cat([features, now[:, None]], 1))
+        if wiring:
+            # One round of one attacker plants much of a backdoor, so what the convicted have added is taken back.
+            accounts = self.state.get("accounts", changes.new_zeros(self.setup.clients, changes.shape[1]))
+            own = accounts[round.clients]
+            verdict.model[wiring.first.start : wiring.first.stop] -= (~accepted).float() @ own
+            own.mul_(REMEMBERED * accepted[:, None]).addcmul_(changes, shares.float()[:, None])
+            self.state["accounts"] = accounts.index_copy(0, round.clients, own)
         return verdict
 
     def guard(self) -> NeighbourVotes:
-        return NeighbourVotes(self.trust * self._agreement(), self.hops, self.length, self._log_prior())
+        # Where few nodes have neighbours, votes gain little and a trigger's would be the only ones.
+        trust = self.trust * self._agreement() * math.sqrt(self._median("reach", 1))
+        temperature = max(1.0, self._median("margin", 0) / MARGIN)
+        return NeighbourVotes(trust, self.hops, self.length, self._log_prior(), temperature, self.certify_edges)
+
+    def _median(self, report: str, unreported: float) -> float:
+        return float(self.state[report].nanmedian()) if report in self.state else unreported
 
     def _agreement(self) -> float:
         """The median homophily, from 0 at chance to 1."""
-        if "homophily" not in self.state or self.setup.layout.classes < 2:
+        if self.setup.layout.classes < 2:
             return 0.0
         chance = 1 / self.setup.layout.classes
-        return max(0.0, (float(self.state["homophily"].nanmedian()) - chance) / (1 - chance))
+        return max(0.0, (self._median("homophily", 0) - chance) / (1 - chance))
 
     def _log_prior(self) -> tuple[float, ...]:
         """Training takes out every client's class shares, so the part that they have in common must go back in.

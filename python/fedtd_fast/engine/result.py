@@ -70,6 +70,7 @@ class Result(Mapping[str, Any]):
     untrained_balanced_accuracy: float | None = field(default=None, repr=False)
     edges_kept: float | None = None
     undefined: dict[str, str] = field(default_factory=dict, repr=False)
+    certified_failure_rate: float | None = None
 
     def __getitem__(self, name: str) -> Any:
         if name not in _SAVED:

@@ -33,7 +33,7 @@ class Upload:
 class Decision:
     """`judged` flags the participants whom the verdict covers. In a void round that is nobody, and the model stays.
 
-    `judged` and the verdict's weights may already be on the host.
+    `judged` and the verdict's weights and flags may already be on the host.
     """
 
     model: Tensor
@@ -89,11 +89,16 @@ class Server:
         shown = [new, *state.values(), *upload.reports.values()]
         shown += [] if verdict.features is None else [verdict.features]
         shown += [] if self._private is None and len(new) == self._trainable else [verdict.model]
-        weights, *sums = all_on_host(verdict.weights, *(values.sum() for values in shown))
-        if not (weights.min() > 0 and all(map(math.isfinite, sums))):
+        flags = [] if verdict.accepted is None else [verdict.accepted]
+        weights, *rest = all_on_host(verdict.weights, *flags, *(values.sum() for values in shown))
+        accepted = rest.pop(0) if flags else None
+        if not ((weights > 0) if accepted is None else (weights > 0) | ~accepted).all():
+            return None
+        if not all(map(math.isfinite, rest)):
             return None
         self.state = state
-        return Decision(new, replace(verdict, weights=weights), torch.ones(len(ids), dtype=torch.bool))
+        verdict = replace(verdict, weights=weights, accepted=accepted)
+        return Decision(new, verdict, torch.ones(len(ids), dtype=torch.bool))
 
     def _screened(self, number: int, model: Tensor, ids: Tensor, upload: Upload) -> Decision:
         judged = _finite(upload)

@@ -37,6 +37,7 @@ class Scores:
     class_recall: list[float | None] | None = None
     class_counts: list[int] | None = None
     undefined: dict[str, str] = field(default_factory=dict)
+    certified_failure_rate: float | None = None
 
 
 class Undefined(Exception):

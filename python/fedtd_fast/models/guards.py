@@ -12,8 +12,9 @@ from torch.nn.functional import embedding_bag
 from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.models import certificate
 from fedtd_fast.ops.features import MAX_LENGTH
-from fedtd_fast.settings import Finite
+from fedtd_fast.settings import Count, Finite
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
@@ -27,12 +28,29 @@ MIN_SCALED_WIDTH = 16
 
 
 @dataclass(frozen=True)
+class Certificate:
+    """`possible` (nodes x classes) flags every label that a node could get if each node gained up to `edges` edges."""
+
+    edges: int
+    possible: Tensor
+
+    @property
+    def certified(self) -> Tensor:
+        """The nodes whose label cannot change."""
+        return self.possible.sum(1) == 1
+
+
+@dataclass(frozen=True)
 class Guard(ABC):
     name: ClassVar[str]
 
     @abstractmethod
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         """Logits for every node."""
+
+    def certify(self, clients: ClientGraphs, run: Run) -> Certificate | None:
+        """None if the guard proves nothing."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -72,10 +90,10 @@ class SimilarEnds(EdgeFilter):
 class NeighbourVotes(Guard):
     """The model sees each node alone, and neighbours only vote.
 
-    A node's scores are its own logits plus `trust` x its neighbours' votes / (their number + 2), where a vote is a
-    probability for each class. So no set of neighbours, whatever their features, moves one class past another by
-    `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`, if not empty, is added
-    after the last hop: in the votes it would count once for every neighbour.
+    A node's scores are its own logits / `temperature` plus `trust` x its neighbours' votes / (their number + 2), where
+    a vote is a probability for each class. So no set of neighbours, whatever their features, moves one class past
+    another by `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`, if not empty,
+    is added after the last hop: in the votes it would count once for every neighbour.
     """
 
     name = "votes"
@@ -84,6 +102,8 @@ class NeighbourVotes(Guard):
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)]
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)]
     log_prior: tuple[Finite, ...] = ()
+    temperature: Annotated[Finite, Field(ge=1)] = 1.0
+    certify_edges: Count = 1
 
     def alone(self, clients: ClientGraphs) -> ClientGraphs:
         """What the model sees: no edges, and rows of features scaled to `length`, unless that is 0."""
@@ -93,9 +113,7 @@ class NeighbourVotes(Guard):
 
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         graph = clients.graph
-        scores = own = run(self.alone(clients))[0]
-        if len(self.log_prior) not in (0, own.shape[1]):
-            raise InputError(f"the guard knows {len(self.log_prior)} classes, but the model has {own.shape[1]}.")
+        scores = own = self._own(clients, run)
         share = self.trust / (graph.degrees()[:, None] + ABSTENTIONS)
         for _ in range(self.hops):
             # A node whose logits overflowed casts no vote.
@@ -103,6 +121,28 @@ class NeighbourVotes(Guard):
             totals = embedding_bag(graph.neighbors, votes, graph.offsets, mode="sum", include_last_offset=True)
             scores = own + share * totals
         return scores + own.new_tensor(self.log_prior or 0)
+
+    def certify(self, clients: ClientGraphs, run: Run) -> Certificate | None:
+        if type(self).predict is not NeighbourVotes.predict:
+            return None
+        low, high = certificate.score_bounds(
+            clients.graph,
+            self._own(clients, run),
+            trust=self.trust,
+            hops=self.hops,
+            edges=self.certify_edges,
+            abstentions=ABSTENTIONS,
+            sharpness=SHARPNESS,
+        )
+        prior = low.new_tensor(self.log_prior or 0)
+        # Written so that NaN rules nothing out.
+        return Certificate(self.certify_edges, ~(high + prior < (low + prior).amax(1, keepdim=True)))
+
+    def _own(self, clients: ClientGraphs, run: Run) -> Tensor:
+        logits = run(self.alone(clients))[0]
+        if len(self.log_prior) not in (0, logits.shape[1]):
+            raise InputError(f"the guard knows {len(self.log_prior)} classes, but the model has {logits.shape[1]}.")
+        return logits / self.temperature
 
 
 GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes)}

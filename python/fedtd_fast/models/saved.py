@@ -45,6 +45,23 @@ class SavedGraphModel(SavedModel):
         self.guard = None if description.guard is None else guards.restore(description.guard)
 
     def forward(self, x: Any, edge_index: Any, batch: Any = None) -> Tensor:
+        whole = self._prepared(x, edge_index, batch)
+        return self._run(whole)[0] if self.guard is None else self.guard.predict(whole, self._run)
+
+    @torch.no_grad()
+    def certified(self, x: Any, edge_index: Any, edges: int | None = None) -> Tensor:
+        """Flags the nodes whose label stays, whatever up to `edges` new edges at each node lead to.
+
+        The default is the run's `defense.certify_edges`.
+        """
+        guard = self.guard
+        if isinstance(guard, guards.NeighbourVotes) and edges is not None:
+            guard = guards.restore(guards.describe(guard) | {"certify_edges": edges})
+        if guard is None or (proof := guard.certify(self._prepared(x, edge_index, None), self._run)) is None:
+            raise InputError("this model has no guard that certifies its labels. Train it with --defense fedtd-guard.")
+        return proof.certified
+
+    def _prepared(self, x: Any, edge_index: Any, batch: Any) -> ClientGraphs:
         features, width = Features.from_matrix(x), self.description.architecture.input_shape[0]
         if features.width != width:
             raise InputError(f"the model takes {width:,} features, but the graph has {features.width:,}.")
@@ -62,7 +79,7 @@ class SavedGraphModel(SavedModel):
             whole = _as_members(whole, batch)
         elif batch is not None:
             raise InputError("this model labels nodes, so it takes no batch.")
-        return self._run(whole)[0] if self.guard is None else self.guard.predict(whole, self._run)
+        return whole
 
     def _run(self, graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
         return self.net.run(graphs.features, graphs.graph.edge_index(), graphs.batch())

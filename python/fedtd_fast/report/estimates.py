@@ -73,6 +73,10 @@ MEANINGS = {
         "Attack success on honest clients is on their test data of other classes than the target."
     ),
     FAILURE_RATE: "The failure rate is 100 − attack success.",
+    Metric("certified_failure_rate", "Certified failure rate"): (
+        "The certified failure rate is the share of victims that provably no trigger within the guard's budget of "
+        "edges can give the attacker's label."
+    ),
     BALANCED: "The balanced score is the mean of accuracy and 100 − attack success.",
     CLASS_BALANCED: (
         "The class-balanced score is the mean of balanced accuracy and 100 − attack success on other classes, so a "

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 FORMULA_STARTS = ("=", "+", "-", "@")
 PLAIN_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # The first release's results lack these, and get them as empty columns.
-LATER_SCORES = ("balanced_accuracy", "macro_f1", "auc", "average_precision", "attack_success_honest")
+LATER_SCORES = (
+    *("balanced_accuracy", "macro_f1", "auc", "average_precision"),
+    *("attack_success_honest", "certified_failure_rate"),
+)
 BY_CLASS = ("class_names", "class_counts", "class_recall")
 
 

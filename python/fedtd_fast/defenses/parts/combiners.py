@@ -21,7 +21,8 @@ def plain_sum(aggregate: Callable[[Rule, Round], Verdict]) -> Callable[[Rule, Ro
     """Lets the server call this `aggregate` before it has screened the uploads, and again if they were not finite.
 
     The rule must not raise on NaN, must replace the tensors in its state and not write to them, and must show every
-    update that has a positive weight in its model or its features. An override does not inherit the mark.
+    update that it rejects or gives a positive weight in its model or its features. An override does not inherit the
+    mark.
     """
     aggregate.is_plain_sum = True  # type: ignore[attr-defined]
     return aggregate

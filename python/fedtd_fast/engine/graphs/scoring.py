@@ -8,12 +8,15 @@ from torch import Tensor
 
 from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
+from fedtd_fast.engine.graphs.additions import edges_gained
 from fedtd_fast.engine.metrics import answers, class_metrics
 from fedtd_fast.engine.task import Scores, Undefined
+from fedtd_fast.models.guards import Certificate
 from fedtd_fast.ops import ragged
 
 # (unlabelled graphs, for each of them the client whose model is used) -> each row's scores of the classes
 Predict = Callable[[ClientGraphs, Tensor], Tensor]
+Certify = Callable[[ClientGraphs, Tensor], Certificate | None]
 # Each attacker's trigger is tried on at most so many honest clients, and all on at most so many of their test inputs.
 HONEST_PER_ATTACKER, HONEST_VICTIMS = 10, 1000
 
@@ -45,7 +48,7 @@ class GraphScorer:
             **class_metrics(outputs[test], clients.labels[test]),
         )
 
-    def score(self, model: Tensor, predict: Predict) -> Scores:
+    def score(self, model: Tensor, predict: Predict, certify: Certify | None = None) -> Scores:
         clients, test = self._clients, self._clients.has_role(Role.CLEAN_TEST)
         outputs = predict(self._unlabelled, self._everyone)
         scores, said = self._clean_scores(outputs), answers(outputs)
@@ -65,6 +68,8 @@ class GraphScorer:
         if whole_graphs := clients.member_ptr is not None:
             attacked = replace(attacked, roles=triggered.roles)
         anyway = self._rate(attacked, untriggered, _victims(attacked, target))
+        if certify and not whole_graphs and (proof := certify(_unlabelled(attacked), self._deceived)):
+            scores = self._with_certificate(scores, proof, attacked, triggered, target)
         return replace(
             scores,
             attack_success=on_others if whole_graphs else success,
@@ -72,6 +77,19 @@ class GraphScorer:
             attack_success_without_target=on_others,
             target_without_trigger=anyway if self._attack.has_trigger else None,
         )
+
+    def _with_certificate(
+        self, scores: Scores, proof: Certificate, clean: ClientGraphs, triggered: ClientGraphs, target: int
+    ) -> Scores:
+        """Beside an attack that the proof does not cover, its rate would pass for a bound that it is not."""
+        if (most := edges_gained(clean, triggered)) is None:
+            why = "the trigger changes existing features or edges, and the certificate covers only new edges"
+        elif most > proof.edges:
+            why = f"the trigger gives a node {most} new edges, but defense.certify_edges is {proof.edges}"
+        else:
+            at_risk = self._rate(clean, proof.possible[:, target], clean.has_role(Role.ATTACK_TEST))
+            return replace(scores, certified_failure_rate=None if at_risk is None else 100 - at_risk)
+        return replace(scores, undefined=scores.undefined | {"certified_failure_rate": why})
 
     def success_on_honest(self, model: Tensor, predict: Predict) -> float:
         """An attack triggers one graph for each attacker, so the honest clients take those places in turns."""

@@ -22,7 +22,7 @@ from fedtd_fast.engine.server import Upload
 from fedtd_fast.engine.task import Scores, Task
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
-from fedtd_fast.models.guards import Run
+from fedtd_fast.models.guards import Certificate, Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
@@ -141,11 +141,14 @@ class GraphTask(Task):
         return ragged.count(self._clean.has_role(Role.TRAIN), self._clean.ptr)
 
     def evaluate(self, model: Tensor) -> Scores:
-        return self._scorer.score(model, functools.partial(self._predict, model))
+        return self._score(self._scorer, model)
 
     def validate(self, model: Tensor) -> Scores:
         scorer = GraphScorer(validation_as_test(self._clean), self._attack, self._attackers, self._by_client)
-        return scorer.score(model, functools.partial(self._predict, model))
+        return self._score(scorer, model)
+
+    def _score(self, scorer: GraphScorer, model: Tensor) -> Scores:
+        return scorer.score(model, functools.partial(self._predict, model), functools.partial(self._certify, model))
 
     def evaluate_untrained(self) -> Scores:
         return self._scorer.clean_scores(functools.partial(self._predict, self._untrained, shared=True))
@@ -155,14 +158,23 @@ class GraphTask(Task):
 
     def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor, *, shared: bool = False) -> Tensor:
         """With `shared`, by `model` even where clients have models of their own."""
+        return self._defended(clients, self._runner(model, owners, shared=shared))
 
+    def _certify(self, model: Tensor, clients: ClientGraphs, owners: Tensor) -> Certificate | None:
+        """A guard proves nothing about a defense that predicts by a rule of its own."""
+        guard = self.defense.guard()
+        if guard is None or getattr(self.defense.predict, "__func__", None) is not Defense.predict:
+            return None
+        return guard.certify(self._scaled(clients), self._runner(model, owners))
+
+    def _runner(self, model: Tensor, owners: Tensor, *, shared: bool = False) -> Run:
         def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
             ids = torch.arange(len(graphs), device=graphs.device)
             models = model[None] if shared else self._models(self._statistics.weights_of(model), owners)
             outputs = self.trainer.run(graphs, ids, models, hidden=self._wants_hidden)
             return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
 
-        return self._defended(clients, run)
+        return run
 
     def _defended(self, clients: ClientGraphs, run: Run) -> Tensor:
         return self.defense.predict(self._scaled(clients), run)

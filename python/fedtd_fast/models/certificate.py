@@ -1,0 +1,48 @@
+"""Which labels new edges could give a node under `NeighbourVotes`, by carrying bounds through the hops.
+
+Let every node gain up to k neighbours, whose votes are anything. If a node's d old neighbours give class c between
+L(c) and U(c) votes, then with j new ones, its score of a less its score of b is at least
+
+    own(a) − own(b) + trust · (L(a) − U(b) − j) / (d + j + abstentions).
+
+As U(b) ≤ d, that falls as j grows, so j = k is the worst. It is then low(a) − high(b), with the two as below. Those
+differences bound the node's own vote in the next hop, and in the end its label. The cost is two predictions' votes.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from fedtd_fast.ops.graphs import Graphs
+
+# Predictions are made in float32. Each bound is widened by this share of the scores' size, to cover their rounding.
+ROUNDING = 1e-4
+
+
+def score_bounds(
+    graph: Graphs, own: Tensor, *, trust: float, hops: int, edges: int, abstentions: int, sharpness: float
+) -> tuple[Tensor, Tensor]:
+    """`low` and `high`, such that a node's score of a exceeds that of b by at least low(a) − high(b)."""
+    own = own.double()
+    share = trust / (graph.degrees()[:, None].double() + edges + abstentions)
+    slack = ROUNDING * (1 + trust + own.abs().amax(1, keepdim=True))
+    low, high = own - slack, own + slack
+    for _ in range(hops):
+        # A node whose logits overflowed may cast any vote, or none.
+        least = _vote(sharpness * low, sharpness * high).nan_to_num(0)
+        most = _vote(sharpness * high, sharpness * low).nan_to_num(1)
+        low = own - slack + share * _sums(graph, least)
+        high = own + slack + share * (_sums(graph, most) + edges)
+    return low, high
+
+
+def _vote(mine: Tensor, rivals: Tensor) -> Tensor:
+    """For each class, the softmax of its value in `mine` against the others' in `rivals`."""
+    none = torch.full_like(rivals[:, :1], -torch.inf)
+    before = torch.cat([none, rivals[:, :-1].logcumsumexp(1)], 1)
+    after = torch.cat([rivals[:, 1:].flip(1).logcumsumexp(1).flip(1), none], 1)
+    return (mine - torch.logaddexp(before, after)).sigmoid()
+
+
+def _sums(graph: Graphs, votes: Tensor) -> Tensor:
+    return embedding_bag(graph.neighbors, votes, graph.offsets, mode="sum", include_last_offset=True)
