@@ -154,7 +154,8 @@ class FedTDGuard(Defense):
         if wiring:
             changes = round.updates.columns(wiring.first.start, wiring.first.stop) * factors.float()[:, None]
             if len(changes) >= FEWEST_COMPARED:
-                found.append(evidence.of_patterns(wiring.claims(round.model, changes), round.reports["shares"], before))
+                claims = wiring.claims(round.model, changes)
+                found.append(evidence.of_patterns(claims, round.reports["shares"], round.sizes, before))
         now = evidence.added(before, torch.stack(found, 1))
         self.state["evidence"] = everyone.index_copy(0, round.clients, now)
         accepted = ~evidence.convicted(now)

@@ -12,7 +12,7 @@ from fedtd_fast.updates import DenseUpdates
 # A client's pattern is its oddest claims, picked out by this power. Capping them at the 8th stops a few from being all.
 POWER, LEAST_PATTERN = 4, 8
 # A client that makes less than this share of a pair's claims does not bear them out.
-LEAST_SUPPORT = 0.5
+LEAST_SUPPORT = 0.15
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def shared_patterns(claims: Tensor, holders: Tensor) -> tuple[Tensor, Tensor]:
     The second is 0 if all `holders` (K x classes) of the class bear the pair's claims out. Then they are the class's
     own features, which are odd only because few clients hold it.
     """
-    claims = _unit(claims)
+    raw, claims = claims, _unit(claims)
     usual = _unit(DenseUpdates(claims.flatten(1)).trimmed_mean((len(claims) - 1) // 2).view(claims.shape[1:]))[:, None]
     claims = claims.transpose(0, 1).contiguous()
     odd = claims - (claims @ usual.mT) * usual
@@ -76,9 +76,13 @@ def shared_patterns(claims: Tensor, holders: Tensor) -> tuple[Tensor, Tensor]:
     elsewhere = ((broad.sum(0) - broad) / max(1, len(broad) - 1)).clamp(min=0)
     alike = (_correlations(patterns) - elsewhere) * (1 - torch.eye(odd.shape[1], device=odd.device))
     closest, partners = alike.max(2)
-    support = torch.minimum(patterns, patterns.gather(1, partners[..., None].expand_as(patterns))) @ claims.mT
+    shared = torch.minimum(patterns, patterns.gather(1, partners[..., None].expand_as(patterns)))
+    support = shared @ claims.mT
     doubting = holders.T[:, None] & (support < LEAST_SUPPORT * support.diagonal(dim1=1, dim2=2)[..., None])
-    return alike, closest * doubting.any(2)
+    # Claims for one class spill over to the classes near it.
+    gains = shared.transpose(0, 1) @ raw.mT
+    favoured = gains.diagonal(dim1=1, dim2=2) == gains.amax(2)
+    return alike, closest * doubting.any(2) * favoured.T
 
 
 def _unit(rows: Tensor) -> Tensor:

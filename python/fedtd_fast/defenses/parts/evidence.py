@@ -14,6 +14,8 @@ FORGIVEN, MOST = 0.2, 6.0
 USUAL_LIKENESS, CONVICTING_LIKENESS = 0.15, 0.15
 # Chance likeness falls with the root of the number of features.
 CHANCE = 1.5
+# With fewer nodes of a class, a client cannot tell what its features are, unless it has few nodes at all.
+ENOUGH_NODES = 10
 # Length counts from this many times the median, and twice as much convicts in one round.
 USUAL_LENGTH = 3
 
@@ -24,10 +26,10 @@ def of_length(norms: Tensor, bound: Tensor, sizes: Tensor) -> Tensor:
     return numerics.ratio(norms, allowed).log2().float()
 
 
-def of_patterns(claims: Tensor, shares: Tensor, before: Tensor) -> Tensor:
+def of_patterns(claims: Tensor, shares: Tensor, sizes: Tensor, before: Tensor) -> Tensor:
     """The greater of two detectors: sharing a pattern with anyone, and sharing that of a client who is left out."""
     classes, features = claims.shape[1:]
-    holders = shares >= numerics.median(shares).clamp(0.1 / classes, 0.5 / classes)
+    holders = (shares * sizes[:, None] >= ENOUGH_NODES) | (shares >= 1 / classes)
     alike, closest = shared_patterns(claims, holders)
     # Under skew everyone resembles someone.
     usual, chance = numerics.median(closest.amax(0)), CHANCE / math.sqrt(features)
