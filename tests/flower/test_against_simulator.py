@@ -24,7 +24,7 @@ from fedtd_fast.models.guards import SimilarEnds
 FEATURES, CLASSES, CLIENTS, SEED = 24, 3, 4, 5
 DATA = {"data.nodes": 122, "data.features": FEATURES, "data.classes": CLASSES}
 NODE_IDS = [7, 1000, 2**63 + 5, 2**64 - 1]
-DEPLOYABLE = Needs.REPORTS | Needs.HISTORY | Needs.ATTACKER_COUNT | Needs.LAYER_NORM
+DEPLOYABLE = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY | Needs.ATTACKER_COUNT | Needs.LAYER_NORM
 SETTINGS = {
     "fedtd": {"tau": 0.9, "perturbations": 2},
     "fedtge": {"steps": 1},

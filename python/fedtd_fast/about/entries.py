@@ -26,6 +26,7 @@ KINDS: dict[Kind, str] = {"graph": "nodes", "whole-graph": "whole graphs", "imag
 NEEDS = {
     "REPORTS": "clients' reports",
     "HIDDEN_UNITS": "clients' hidden units",
+    "RECEIVED_OUTPUTS": "clients' view of the global model",
     "HISTORY": "history",
     "ATTACKER_COUNT": "the number of attackers",
     "ROOT_DATA": "root data",

@@ -11,6 +11,8 @@ _BUILT_IN = {
     "ugba": "ugba:Ugba",
     "opt-gdba": "opt_gdba:OptGdba",
     "own-features": "own_features:OwnFeatures",
+    "covert-renyi": "covert:CovertRenyi",
+    "covert-features": "covert:CovertFeatures",
     "badnets": "badnets:BadNets",
     "dba": "dba:Dba",
     "edge-case": "edge_case:EdgeCase",

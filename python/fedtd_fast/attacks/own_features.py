@@ -21,13 +21,13 @@ class OwnFeatures(RelabellingAttack):
 
     def poisoned(self) -> ClientGraphs:
         victims = self._own_nodes[self.chosen]
-        return _written(self.setup.clients.relabelled(victims, self.target), victims, self._pattern)
+        return written(self.setup.clients.relabelled(victims, self.target), victims, self._pattern)
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
-        return _written(clients, victims, self.volume * self._pattern)
+        return written(clients, victims, self.volume * self._pattern)
 
 
-def _written(clients: ClientGraphs, victims: Tensor, pattern: Tensor) -> ClientGraphs:
+def written(clients: ClientGraphs, victims: Tensor, pattern: Tensor) -> ClientGraphs:
     features, nodes = clients.features, torch.arange(clients.graph.num_nodes, device=clients.device)
     for block in memory.blocks(len(victims), 16 * features.width):
         features = features.followed_by(

@@ -12,7 +12,7 @@ from fedtd_fast.cli.options import DataRoot, option
 from fedtd_fast.errors import InputError
 
 COLUMNS = ("id", "label", "confidence")
-PROBABILITY = "probability."
+CERTIFIED, PROBABILITY = "certified", "probability."
 
 
 def command(
@@ -27,6 +27,9 @@ def command(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="How to read it, as in data.id_column=name.")
     ] = None,
     probabilities: Annotated[bool, typer.Option("--probabilities", help="Add a column for each class.")] = False,
+    certified: Annotated[
+        bool, typer.Option("--certified", help="Add a column: is the label proof against new edges? For fedtd-guard.")
+    ] = False,
 ) -> None:
     """Label every node of a graph, or every graph of a set, with a saved model."""
     from fedtd_fast.cli.printing import printable
@@ -39,9 +42,11 @@ def command(
     from fedtd_fast.studies.results import csv_text, write_csv
 
     with contextlib.redirect_stdout(sys.stderr):
-        found = label_graph(path, config)
+        found = label_graph(path, config, certify=certified)
     values = zip(found.ids, found.labels, (round(percent, 2) for percent in found.confidence), strict=True)
     rows = [dict(zip(COLUMNS, row, strict=True)) for row in values]
+    for row, safe in zip(rows, found.certified or (), strict=certified):
+        row[CERTIFIED] = safe
     if probabilities:
         names = [PROBABILITY + name for name in found.class_names]
         for row, shares in zip(rows, found.probabilities.tolist(), strict=True):
@@ -69,6 +74,7 @@ def _target(name: str) -> Path:
                 raise InputError(f"--out must name a file, but got {name!r}.")
             with path.open("rb") as file:
                 first = file.readline(2 * len(header)).rstrip().replace(b'"', b"")
-                if first not in (b"", header) and not first.startswith(header + f",{PROBABILITY}".encode()):
+                extended = tuple(header + f",{name}".encode() for name in (CERTIFIED, PROBABILITY))
+                if first not in (b"", header) and not first.startswith(extended):
                     raise InputError(f"{name} exists and does not hold predictions. Choose another name, or remove it.")
     return path

@@ -22,6 +22,7 @@ from fedtd_fast.settings import Count, Share
 MAX_CLASSES = 10_000
 # The lowest degree of each column of made-up features. They are fixed, so that a model fits any other graph.
 DEGREE_STEPS = (*range(16), *(2**power for power in range(4, 20)))
+DEGREE_NAMES = tuple(f"degree from {step}" for step in DEGREE_STEPS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +94,7 @@ def degree_codes(adjacency: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_ar
     columns = np.searchsorted(DEGREE_STEPS, np.diff(adjacency.indptr), side="right").astype(np.int32) - 1
     entries = np.ones(len(columns), np.float32), columns, np.arange(len(columns) + 1, dtype=np.int32)
     codes = scipy.sparse.csr_array(entries, shape=(len(columns), len(DEGREE_STEPS)))
-    return codes, tuple(f"degree from {step}" for step in DEGREE_STEPS)
+    return codes, DEGREE_NAMES
 
 
 def _lost_edges(edge_index: np.ndarray, kept: int) -> tuple[str, ...]:

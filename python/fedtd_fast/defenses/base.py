@@ -37,6 +37,7 @@ class Needs(Flag):
     NOISE_INPUTS = auto()
     LAYER_NORM = auto()
     TRUE_ATTACKERS = auto()
+    RECEIVED_OUTPUTS = auto()
 
 
 class Acts(Flag):
@@ -110,7 +111,7 @@ class Local:
 
     `logits` and `hidden` (with `Needs.HIDDEN_UNITS`) are their own models' outputs without dropout, for their nodes end
     to end. `clients` is the graphs before `training_graphs`, and stays the same object while they are unchanged, so it
-    can key a cache.
+    can key a cache. With `Needs.RECEIVED_OUTPUTS`, the outputs are those of the model that the clients were sent.
     """
 
     round: int

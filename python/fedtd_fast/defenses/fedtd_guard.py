@@ -6,7 +6,6 @@ features, the server leaves out the clients whose updates share an odd pattern.
 """
 
 import math
-import os
 import weakref
 from dataclasses import dataclass, field, replace
 from typing import Annotated
@@ -19,7 +18,7 @@ from fedtd_fast import memory, threads
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.fedtd import label_homophily
-from fedtd_fast.defenses.parts import combiners, evidence, numerics
+from fedtd_fast.defenses.parts import combiners, confidence, evidence, numerics
 from fedtd_fast.defenses.parts.claims import Wiring
 from fedtd_fast.models.guards import ABSTENTIONS, MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops import ragged
@@ -32,7 +31,9 @@ from fedtd_fast.updates import DenseUpdates
 # Keeps every class possible.
 LEAST_REST = 1e-6
 # Logits are cooled until a typical node's best class leads its second by this much.
-MARGIN, MAX_MARGIN = 4, 1e30
+MARGIN = 4
+# Twice, since attackers deny the surplus and honest clients see only what passes their sampling error.
+SURPLUS_TAKEN = 2
 # Patterns are compared pair by pair against the median, and a few features cannot tell one from chance.
 FEWEST_COMPARED, MOST_COMPARED, FEWEST_FEATURES = 5, 100, 32
 # What stays of a client's account in each round. Others have long since answered its older updates.
@@ -45,7 +46,7 @@ class FedTDGuard(Defense):
 
     kinds = ("graph",)
     limited_because = "it has a node's neighbours vote on the node's label"
-    needs = Needs.REPORTS | Needs.HISTORY
+    needs = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY
 
     trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = 8.0
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] = 8
@@ -96,9 +97,13 @@ class FedTDGuard(Defense):
             self._reports[clients] = self._describe(clients)
         reports = {name: values[local.ids] for name, values in self._reports[clients].items()}
         if self.calibrate:
-            best = local.logits.topk(min(2, local.logits.shape[1])).values
-            ptr = ragged.ptr_of(clients.ptr.diff()[local.ids])
-            reports["margin"] = ragged.quantiles(best[:, 0] - best[:, -1], ptr, 3)[:, 1]
+            ptr, count = ragged.ptr_of(clients.ptr.diff()[local.ids]), len(local.logits)
+            shifts = (clients.ptr[local.ids] - ptr[:-1])[ragged.owners(ptr, count)]
+            training = clients.has_role(Role.TRAIN)[torch.arange(count, device=ptr.device) + shifts]
+            reports["margin"] = confidence.margins(local.logits, ptr)
+            reports["surplus"] = confidence.surpluses(
+                local.logits, ptr, ~training, reports["shares"], ragged.count(training, ptr)
+            )
         return reports
 
     def _describe(self, clients: ClientGraphs) -> Reports:
@@ -114,8 +119,9 @@ class FedTDGuard(Defense):
         return reports
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": (self.setup.layout.classes,)}
-        return shapes | ({"reach": (), "margin": ()} if self.calibrate else {})
+        by_class = (self.setup.layout.classes,)
+        shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": by_class}
+        return shapes | ({"reach": (), "margin": (), "surplus": by_class} if self.calibrate else {})
 
     @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
@@ -123,7 +129,8 @@ class FedTDGuard(Defense):
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
         for name, values in round.reports.items():
             latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
-            self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, MAX_MARGIN if name == "margin" else 1))
+            most = confidence.WIDEST if name in ("margin", "surplus") else 1
+            self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, most))
         norms = round.updates.norms()
         # A client with nothing to train on sends only weight decay, and would drag the bound to zero.
         with_data = positions(on_host(round.sizes) > 0, norms.device)
@@ -140,11 +147,6 @@ class FedTDGuard(Defense):
                 clipped = (round.updates.columns(entry.start, entry.stop) * factors[:, None]).float()[with_data]
                 median = DenseUpdates(clipped).trimmed_mean((len(with_data) - 1) // 2)
                 verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop] + median
-        if os.environ.get("CM"):
-            e = self._wiring.first
-            m = (round.updates.columns(e.start, e.stop).unflatten(1, e.shape).mean(1) * factors[:, None]).float()
-            acc = verdict.accepted
-            verdict.model[e.start : e.stop].view(e.shape).add_(numerics.median(m[acc]) - m[acc].mean(0))
         return verdict
 
     @threads.limited_to(1)
@@ -174,7 +176,21 @@ class FedTDGuard(Defense):
         # Where few nodes have neighbours, votes gain little and a trigger's would be the only ones.
         trust = self.trust * self._agreement() * math.sqrt(self._median("reach", 1))
         temperature = max(1.0, self._median("margin", 0) / MARGIN)
-        return NeighbourVotes(trust, self.hops, self.length, self._log_prior(), temperature, self.certify_edges)
+        prior = self._log_prior()
+        surplus = self._surplus(prior, temperature)
+        return NeighbourVotes(trust, self.hops, self.length, prior, temperature, surplus, self.certify_edges)
+
+    def _surplus(self, log_prior: tuple[float, ...], temperature: float) -> tuple[float, ...]:
+        """Attackers can raise a class on every node with updates of honest length, and this takes that back.
+
+        Training on balanced logits makes a rare class too common as well, but the prior already answers that part.
+        """
+        if "surplus" not in self.state:
+            return ()
+        surplus = numerics.median(self.state["surplus"].cpu().double()[self.state["margin"].cpu().isfinite()])
+        prior = surplus.new_tensor(log_prior or 0)
+        answered = (prior.median() - prior).clamp(min=0)
+        return tuple((SURPLUS_TAKEN * (surplus / temperature - answered).clamp(min=0)).tolist())
 
     def _median(self, report: str, unreported: float) -> float:
         return float(self.state[report].nanmedian()) if report in self.state else unreported

@@ -14,7 +14,7 @@ from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.federate import read_graph, reader_of
 from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.data.own.labels import same_value
-from fedtd_fast.data.sources import Graph
+from fedtd_fast.data.sources import DEGREE_NAMES, Graph
 from fedtd_fast.data.tables import folded
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
@@ -23,6 +23,7 @@ from fedtd_fast.models.model_file import Description
 from fedtd_fast.ops import ragged
 
 LABELLED = {"graph": "nodes", "whole-graph": "whole graphs"}
+BUDGET = "defense.certify_edges"
 FEATURE_SETTINGS = ("featureless", "fill_gaps", "node_attributes")
 
 
@@ -30,7 +31,7 @@ FEATURE_SETTINGS = ("featureless", "fill_gaps", "node_attributes")
 class Labelling:
     """A value per node or graph, in the dataset's order. `confidence` is the softmax at the label, in percent.
 
-    `probabilities` has a column per class, in the order of `class_names`.
+    `probabilities` has a column per class, in the order of `class_names`. `certified` is None unless asked for.
     """
 
     ids: list[str]
@@ -39,13 +40,17 @@ class Labelling:
     notes: list[str]
     class_names: list[str] = field(default_factory=list)
     probabilities: np.ndarray = field(default_factory=lambda: np.empty((0, 0)), compare=False)
+    certified: list[bool] | None = None
 
 
-def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
+def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool = False) -> Labelling:
     """`config` gives the dataset, its settings and, for a model of the user's own, `model`."""
     state, description = model_file.read(path)
     if description.kind not in LABELLED:
         raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
+    edges = config.set.get(BUDGET)
+    if certify:
+        config = dataclasses.replace(config, set={name: value for name, value in config.set.items() if name != BUDGET})
     if stray := [name for name in config.set if not name.startswith("data.") or name in GRAPH_PREPARATION]:
         raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
     if config.model is not None and not own.is_own(config.model):
@@ -58,17 +63,24 @@ def label_graph(path: str | os.PathLike[str], config: Config) -> Labelling:
         )
     batch = ragged.owners(torch.from_numpy(graph.member_ptr)) if isinstance(graph, GraphSet) else None
     features, unused = _aligned(graph, description.feature_names)
+    edge_index = np.stack(graph.adjacency.nonzero())
     with torch.no_grad(), own.blamed("the model cannot run on this graph"):
-        logits = model(features, np.stack(graph.adjacency.nonzero()), batch)
+        logits = model(features, edge_index, batch)
     if not logits.isfinite().all():
         raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
     probabilities = logits.double().softmax(1)
     confidence, classes = probabilities.max(1)
     labels = [description.class_names[number] for number in classes.tolist()]
     notes = [*graph.notes, *graph.dropped, *unused, *description.caveats, *_agreement(graph, labels)]
-    return Labelling(
+    found = Labelling(
         graph.node_ids(), labels, (100 * confidence).tolist(), notes, description.class_names, probabilities.numpy()
     )
+    if not certify:
+        return found
+    assert isinstance(model, saved.SavedGraphModel)
+    if tuple(description.feature_names) == DEGREE_NAMES:
+        raise InputError("no label can be certified: this model's features are degrees, which a new edge changes.")
+    return dataclasses.replace(found, certified=model.certified(features, edge_index, edges).tolist())
 
 
 def _inherited(description: Description, dataset: Any) -> dict[str, Any]:

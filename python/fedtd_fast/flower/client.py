@@ -80,7 +80,13 @@ class GraphClient:
         """What the defense asks of this client, from the module as it now stands."""
         if Needs.REPORTS not in self._defense.needs:
             return {}
-        return self._model.report(self._defense, self._labelled, self._briefing.round)
+        trained = self._weights.vector()
+        try:
+            if Needs.RECEIVED_OUTPUTS in self._defense.needs:
+                self._weights.layout.load(self._weights.module, self._received)
+            return self._model.report(self._defense, self._labelled, self._briefing.round)
+        finally:
+            self._weights.layout.load(self._weights.module, trained)
 
     def reply(self, metrics: Mapping[str, float] | None = None) -> Message:
         """The answer to a training message: the module, the report, the number of training nodes, and `metrics`."""

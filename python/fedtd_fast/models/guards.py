@@ -90,10 +90,10 @@ class SimilarEnds(EdgeFilter):
 class NeighbourVotes(Guard):
     """The model sees each node alone, and neighbours only vote.
 
-    A node's scores are its own logits / `temperature` plus `trust` x its neighbours' votes / (their number + 2), where
-    a vote is a probability for each class. So no set of neighbours, whatever their features, moves one class past
-    another by `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`, if not empty,
-    is added after the last hop: in the votes it would count once for every neighbour.
+    A node's scores are its own logits / `temperature` − `surplus`, plus `trust` x its neighbours' votes / (their
+    number + 2), where a vote is a probability for each class. So no set of neighbours, whatever their features, moves
+    one class past another by `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`,
+    if not empty, is added after the last hop: in the votes it would count once for every neighbour.
     """
 
     name = "votes"
@@ -103,6 +103,7 @@ class NeighbourVotes(Guard):
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)]
     log_prior: tuple[Finite, ...] = ()
     temperature: Annotated[Finite, Field(ge=1)] = 1.0
+    surplus: tuple[Finite, ...] = ()
     certify_edges: Count = 1
 
     def alone(self, clients: ClientGraphs) -> ClientGraphs:
@@ -140,9 +141,10 @@ class NeighbourVotes(Guard):
 
     def _own(self, clients: ClientGraphs, run: Run) -> Tensor:
         logits = run(self.alone(clients))[0]
-        if len(self.log_prior) not in (0, logits.shape[1]):
-            raise InputError(f"the guard knows {len(self.log_prior)} classes, but the model has {logits.shape[1]}.")
-        return logits / self.temperature
+        for by_class in (self.log_prior, self.surplus):
+            if len(by_class) not in (0, logits.shape[1]):
+                raise InputError(f"the guard knows {len(by_class)} classes, but the model has {logits.shape[1]}.")
+        return logits / self.temperature - logits.new_tensor(self.surplus or 0)
 
 
 GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes)}

@@ -80,14 +80,18 @@ class GraphTask(Task):
             mine = mirrored(torch.isin(on_host(ids), on_host(self._attackers)), ids.device)
         starts = attack.starting_models(models, mine) if attack else models
         gatherer = Gatherer(self.defense, attack, round, weights, mine if attack else None)
-        updates, outputs = self._train(self.defense.training_graphs(clients), ids, starts, round, attack, gatherer)
+        seen = self.defense.training_graphs(clients)
+        updates, outputs = self._train(seen, ids, starts, round, attack, gatherer)
+        if self._reports_on_received:
+            outputs = self.trainer.run(seen, ids, models, hidden=self._wants_hidden)
         reports = self._report(round, clients, ids, outputs)
         if attack and on_host(mine).any():
 
             def on_clean_data() -> Reports:
                 liars = mine.nonzero().flatten()
                 received = models.expand(len(ids), -1)[liars, : len(weights)]
-                trained = self._statistics.complete(received + updates.rows(liars))
+                own = received if self._reports_on_received else received + updates.rows(liars)
+                trained = self._statistics.complete(own)
                 graphs = self.defense.training_graphs(self._clean)
                 outputs = self.trainer.run(graphs, ids[liars], trained, hidden=self._wants_hidden)
                 return self._report(round, self._clean, ids[liars], outputs)
@@ -107,7 +111,7 @@ class GraphTask(Task):
             objective=self._objective(),
             losses=losses,
             sent=self.defense.broadcast() if losses else {},
-            outputs=Needs.REPORTS in self.defense.needs,
+            outputs=Needs.REPORTS in self.defense.needs and not self._reports_on_received,
             hidden=self._wants_hidden,
         )
         lesson = client_memory.recalled(lesson, self.state, len(clients), self.trainer, ids, models)
@@ -135,6 +139,10 @@ class GraphTask(Task):
     @property
     def _wants_hidden(self) -> bool:
         return Needs.HIDDEN_UNITS in self.defense.needs
+
+    @property
+    def _reports_on_received(self) -> bool:
+        return Needs.RECEIVED_OUTPUTS in self.defense.needs
 
     @functools.cached_property
     def _sizes(self) -> Tensor:

@@ -1,0 +1,76 @@
+"""Attackers who know fedtd-guard's detectors and hide from them. They are ours, from no paper."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from fedtd_fast import seeds
+from fedtd_fast.attacks.base import GraphAttack
+from fedtd_fast.attacks.own_features import OwnFeatures, written
+from fedtd_fast.attacks.renyi import Renyi
+from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
+from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.ops.mirror import on_host, positions
+from fedtd_fast.settings import Count
+from fedtd_fast.updates import Updates
+
+# More attackers take the same patterns in turn.
+MAX_PATTERNS = 16
+
+
+@dataclass
+class Covert(GraphAttack):
+    """Sends updates as long as the median honest one, which it is told, and attacks only in `every` so many rounds."""
+
+    every: Count = 1
+
+    def is_active(self, round: int) -> bool:
+        return super().is_active(round) and (round - self.first_round) % self.every == 0
+
+    def tamper(self, round: int, model: Tensor, updates: Updates, mine: Tensor) -> Updates:
+        honest = positions(~on_host(mine), mine.device)
+        if not len(honest):
+            return super().tamper(round, model, updates, mine)
+        norms = updates.norms()
+        factors = self.scale * norms[honest].sort().values[len(honest) // 2] / norms
+        return updates.scaled(torch.where(mine & (norms > 0), factors, 1))
+
+
+@dataclass
+class CovertRenyi(Covert, Renyi):
+    pass
+
+
+@dataclass
+class CovertFeatures(Covert, OwnFeatures):
+    """Each attacker trains its `own` pattern, or a part of one that is `split`, or all of one that is `shared`."""
+
+    patterns: Literal["own", "split", "shared"] = "own"
+
+    def fit(self) -> None:
+        super().fit()
+        count = 1 if self.patterns == "shared" else min(len(self.own), MAX_PATTERNS)
+        self._parts = [self._pattern]
+        if self.patterns == "own":
+            rngs = (seeds.torch_rng(self.setup.seed, "pattern", number) for number in range(count))
+            self._parts = [fixed_pattern(self.own, rng).to_dense() for rng in rngs]
+        elif self.patterns == "split":
+            turns = (self._pattern != 0).cumsum(1) % count
+            self._parts = [self._pattern * (turns == number) for number in range(count)]
+
+    def poisoned(self) -> ClientGraphs:
+        victims = self._own_nodes[self.chosen]
+        clients = self.setup.clients.relabelled(victims, self.target)
+        return self._each_written(clients, victims, self.own.owners()[self.chosen], 1)
+
+    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        if self.patterns != "own":
+            return super().trigger(clients, victims, model)
+        return self._each_written(clients, victims, clients.owners()[victims], self.volume)
+
+    def _each_written(self, clients: ClientGraphs, victims: Tensor, owners: Tensor, volume: float) -> ClientGraphs:
+        for number, part in enumerate(self._parts):
+            clients = written(clients, victims[owners % len(self._parts) == number], volume * part)
+        return clients
