@@ -90,3 +90,22 @@ def test_probabilities_have_a_column_for_each_class(fedtd, model):
     assert sorted(shares) == sorted(LABELS) and np.allclose(shares.sum(axis=1), 1)
     assert list(shares.idxmax(axis=1)) == list(found.label.str.lstrip("'"))
     assert np.allclose(100 * shares.max(axis=1), found.confidence, atol=0.006)
+
+
+def test_certified_labels_need_the_guard_and_grow_fewer_with_the_budget(fedtd, model):
+    assert "no guard that certifies" in fedtd("predict --certified", model, model / "graph").err
+    options = {"clients": 2, "rounds": 8, "attack": "none", "defense": "fedtd-guard", "set": {"data": COLUMNS}}
+    fedtd_fast.run(dataset=model / "graph", out="guarded", **options)
+    counts = []
+    for more in ("--probabilities", "--set defense.certify_edges=50"):
+        assert fedtd(f"predict --certified --out labels.csv {more} guarded", model / "graph").status == 0
+        counts.append(table(Path("labels.csv").read_text()).certified.sum())
+    assert counts[0] > counts[1]
+    assert "certify_edges" in fedtd("predict --certified --set defense.certify_edges=x guarded", model / "graph").err
+
+
+def test_no_label_is_certified_where_features_are_degrees(fedtd):
+    data = write("bare", NODES[["name", "topic"]])
+    columns = {"data.id_column": "name", "data.label_column": "topic"}
+    fedtd_fast.run(dataset=data, clients=2, rounds=1, attack="none", defense="fedtd-guard", set=columns, out="guarded")
+    assert "features are degrees" in fedtd("predict --certified guarded", data).err

@@ -1,0 +1,129 @@
+"""The guard's certificate, against exhaustive search on small graphs and against the attacks."""
+
+import itertools
+from dataclasses import replace
+
+import networkx as nx
+import numpy as np
+import pytest
+import scipy.special
+import torch
+
+import fedtd_fast
+from fedtd_fast import InputError
+from fedtd_fast.config import Config
+from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.graphs.additions import edges_gained
+from fedtd_fast.models.guards import NeighbourVotes
+from tests.defenses.test_fedtd_guard import FIXED, SMALL, features_as_logits, graph_of
+
+NODES, CLASSES = 5, 3
+# A new node may vote for one class outright, for two, or for all alike. One whose logits overflow does not vote.
+VOTES = np.vstack([np.eye(CLASSES), (1 - np.eye(CLASSES)) / 2, np.full(CLASSES, 1 / CLASSES), np.zeros(CLASSES)])
+
+
+def small_case(seed, edges):
+    rng, graph = np.random.default_rng(seed), nx.gnm_random_graph(NODES, 2 + seed % 6, seed=seed)
+    own = rng.normal(size=(NODES, CLASSES)) * rng.uniform(1, 5)
+    by_class = [tuple(rng.uniform(-1, 0, CLASSES).tolist()) for _ in range(2)]
+    guard = NeighbourVotes(rng.uniform(1, 6), (1, 2, 8)[seed % 3], 0, by_class[0], 1.5, by_class[1], edges)
+    clients = graph_of(torch.tensor(own), torch.tensor(list(graph.edges)).T)
+    return guard, nx.to_numpy_array(graph), own, clients
+
+
+def labels_reached(guard, adjacency, own, gained, votes):
+    """Nodes x classes. In attack i, node v gains `gained[i, v]` neighbours whose votes add up to `votes[i, v]`."""
+    own = own / guard.temperature - guard.surplus
+    scores, share = own, guard.trust / (adjacency.sum(-1) + gained + 2)[..., None]
+    for _ in range(guard.hops):
+        scores = own + share * (adjacency @ scipy.special.softmax(2 * scores, axis=-1) + votes)
+    return np.eye(CLASSES, dtype=bool)[(scores + guard.log_prior).argmax(-1)].any(0)
+
+
+@pytest.mark.parametrize("edges", [1, 2])
+def test_no_way_of_giving_every_node_new_neighbours_reaches_a_label_that_was_ruled_out(edges):
+    kinds = VOTES[[0, 1, 2, -1]] if edges == 1 else VOTES[:CLASSES]
+    crowds = [crowd for size in range(edges + 1) for crowd in itertools.combinations_with_replacement(kinds, size)]
+    sizes, sums = np.array([len(crowd) for crowd in crowds]), np.array([sum(c, np.zeros(CLASSES)) for c in crowds])
+    attacks = np.indices((len(crowds),) * NODES).reshape(NODES, -1).T
+    certified = steady = 0
+    for seed in range(30 if edges == 1 else 2):
+        guard, adjacency, own, clients = small_case(seed, edges)
+        proof = guard.certify(clients, features_as_logits)
+        reached = labels_reached(guard, adjacency, own, sizes[attacks], sums[attacks])
+        assert not (reached & ~proof.possible.numpy()).any()
+        certified, steady = certified + int(proof.certified.sum()), steady + (reached.sum(1) == 1).sum()
+    assert certified >= 0.85 * steady > 0
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_no_new_edge_to_an_old_or_a_new_node_changes_the_guards_own_certified_labels(seed):
+    guard, adjacency, own, clients = small_case(seed, 1)
+    possible = guard.certify(clients, features_as_logits).possible
+    rows = torch.tensor(np.vstack([own, 1e30 * VOTES, 0.3 * VOTES[:CLASSES]]))
+    for pair in itertools.product(range(NODES), range(len(rows))):
+        edges = torch.cat([torch.tensor(np.stack(adjacency.nonzero())), torch.tensor(pair)[:, None]], 1)
+        labels = guard.predict(graph_of(rows, edges), features_as_logits).argmax(1)[:NODES]
+        assert possible[torch.arange(NODES), labels].all()
+
+
+def test_a_lone_node_is_certified_exactly_when_its_lead_outweighs_the_new_votes():
+    rows, none = torch.tensor([[2.01, 0], [1.99, 0], [0, 3.01], [torch.inf, 0]]), torch.zeros(2, 0, dtype=torch.long)
+    for edges, expected in ((1, [True, False, True, False]), (2, [False, False, True, False])):
+        proof = NeighbourVotes(6, 8, 0, certify_edges=edges).certify(
+            graph_of(rows[:, :1].clamp(0, 1), none), lambda _: (rows, None)
+        )
+        assert proof.certified.tolist() == expected
+
+
+def test_a_guard_that_predicts_otherwise_proves_nothing():
+    class Contrary(NeighbourVotes):
+        def predict(self, clients, run):
+            return -super().predict(clients, run)
+
+    assert Contrary(1, 1, 0).certify(small_case(0, 1)[3], features_as_logits) is None
+
+
+@pytest.mark.parametrize("edges", [1, 4])
+def test_the_certified_rate_lies_just_under_that_of_the_adaptive_trigger(edges):
+    budget = {"attack.adaptive": True, "attack.attachments": edges, "defense.certify_edges": edges}
+    result = fedtd_fast.run(**SMALL | FIXED | budget)
+    assert 0 < result.failure_rate - 8 < result.certified_failure_rate <= result.failure_rate < 100
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        (FIXED | {"attack.attachments": 2}, "gives a node 2 new edges"),
+        ({"attack": "own-features"}, "changes existing features"),
+        (FIXED | {"defense": "no-edges"}, ""),
+    ],
+)
+def test_there_is_no_certified_rate_where_it_would_bound_nothing(options, why):
+    result = fedtd_fast.run(**SMALL | options | {"rounds": 1})
+    assert result.certified_failure_rate is None and why in result.undefined.get("certified_failure_rate", "")
+
+
+def test_a_defense_with_its_own_rule_and_a_trigger_that_cuts_edges_are_not_covered():
+    federation = Federation(Config.from_options(SMALL | FIXED))
+    assert federation.task.evaluate(federation.model).certified_failure_rate is not None
+    federation.defense.predict = lambda clients, run: run(clients)[0]
+    assert federation.task.evaluate(federation.model).certified_failure_rate is None
+    path = graph_of(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]]))
+    assert edges_gained(path, path.with_edges(torch.tensor([[0, 1, 0], [1, 2, 2]]))) == 1
+    assert edges_gained(path, path.with_edges(torch.tensor([[0, 0], [1, 2]]))) is None
+    assert edges_gained(path, replace(path, roles=path.roles + 8)) is None
+
+
+def test_a_saved_model_keeps_its_certified_labels_when_every_node_gains_a_loud_neighbour(tmp_path):
+    fedtd_fast.run(**SMALL | {"attack": "none"}, out=tmp_path)
+    model, rng = fedtd_fast.load_model(tmp_path), torch.Generator().manual_seed(0)
+    x, edges = (torch.rand(200, 64, generator=rng) < 0.1).float(), torch.randint(200, (2, 200), generator=rng)
+    labels, safe, changed = model(x, edges).argmax(1), model.certified(x, edges), torch.zeros(200, dtype=torch.bool)
+    for loud in 1e6 * torch.eye(4).repeat_interleave(16, 1):
+        joined = torch.cat([edges, torch.stack([torch.arange(200), torch.full((200,), 200)])], 1)
+        changed |= model(torch.cat([x, loud[None]]), joined).argmax(1)[:200] != labels
+    assert changed.any() and not (changed & safe).any()
+    assert 0 < model.certified(x, edges, 4).sum() < safe.sum()
+    with pytest.raises(InputError, match="certify_edges"):
+        model.certified(x, edges, 0)
