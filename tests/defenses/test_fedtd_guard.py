@@ -18,6 +18,7 @@ from fedtd_fast.updates import DenseUpdates
 
 SMALL = {"defense": "fedtd-guard", "clients": 5, "malicious": 0.4, "partition": "louvain", "device": "cpu"}
 SMALL |= {"rounds": 15, "eval_every": 0, "data.nodes": 1000, "data.classes": 4, "data.features": 64}
+UNWATCHED = SMALL | {"attack": "none", "defense.detect": False}
 FIXED = {"attack.features": "fixed"}
 
 
@@ -65,7 +66,7 @@ def test_the_model_sees_rows_of_one_length_unless_they_are_narrow():
 
 def trust_after(*rounds):
     """Each round maps its participants to their reports."""
-    defense = Federation(Config.from_options(SMALL | {"attack": "none"})).defense
+    defense = Federation(Config.from_options(UNWATCHED)).defense
     for reports in rounds:
         ids, homophily = torch.tensor(list(reports)), torch.tensor(list(reports.values()))
         updates = DenseUpdates(torch.ones(len(ids), 2))
@@ -93,7 +94,7 @@ def test_a_minority_cannot_raise_the_trust_past_an_honest_report():
     ids=["liars", "skew"],
 )
 def test_the_prior_is_the_median_share_with_the_rest_spread_evenly(shares, prior):
-    defense, ids = Federation(Config.from_options(SMALL | {"attack": "none"})).defense, torch.arange(len(shares))
+    defense, ids = Federation(Config.from_options(UNWATCHED)).defense, torch.arange(len(shares))
     reports = {"homophily": torch.ones(len(ids)), "shares": torch.tensor(shares)}
     defense.aggregate(Round(1, torch.zeros(2), DenseUpdates(torch.ones(len(ids), 2)), ids, ids, reports))
     assert np.exp(defense.guard().log_prior) == pytest.approx(prior, abs=1e-5)
@@ -110,21 +111,21 @@ def test_it_keeps_the_accuracy_that_knowing_the_commonest_class_gives():
 
 
 def test_a_scaled_update_counts_as_one_of_median_length():
-    defense = Federation(Config.from_options(SMALL | {"attack": "none"})).defense
+    defense = Federation(Config.from_options(UNWATCHED)).defense
     updates, ids = DenseUpdates(torch.tensor([[3.0, 0], [0, 1], [0, -300]])), torch.arange(3)
     verdict = defense.aggregate(Round(1, torch.zeros(2), updates, ids, ids + 1, {"homophily": torch.ones(3)}))
     torch.testing.assert_close(verdict.model, torch.tensor([1, -2 / 3]))
 
 
 def test_clients_with_nothing_to_train_on_do_not_set_the_bound():
-    defense = Federation(Config.from_options(SMALL | {"attack": "none"})).defense
+    defense = Federation(Config.from_options(UNWATCHED)).defense
     updates, sizes = DenseUpdates(torch.tensor([[3.0], [0], [0]])), torch.tensor([5, 0, 0])
     verdict = defense.aggregate(Round(1, torch.zeros(1), updates, torch.arange(3), sizes, {"homophily": torch.ones(3)}))
     assert verdict.model.item() == pytest.approx(1)
 
 
 def test_median_head_takes_the_median_of_the_clipped_output_layer_only():
-    federation = Federation(Config.from_options(SMALL | {"attack": "none", "defense.median_head": True}))
+    federation = Federation(Config.from_options(UNWATCHED | {"defense.median_head": True}))
     model, head, ids = federation.model, federation.task.layout.head.start, torch.arange(4)
     rows = torch.randn(4, len(model), generator=torch.Generator().manual_seed(0)) * torch.tensor([[1.0], [2], [3], [9]])
     round = Round(1, model, DenseUpdates(rows), ids, ids + 1, {"homophily": torch.ones(4)})

@@ -24,7 +24,7 @@ VOTES = np.vstack([np.eye(CLASSES), (1 - np.eye(CLASSES)) / 2, np.full(CLASSES, 
 
 def small_case(seed, edges):
     rng, graph = np.random.default_rng(seed), nx.gnm_random_graph(NODES, 2 + seed % 6, seed=seed)
-    own = rng.normal(size=(NODES, CLASSES)) * rng.uniform(1, 5)
+    own = rng.normal(size=(NODES, CLASSES)) * rng.uniform(1, 5) * edges
     by_class = [tuple(rng.uniform(-1, 0, CLASSES).tolist()) for _ in range(2)]
     guard = NeighbourVotes(rng.uniform(1, 6), (1, 2, 8)[seed % 3], 0, by_class[0], 1.5, by_class[1], edges)
     clients = graph_of(torch.tensor(own), torch.tensor(list(graph.edges)).T)

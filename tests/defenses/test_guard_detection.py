@@ -93,6 +93,9 @@ def test_claims_are_the_change_in_a_linear_models_logits(module):
     wiring, model = Wiring.of(layout), torch.rand(layout.size, generator=rng)
     change = torch.zeros(layout.size)
     change[wiring.first.start : wiring.first.stop].uniform_(generator=rng)
+    if isinstance(module, GraphNet) and module.network.parts == 2:
+        # With no edges, the half that reads neighbours learns nothing.
+        layout.split(change)["weight1"].chunk(2, 1)[0].zero_()
     logits = []
     for weights in (model, model + change):
         layout.load(module, weights)
@@ -129,7 +132,11 @@ def test_degenerate_updates_and_threads_do_not_upset_the_detectors():
 
 def test_margins_and_surpluses_match_a_loop():
     rng, ptr = np.random.default_rng(0), ragged.ptr_of(torch.tensor([60, 0, 1, 3, 90]))
-    logits, unseen, shares = rng.normal(size=(154, 3)) + [2, 0, 0], rng.random(154) < 0.6, rng.dirichlet([1] * 3, 5)
+    logits, unseen, shares = (
+        rng.normal(size=(154, 3)) + 2 * np.eye(3)[0],
+        rng.random(154) < 0.6,
+        rng.dirichlet([1] * 3, 5),
+    )
     tensors = (
         torch.tensor(logits).float(),
         ptr,

@@ -190,7 +190,10 @@ class FedTDGuard(Defense):
         surplus = numerics.median(self.state["surplus"].cpu().double()[self.state["margin"].cpu().isfinite()])
         prior = surplus.new_tensor(log_prior or 0)
         answered = (prior.median() - prior).clamp(min=0)
-        return tuple((SURPLUS_TAKEN * (surplus / temperature - answered).clamp(min=0)).tolist())
+        excess = (surplus / temperature - answered).clamp(min=0)
+        # Under skew, a weak model gives a client too many of every class that it lacks. These are lower medians.
+        usual = excess.median() + 2 * (excess - excess.median()).abs().median()
+        return tuple((SURPLUS_TAKEN * (excess - usual).clamp(min=0)).tolist())
 
     def _median(self, report: str, unreported: float) -> float:
         return float(self.state[report].nanmedian()) if report in self.state else unreported

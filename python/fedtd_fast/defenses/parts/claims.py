@@ -25,6 +25,7 @@ class Wiring:
     first: Entry
     later: tuple[Entry, ...]
     by_feature: bool
+    classes: int
 
     @classmethod
     def of(cls, layout: Layout) -> "Wiring | None":
@@ -42,7 +43,7 @@ class Wiring:
                 later.append(entry)
                 width = entry.shape[1]
         units = matrices[start].shape[by_feature]
-        return cls(matrices[start], tuple(later), by_feature) if units in (width, 2 * width) else None
+        return cls(matrices[start], tuple(later), by_feature, layout.classes) if units in (width, 2 * width) else None
 
     @property
     def features(self) -> int:
@@ -52,7 +53,7 @@ class Wiring:
         """K x classes x features, from K changes to the first matrix, as if the model had no activations."""
         units = changes.unflatten(1, self.first.shape)
         units = units.mT if self.by_feature else units
-        route = torch.eye(self.later[0].shape[0] if self.later else units.shape[1], device=model.device)
+        route = torch.eye(self.classes, device=model.device)
         for entry in self.later:
             route = route[:, -entry.shape[0] :] @ model[entry.start : entry.stop].view(entry.shape)
         return normalize(route - route.mean(0), dim=1) @ units[:, -route.shape[1] :]

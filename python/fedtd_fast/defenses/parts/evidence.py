@@ -10,8 +10,10 @@ from fedtd_fast.defenses.parts.claims import shared_patterns
 
 # A quiet round takes off the first. The second is then 25 quiet rounds from a pardon.
 FORGIVEN, MOST = 0.2, 6.0
-# Likeness counts from this far above the median client's, and this much more of it convicts in one round.
-USUAL_LIKENESS, CONVICTING_LIKENESS = 0.15, 0.15
+# Likeness to a partner counts from this far above what is usual.
+LEEWAY = 0.1
+# This much likeness above what is usual convicts in one round: to any partner, and to a known pattern.
+CONVICTING, CONVICTING_IF_KNOWN = 0.18, 0.15
 # Chance likeness falls with the root of the number of features.
 CHANCE = 1.5
 # With fewer nodes of a class, a client cannot tell what its features are, unless it has few nodes at all.
@@ -32,11 +34,12 @@ def of_patterns(claims: Tensor, shares: Tensor, sizes: Tensor, before: Tensor) -
     holders = (shares * sizes[:, None] >= ENOUGH_NODES) | (shares >= 1 / classes)
     alike, closest = shared_patterns(claims, holders)
     # Under skew everyone resembles someone.
-    usual, chance = numerics.median(closest.amax(0)), CHANCE / math.sqrt(features)
-    paired = (closest - usual - chance - USUAL_LIKENESS) / CONVICTING_LIKENESS
+    middle, deviation = numerics.median_and_deviation(closest.amax(0))
+    usual = middle + CHANCE / math.sqrt(features)
+    paired = (closest - usual - deviation - LEEWAY) / (CONVICTING - LEEWAY)
     known = (paired > 0) & (before + paired >= 1)
     # Few patterns are known, so chance explains less of a likeness to one.
-    following = ((alike * known[:, None]).amax((0, 2)) - usual - chance) / CONVICTING_LIKENESS
+    following = ((alike * known[:, None]).amax((0, 2)) - usual) / CONVICTING_IF_KNOWN
     return torch.maximum(paired.amax(0), following)
 
 

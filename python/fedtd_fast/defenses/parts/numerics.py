@@ -62,6 +62,12 @@ def median(values: Tensor) -> Tensor:
     return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
 
 
+def median_and_deviation(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The second is the median distance from the first."""
+    middle = median(values)
+    return middle, median((values - middle).abs())
+
+
 def largest(values: Tensor, count: int) -> Tensor:
     """Marks exactly `count` (at least 1) of each row's values: the largest, and of equal ones the earliest."""
     place = values.shape[-1] - count
