@@ -23,6 +23,7 @@ WHOLE_GRAPHS = {"dataset": toy_graphs(40), "clients": 3, "malicious": 0.3, "roun
 WHOLE_GRAPHS |= {"attack": "renyi"}
 ROUNDS = {f"{name} on nodes": NODES | {"defense": name} for name in ("fedavg", "fedtd", "fedtd-guard")}
 ROUNDS |= {f"{name} on whole graphs": WHOLE_GRAPHS | {"defense": name} for name in ("fedavg", "fedtd")}
+ROUNDS["fedtd-guard with detectors"] = NODES | {"defense": "fedtd-guard", "clients": 10, "data.features": 40}
 # torch draws other masks on a GPU. The fused trainer does not.
 NO_DROPOUT = {"model.dropout": 0}
 SETTINGS = {
@@ -162,6 +163,15 @@ def test_the_host_waits_only_for_the_end_of_a_round(gpu, waits, case, participat
         federation.step()
         federation.step()
     assert len(found) == 2 and all("all_on_host" in place for place in found), "\n".join(found)
+
+
+def test_a_round_that_leaves_clients_out_waits_once_too(gpu, waits):
+    options = {"attack.scale": 100, "device": "cuda", "rounds": 9, "eval_every": 0}
+    federation = Federation(Config.from_options(ROUNDS["fedtd-guard with detectors"] | options))
+    federation.step()
+    with waits() as found:
+        record = federation.step()
+    assert record["tpr"] == 100 and len(found) == 1, "\n".join(found)
 
 
 def test_a_round_with_everyone_reuses_the_trainers_plan():

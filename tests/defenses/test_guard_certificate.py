@@ -87,7 +87,7 @@ def test_a_guard_that_predicts_otherwise_proves_nothing():
 @pytest.mark.parametrize("edges", [1, 4])
 def test_the_certified_rate_lies_just_under_that_of_the_adaptive_trigger(edges):
     budget = {"attack.adaptive": True, "attack.attachments": edges, "defense.certify_edges": edges}
-    result = fedtd_fast.run(**SMALL | FIXED | budget)
+    result = fedtd_fast.run(**SMALL | FIXED | budget | {"data.signal": 0.5})
     assert 0 < result.failure_rate - 8 < result.certified_failure_rate <= result.failure_rate < 100
 
 

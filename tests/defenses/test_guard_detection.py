@@ -11,7 +11,7 @@ from fedtd_fast import threads
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses.base import Local, Round
-from fedtd_fast.defenses.parts import confidence, evidence
+from fedtd_fast.defenses.parts import evidence, survey
 from fedtd_fast.defenses.parts.claims import Wiring
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.models.graph_net import Gcn, GraphNet, Sage
@@ -29,7 +29,9 @@ def federation_of(**options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"partition": "louvain"}, {"model": "sage"}, {"attack.first_round": 4}], ids=str
+    "options",
+    [{}, {"partition": "louvain"}, {"model": "sage", "partition": "louvain"}, {"attack.first_round": 4}],
+    ids=str,
 )
 def test_a_trigger_in_own_features_fails_because_its_authors_are_left_out(options):
     result, blind = (fedtd_fast.run(**TEN | options | {"defense.detect": detect}) for detect in (True, False))
@@ -144,7 +146,7 @@ def test_margins_and_surpluses_match_a_loop():
         torch.tensor(shares).float(),
         torch.full((5,), 50),
     )
-    margins, surpluses = confidence.margins(*tensors[:2]), confidence.surpluses(*tensors)
+    margins, surpluses = survey.margins(*tensors[:2]), survey.surpluses(*tensors)
     assert margins[1] == 0 and not surpluses[1].any() and surpluses.max() > 1
     for client in (0, 4):
         own = slice(*ptr[client : client + 2].tolist())

@@ -1,5 +1,6 @@
 """Attackers who know fedtd-guard's detectors and hide from them. They are ours, from no paper."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
-from fedtd_fast.attacks.base import GraphAttack
+from fedtd_fast.attacks.base import INFLATION, GraphAttack, Reports
 from fedtd_fast.attacks.own_features import OwnFeatures, written
 from fedtd_fast.attacks.renyi import Renyi
 from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
@@ -28,6 +29,17 @@ class Covert(GraphAttack):
 
     def is_active(self, round: int) -> bool:
         return super().is_active(round) and (round - self.first_round) % self.every == 0
+
+    def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
+        """The guard lowers the classes that have a surplus, so an inflated one is every class's but the target's."""
+        forged = super().forge(round, reports, mine, on_clean_data)
+        if self.report != "inflate" or "surplus" not in forged:
+            return forged
+        others = torch.arange(self.setup.classes, device=mine.device) != self.target
+        return forged | {
+            "surplus": torch.where(mine[:, None], INFLATION * others, forged["surplus"]),
+            "doubt": forged["doubt"].masked_fill(mine, 1),
+        }
 
     def tamper(self, round: int, model: Tensor, updates: Updates, mine: Tensor) -> Updates:
         honest = positions(~on_host(mine), mine.device)

@@ -7,7 +7,7 @@ features, the server leaves out the clients whose updates share an odd pattern.
 
 import math
 import weakref
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated
 
 import torch
@@ -15,13 +15,11 @@ from pydantic import Field
 from torch import Tensor
 
 from fedtd_fast import memory, threads
-from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
+from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
-from fedtd_fast.defenses.fedtd import label_homophily
-from fedtd_fast.defenses.parts import combiners, confidence, evidence, numerics
+from fedtd_fast.defenses.parts import combiners, evidence, numerics, survey
 from fedtd_fast.defenses.parts.claims import Wiring
-from fedtd_fast.models.guards import ABSTENTIONS, MAX_HOPS, MAX_TRUST, NeighbourVotes
-from fedtd_fast.ops import ragged
+from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
@@ -32,6 +30,8 @@ from fedtd_fast.updates import DenseUpdates
 LEAST_REST = 1e-6
 # Logits are cooled until a typical node's best class leads its second by this much.
 MARGIN = 4
+# Votes weigh more, up to four times, where nodes' own features say less than this, and less where they say more.
+USUAL_SKILL = 0.8
 # Twice, since attackers deny the surplus and honest clients see only what passes their sampling error.
 SURPLUS_TAKEN = 2
 # Patterns are compared pair by pair against the median, and a few features cannot tell one from chance.
@@ -42,7 +42,7 @@ REMEMBERED = 0.9
 
 @dataclass
 class FedTDGuard(Defense):
-    """`trust` is the most that neighbours can weigh, in logits, which they near on a dense and homophilous graph."""
+    """`trust` is the most that neighbours weigh, in logits, on a dense homophilous graph with features of usual use."""
 
     kinds = ("graph",)
     limited_because = "it has a node's neighbours vote on the node's label"
@@ -62,7 +62,7 @@ class FedTDGuard(Defense):
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
-    _reports: weakref.WeakKeyDictionary[ClientGraphs, Reports] = field(
+    _surveys: weakref.WeakKeyDictionary[ClientGraphs, survey.Survey] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
 
@@ -92,36 +92,15 @@ class FedTDGuard(Defense):
         return LabelPrior() if self.label_prior else None
 
     def report(self, local: Local) -> Reports:
-        clients = local.clients
-        if clients not in self._reports:
-            self._reports[clients] = self._describe(clients)
-        reports = {name: values[local.ids] for name, values in self._reports[clients].items()}
-        if self.calibrate:
-            ptr, count = ragged.ptr_of(clients.ptr.diff()[local.ids]), len(local.logits)
-            shifts = (clients.ptr[local.ids] - ptr[:-1])[ragged.owners(ptr, count)]
-            training = clients.has_role(Role.TRAIN)[torch.arange(count, device=ptr.device) + shifts]
-            reports["margin"] = confidence.margins(local.logits, ptr)
-            reports["surplus"] = confidence.surpluses(
-                local.logits, ptr, ~training, reports["shares"], ragged.count(training, ptr)
-            )
-        return reports
-
-    def _describe(self, clients: ClientGraphs) -> Reports:
-        """From training labels alone, so that validation data stay fit for choosing settings."""
-        owners, training = clients.graph.graph_of_node(), clients.has_role(Role.TRAIN)
-        offsets = LabelPrior.offsets(clients.labels, training, owners, (len(clients), self.setup.layout.classes))
-        homophily = label_homophily(replace(clients, labels=clients.labels.masked_fill(~training, UNLABELLED)))
-        reports = {"homophily": homophily, "shares": offsets.double().softmax(1).float()}
-        if self.calibrate:
-            degrees = clients.graph.degrees().double()
-            totals = torch.nn.functional.pad((degrees / (degrees + ABSTENTIONS)).cumsum(0), (1, 0))[clients.ptr].diff()
-            reports["reach"] = (totals / clients.ptr.diff().clamp(min=1)).float()
-        return reports
+        if local.clients not in self._surveys:
+            self._surveys[local.clients] = survey.Survey(local.clients, self.setup.layout.classes)
+        surveyed = self._surveys[local.clients]
+        return surveyed.of_graphs(local.ids) | (surveyed.of_model(local.ids, local.logits) if self.calibrate else {})
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
         by_class = (self.setup.layout.classes,)
         shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": by_class}
-        return shapes | ({"reach": (), "margin": (), "surplus": by_class} if self.calibrate else {})
+        return shapes | ({"reach": (), "doubt": (), "margin": (), "surplus": by_class} if self.calibrate else {})
 
     @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
@@ -129,7 +108,7 @@ class FedTDGuard(Defense):
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
         for name, values in round.reports.items():
             latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
-            most = confidence.WIDEST if name in ("margin", "surplus") else 1
+            most = survey.WIDEST if name in ("margin", "surplus") else 1
             self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, most))
         norms = round.updates.norms()
         # A client with nothing to train on sends only weight decay, and would drag the bound to zero.
@@ -175,6 +154,8 @@ class FedTDGuard(Defense):
     def guard(self) -> NeighbourVotes:
         # Where few nodes have neighbours, votes gain little and a trigger's would be the only ones.
         trust = self.trust * self._agreement() * math.sqrt(self._median("reach", 1))
+        skill = max(1 - self._median("doubt", 1 - USUAL_SKILL), USUAL_SKILL / 2)
+        trust = min(MAX_TRUST, trust * (USUAL_SKILL / skill) ** 2)
         temperature = max(1.0, self._median("margin", 0) / MARGIN)
         prior = self._log_prior()
         surplus = self._surplus(prior, temperature)
