@@ -37,7 +37,7 @@ class Wiring:
         by_feature, start = matrices[0].name == "weight1", 0
         while not by_feature and start + 1 < len(matrices) and matrices[start + 1].shape == matrices[0].shape:
             start += 1
-        width, later = layout.classes, []
+        width, later = layout.classes, list[Entry]()
         for entry in reversed(matrices[start + 1 :]):
             if width in (entry.shape[0], 2 * entry.shape[0]) and not (later and entry.shape == later[0].shape):
                 later.append(entry)
