@@ -48,7 +48,7 @@ class FedTDGuard(Defense):
     limited_because = "it has a node's neighbours vote on the node's label"
     needs = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY
 
-    trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = 8.0
+    trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = changed(12.0, was=8.0)
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] = 8
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = 10.0
     label_prior: bool = True
