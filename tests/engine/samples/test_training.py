@@ -117,3 +117,11 @@ def test_the_rate_drops_tenfold_at_the_given_shares():
     )
     federation.task._trainer.train(federation.model[None], torch.tensor([0]), 1, recipe)
     assert steps == pytest.approx([1, 1.1, 1.2, 1.3, 1.31], abs=1e-5)
+
+
+@pytest.mark.parametrize(("model", "more"), [("mlp", {"model.dropout": 0}), ("resnet18", {"model.width": 4})])
+def test_bfloat16_gives_nearly_the_same_update(model, more):
+    exact, rounded = (toy(Images, more | {"train.bfloat16": on}, model=model) for on in (False, True))
+    ours, expected = updates_of(rounded, [0]), updates_of(exact, [0])
+    assert rounded.task.engine == "torch" and ours.dtype == torch.float32
+    assert (ours - expected).norm() > 1e-4 * expected.norm() and torch.cosine_similarity(ours, expected) > 0.9

@@ -61,10 +61,14 @@ class Network:
         finally:
             generator.set_state(before)
 
-    def gradients(self, batch: Batch, loss: Slopes, out: Tensor) -> None:
+    def gradients(self, batch: Batch, loss: Slopes, out: Tensor, bfloat16: bool = False) -> None:
         """Writes the gradient of the loss of one client's batch, and moves the running statistics."""
         with self._allowing_one_sample() if batch.labels.numel() == 1 else contextlib.nullcontext():
-            outputs = self._forward(batch.inputs[0])
+            if bfloat16:
+                with torch.autocast(self.weights.device.type, torch.bfloat16):
+                    outputs = Pass(*(part.float() for part in self._forward(batch.inputs[0])))
+            else:
+                outputs = self._forward(batch.inputs[0])
         slopes = loss(batch, Pass(*(part.detach() for part in outputs)), outputs.hidden.requires_grad)
         ends, slopes_there = zip(
             *(pair for pair in zip(outputs, slopes, strict=True) if pair[1] is not None), strict=True

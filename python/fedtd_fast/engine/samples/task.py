@@ -56,7 +56,7 @@ class SampleTask(Task):
         self.settings = self._model_settings | settings.values_of(train, "train")
         self.layout = Layout.of(self._module, data.classes)
         self.judged = self.layout if train.judge_statistics else self.layout.without_statistics()
-        mlp = self._module if train.batched and type(self._module) is MlpNet else None
+        mlp = self._module if train.batched and not train.bfloat16 and type(self._module) is MlpNet else None
         shape = tuple(clients.inputs.shape[1:])
         self.engine, self.engine_reason = _choose_engine(config, train, self._module, shape, data.classes)
         fused = convnet.FusedConvNet(shape, data.classes) if self.engine == "native" else None
@@ -218,6 +218,8 @@ def _choose_engine(
     engine, reason = "torch", "on images and tables only the MLP is batched, and only the built-in CNN is fused"
     if config.engine == "torch":
         reason = "as asked"
+    elif train.bfloat16:
+        reason = "only the loop trains in bfloat16"
     elif type(module) is MlpNet and config.engine != "native":
         engine, reason = ("batched", "clients train in batches") if train.batched else (engine, "train.batched is off")
     # A user's own instance may have frozen layers or hooks, which the kernels would not see.

@@ -51,6 +51,7 @@ class TrainSettings(ServerOptimizer):
     label_prior: bool = False
     class_weights: Literal["none", "balanced"] = "none"
     attacker_draw: Draw = changed("mean", was="floor")
+    bfloat16: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,7 +170,7 @@ class Trainer:
         elif self.mlp is not None:
             stacked_mlp.gradients(self.mlp, self.network.layout, weights, batch, loss.slopes, out)
         else:
-            self.network.gradients(batch, loss.slopes, out)
+            self.network.gradients(batch, loss.slopes, out, self.settings.bfloat16)
 
     def _schedule(self, recipe: Recipe) -> Schedule:
         usual = self.settings

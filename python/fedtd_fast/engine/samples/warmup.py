@@ -13,7 +13,7 @@ from fedtd_fast.errors import InputError
 
 SHAPING_SETTINGS = (
     *("optimizer", "learning_rate", "momentum", "weight_decay", "batch_size", "batched", "warmup_rounds"),
-    *("label_prior", "class_weights"),
+    *("label_prior", "class_weights", "bfloat16"),
 )
 
 
