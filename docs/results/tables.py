@@ -1,0 +1,137 @@
+"""The docs' tables of FedTD's runs, from runs.csv. Each function gives the header, and then the rows.
+
+Figures that stand side by side are means over the same graphs and seeds, and the table says how many those are.
+"""
+
+import functools
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import pandas
+
+import fedtd_fast
+from docs.results.record import EARLY_ROUNDS, RUNS
+
+Rows = Iterator[list[str]]
+GRAPHS = {"cora": "Cora", "pubmed": "PubMed", "cs": "CS", "physics": "Physics", "photo": "Photo"}
+PARTITIONS = {"iid": "IID", "louvain": "Louvain"}
+NAMES = {"fedavg": "FedAvg", "fedtge": "FedTGE", "fedtd": "FedTD", "oracle": "Oracle"}
+UNCHANGED = "nothing"
+GRIDS = tomllib.loads(RUNS.with_suffix(".toml").read_text(encoding="utf-8"))["grid"]
+DEFENSES = GRIDS[0]["defense"]
+PUBLISHED = Path(fedtd_fast.__file__).parent / "report" / "papers" / "fedtd.csv"
+
+
+@functools.cache
+def _runs() -> pandas.DataFrame:
+    runs = pandas.read_csv(RUNS)
+    for when in ("", *(f"_{number}" for number in EARLY_ROUNDS)):
+        runs[f"B{when}"] = (runs[f"accuracy{when}"] + runs[f"failure_rate{when}"]) / 2
+    return runs
+
+
+def matched(changes: Sequence[str], defenses: Sequence[str], **fixed: str) -> pandas.DataFrame:
+    """Those runs, on the graphs and seeds for which none is missing."""
+    runs = _runs()[_runs().change.isin(changes) & _runs().defense.isin(defenses)]
+    for name, value in fixed.items():
+        runs = runs[runs[name] == value]
+    needed = len(changes) * len(defenses) * runs.partition.nunique()
+    return runs[runs.groupby(["dataset", "seed"]).change.transform("size") == needed]
+
+
+def means(runs: pandas.DataFrame, *by: str) -> pandas.DataFrame:
+    """Each graph counts once, however many seeds it has."""
+    each = runs.groupby(list(dict.fromkeys([*by, "dataset"]))).mean(numeric_only=True)
+    return each.groupby(list(by)).mean()
+
+
+def trade() -> Rows:
+    yield [
+        *("", "One client", "FedAvg", "FedTD"),
+        *("FedTD's gain in B", "The oracle's", "Attackers' weight", "Change in recall"),
+    ]
+    attacked = means(matched([UNCHANGED], ["fedavg", "fedtd", "oracle"]), "dataset", "partition", "defense")
+    clean = means(matched(["no attack"], ["fedavg", "fedtd"]), "dataset", "partition", "defense")
+    alone = means(matched(["one client"], ["fedavg"]), "dataset").accuracy
+    rows = {}
+    for dataset, graph in GRAPHS.items():
+        for partition, split in PARTITIONS.items():
+            under, without = attacked.loc[dataset, partition], clean.loc[dataset, partition]
+            rows[f"{graph}, {split}"] = [
+                *(alone[dataset], without.accuracy.fedavg, without.accuracy.fedtd),
+                *(under.B.fedtd - under.B.fedavg, under.B.oracle - under.B.fedavg, under.attacker_weight.fedtd),
+                under.target_recall.fedtd - without.target_recall.fedavg,
+            ]
+    rows["**Mean**"] = list(pandas.DataFrame(rows).mean(axis=1))
+    yield from ([label, *map(_figure, row)] for label, row in rows.items())
+
+
+def clean(first: str) -> Rows:
+    """Accuracy in the runs without an attack, of the grids whose first changes start so."""
+    yield ["", "FedAvg", "FedTD"]
+    for change in (change for start in first.split(",") for change in _changes(start)):
+        runs = matched([change], ["fedavg", "fedtd"])
+        accuracy = means(runs, "defense", "partition").accuracy
+        where = f"{_graphs(runs)}, {' / '.join(PARTITIONS[name] for name in accuracy.fedavg.index)}"
+        yield [f"{change.removesuffix(', no attack')}: {where}", _joined(accuracy.fedavg), _joined(accuracy.fedtd)]
+
+
+def main(partition: str) -> Rows:
+    runs = matched([UNCHANGED], DEFENSES, partition=partition)
+    cells, overall = means(runs, "defense", "dataset"), means(runs, "defense")
+    paper = pandas.read_csv(PUBLISHED).query("table in (1, 2) and partition == @partition")
+    published = paper.groupby("defense").balanced.mean()
+    yield ["Defense", *GRAPHS.values(), "Mean B", "Published"]
+    for name in DEFENSES:
+        pairs = [_joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in GRAPHS]
+        yield [f"`{name}`", *pairs, _figure(overall.B[name]), _figure(published[name]) if name in published else ""]
+    yield ["Seeds", *(str(runs[runs.dataset == dataset].seed.nunique()) for dataset in GRAPHS), "", ""]
+
+
+def variants() -> Rows:
+    yield ["Change", "Graphs", "Seeds", *NAMES.values()]
+    for change in (level["label"] for grid in GRIDS if grid["defense"] == [*NAMES] for level in grid["change"]):
+        runs = matched([change], [*NAMES])
+        score = means(runs, "defense", "partition").B
+        yield [change, _graphs(runs), _seeds(runs), *(_joined(score[name]) for name in NAMES)]
+
+
+def own(*first: str) -> Rows:
+    """FedTD under each change of the grids whose first changes start so, as differences from its defaults."""
+    scores = {"accuracy": "Accuracy", "failure_rate": "Failure rate", "attacker_weight": "Attackers' weight"}
+    yield ["Change", "Graphs", "Seeds", *scores.values()]
+    for change in (change for start in first for change in _changes(start)):
+        runs = matched([change, UNCHANGED], ["fedtd"])
+        found = means(runs, "change", "partition")
+        gaps = found.loc[change] - found.loc[UNCHANGED]
+        yield [change, _graphs(runs), _seeds(runs), *(_joined(gaps[name], "+") for name in scores)]
+
+
+def curves(dataset: str) -> Rows:
+    defenses = ["fedavg", "dnc", "sageflow", "fedtge", "fedtd", "oracle"]
+    found = means(matched([UNCHANGED], defenses, dataset=dataset), "defense", "partition")
+    yield ["Round", *(f"`{name}`" for name in defenses)]
+    for number, column in [*((number, f"B_{number}") for number in EARLY_ROUNDS), (100, "B")]:
+        yield [str(number), *(_joined(found[column][name]) for name in defenses)]
+
+
+def _changes(start: str) -> list[str]:
+    return next([one["label"] for one in grid["change"]] for grid in GRIDS if grid["change"][0]["label"].startswith(start))
+
+
+def _graphs(runs: pandas.DataFrame) -> str:
+    return ", ".join(graph for dataset, graph in GRAPHS.items() if dataset in set(runs.dataset))
+
+
+def _seeds(runs: pandas.DataFrame) -> str:
+    counts = runs.groupby("dataset").seed.nunique()
+    return str(counts.min()) if counts.min() == counts.max() else f"{counts.min()}–{counts.max()}"
+
+
+def _joined(values: pandas.Series, sign: str = "") -> str:
+    return " / ".join(_figure(value, sign) for value in values)
+
+
+def _figure(value: float, sign: str = "") -> str:
+    return f"{value:{sign}z.1f}".replace("-", "−")
