@@ -48,7 +48,8 @@ def test_pairwise_cosine(rows, depth, race, benchmark, capsys):
     record_share(benchmark, capsys, moved=x.nbytes + 4 * rows * rows, operations=rows * rows * depth)
 
 
-def test_virtual_degrees(race, benchmark, capsys):
+def test_virtual_degrees(race):
+    """It has no share of the peak, because bounds settle many pairs without their products."""
     z, homophily = normal(10_000, 32) + 1.5, np.random.default_rng(1).random(10_000, np.float32)
 
     def in_blocks():
@@ -65,7 +66,6 @@ def test_virtual_degrees(race, benchmark, capsys):
         assert np.abs(ours - theirs).sum() <= 1e-6 * theirs.sum()
 
     race(lambda: ops.virtual_degrees(z, homophily, 0.5), {"NumPy's BLAS": in_blocks}, check=check, goal=1)
-    record_share(benchmark, capsys, operations=len(z) * z.size)
 
 
 def scipy_dct(squares, keep):

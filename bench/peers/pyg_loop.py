@@ -50,14 +50,14 @@ class Client:
     labels: Tensor
     offset: Tensor | None
     shaken: tuple[Tensor, ...]
-    slope_weight: float
+    slope_weights: Tensor | None  # by feature
     optimiser: torch.optim.Optimizer | None = None
 
 
 class PygLoop:
     """Calling it trains every client from `state` and returns the mean model. It runs on the clients' device.
 
-    With `kept`, each client keeps its optimiser from call to call. `esc` is FedTD's loss, along all features.
+    With `kept`, each client keeps its optimiser from call to call. `esc` is FedTD's loss.
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class PygLoop:
                 shift = (energy - perturbed) * energy / (energy * energy + self._esc.softening)
                 (slope,) = torch.autograd.grad(shift.sum(), x, create_graph=True)
                 loss = loss + self._esc.weight * (
-                    client.slope_weight * slope.square().sum() + shift.square().sum() / 2
+                    client.slope_weights @ slope.square().sum(0) + shift.square().sum() / 2
                 ) / len(x)
             loss.backward(inputs=parameters)
             optimiser.step()
@@ -117,12 +117,13 @@ class PygLoop:
         labels = client.labels.long().where(client.has_role(Role.TRAIN), UNLABELLED)
         edges, esc = self._ready(edge_index, len(x)), self._esc
         if esc is None:
-            return Client(x, edges, labels, None, edges, 0)
+            return Client(x, edges, labels, None, edges, None)
         offset = -x * (torch.rand_like(x) < esc.perturbation.feature_drop)
         shaken = self._ready(dropout_edge(edge_index, esc.perturbation.edge_drop)[0], len(x))
         unit = float(x[x != 0].square().mean()) if esc.units == "rms" else 1
         step = esc.step * min(1, len(x) / max(1, esc.ramp))
-        return Client(x, edges, labels, offset, shaken, unit * step**2)
+        counted = x.any(0) | esc.touches_all_rows
+        return Client(x, edges, labels, offset, shaken, counted * (unit * step**2))
 
     def _ready(self, edge_index: Tensor, nodes: int) -> tuple[Tensor, ...]:
         if self._kind == "gcn":
