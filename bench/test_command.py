@@ -93,3 +93,13 @@ def test_round_of_two_layers(race, data_root, dataset, clients, partition):
     options |= {"attack": "none", "defense": "fedavg", "train.optimizer": "adamw", "device": "cpu", "eval_every": 0}
     with player(OURS, options) as ours, player(FIRST, options) as first:
         race(ours, {"first release": first}, check=lambda own, theirs: own == pytest.approx(theirs, rel=0.03), goal=1)
+
+
+@pytest.mark.skipif(not FIRST, reason="FEDTD_FIRST_RELEASE is not set")
+@pytest.mark.parametrize(("dataset", "clients"), [("cora", 10), ("pubmed", 10), ("photo", 10), ("pubmed", 1000)])
+def test_round_of_fedtd(race, data_root, dataset, clients):
+    """Each with its own defaults, so the steps differ."""
+    options = {"dataset": dataset, "data_root": str(data_root.resolve()), "clients": clients, "attack": "none"}
+    options |= {"partition": "louvain" if clients == 10 else "iid", "device": "cpu", "eval_every": 0}
+    with player(OURS, options) as ours, player(FIRST, options) as first:
+        race(ours, {"first release": first}, check=lambda own, theirs: own > 0 and theirs > 0, goal=1 / 1.25)
