@@ -1,4 +1,4 @@
-"""Fills the generated blocks of the README and the docs: `python docs/generate.py`.
+"""Fills the generated blocks of the README and the docs, and draws the figure: `python -m docs.generate`.
 
 A page marks a block with two comments. The first names a function of `MAKERS`, and may give it arguments:
 
@@ -16,6 +16,7 @@ from typing import Any
 
 import typer.main
 
+from docs.results import figure, tables
 from fedtd_fast import cli
 from fedtd_fast.about.entries import KINDS, Entry, entries
 from fedtd_fast.about.fields import Setting, spelled
@@ -97,6 +98,11 @@ def comparisons() -> str:
     return table(["Data", "Attacks", "Defenses"], rows)
 
 
+def results(name: str, *arguments: str) -> str:
+    header, *rows = getattr(tables, name)(*arguments)
+    return table(header, rows, numbers_from=1 + (header[1] == "Graphs"))
+
+
 MAKERS: dict[str, Callable[..., str]] = {
     "settings": settings,
     "options": options,
@@ -104,6 +110,7 @@ MAKERS: dict[str, Callable[..., str]] = {
     "attacks": attacks,
     "partitions": partitions,
     "comparisons": comparisons,
+    "results": results,
 }
 
 
@@ -149,3 +156,6 @@ if __name__ == "__main__":
         if (new := filled(old)) != old:
             page.write_text(new, encoding="utf-8")
             print(f"Updated {page.relative_to(ROOT)}")
+    if not figure.is_current():
+        figure.draw()
+        print(f"Updated {figure.FIGURE.relative_to(ROOT)}")

@@ -80,13 +80,14 @@ def clean(first: str) -> Rows:
 def main(partition: str) -> Rows:
     runs = matched([UNCHANGED], DEFENSES, partition=partition)
     cells, overall = means(runs, "defense", "dataset"), means(runs, "defense")
-    paper = pandas.read_csv(PUBLISHED).query("table in (1, 2) and partition == @partition")
+    graphs = [dataset for dataset in GRAPHS if dataset in set(runs.dataset)]
+    paper = pandas.read_csv(PUBLISHED).query("table in (1, 2) and partition == @partition and dataset in @graphs")
     published = paper.groupby("defense").balanced.mean()
-    yield ["Defense", *GRAPHS.values(), "Mean B", "Published"]
+    yield ["Defense", *(GRAPHS[dataset] for dataset in graphs), "Mean B", "Published"]
     for name in DEFENSES:
-        pairs = [_joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in GRAPHS]
+        pairs = [_joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in graphs]
         yield [f"`{name}`", *pairs, _figure(overall.B[name]), _figure(published[name]) if name in published else ""]
-    yield ["Seeds", *(str(runs[runs.dataset == dataset].seed.nunique()) for dataset in GRAPHS), "", ""]
+    yield ["Seeds", *(str(runs[runs.dataset == dataset].seed.nunique()) for dataset in graphs), "", ""]
 
 
 def variants() -> Rows:
