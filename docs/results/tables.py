@@ -36,7 +36,9 @@ def matched(changes: Sequence[str], defenses: Sequence[str], **fixed: str) -> pa
     runs = _runs()[_runs().change.isin(changes) & _runs().defense.isin(defenses)]
     for name, value in fixed.items():
         runs = runs[runs[name] == value]
-    needed = len(changes) * len(defenses) * runs.partition.nunique()
+    planned = next(grid for grid in GRIDS if changes[0] in (level["label"] for level in grid["change"]))
+    partitions = 1 if "partition" in fixed else len((GRIDS[0] | planned)["partition"])
+    needed = len(changes) * len(defenses) * partitions
     return runs[runs.groupby(["dataset", "seed"]).change.transform("size") == needed]
 
 
@@ -93,7 +95,9 @@ def main(partition: str) -> Rows:
 def variants() -> Rows:
     yield ["Change", "Graphs", "Seeds", *NAMES.values()]
     for change in (level["label"] for grid in GRIDS if grid["defense"] == [*NAMES] for level in grid["change"]):
-        runs = matched([change], [*NAMES])
+        if (runs := matched([change], [*NAMES])).empty:
+            yield [change, "Not run", *[""] * (1 + len(NAMES))]
+            continue
         score = means(runs, "defense", "partition").B
         yield [change, _graphs(runs), _seeds(runs), *(_joined(score[name]) for name in NAMES)]
 
@@ -103,7 +107,9 @@ def own(*first: str) -> Rows:
     scores = {"accuracy": "Accuracy", "failure_rate": "Failure rate", "attacker_weight": "Attackers' weight"}
     yield ["Change", "Graphs", "Seeds", *scores.values()]
     for change in (change for start in first for change in _changes(start)):
-        runs = matched([change, UNCHANGED], ["fedtd"])
+        if (runs := matched([change, UNCHANGED], ["fedtd"])).empty:
+            yield [change, "Not run", *[""] * (1 + len(scores))]
+            continue
         found = means(runs, "change", "partition")
         gaps = found.loc[change] - found.loc[UNCHANGED]
         yield [change, _graphs(runs), _seeds(runs), *(_joined(gaps[name], "+") for name in scores)]

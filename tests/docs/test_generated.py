@@ -1,14 +1,16 @@
 """The generated blocks of the docs are current."""
 
+import pandas
 import pytest
 
 from docs import generate
+from docs.results import figure, tables
 
 
 @pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
 def test_the_page_is_as_the_generator_would_write_it(page):
     text = page.read_text(encoding="utf-8")
-    assert text == generate.filled(text), "Run `python docs/generate.py`."
+    assert text == generate.filled(text), "Run `python -m docs.generate`."
 
 
 def test_a_block_is_replaced_and_the_rest_is_kept(monkeypatch):
@@ -30,3 +32,21 @@ def test_a_table_of_settings_follows_the_code():
     assert lines[0].startswith("| `train.upload` | last (paper: best) |")
     with pytest.raises(ValueError, match="no setting like 'gone'"):
         generate.settings("gcn", "gone")
+
+
+def test_the_figure_shows_the_recorded_runs():
+    assert figure.is_current(), "Run `python -m docs.generate`."
+
+
+def test_a_mean_skips_seeds_that_a_rival_lacks_and_counts_each_graph_once(monkeypatch):
+    scores = {("cora", 0): (10, 20), ("cora", 1): (30, 40), ("cora", 2): (99,), ("cs", 0): (60, 90)}
+    rows = [
+        ("nothing", dataset, partition, defense, seed, score)
+        for (dataset, seed), found in scores.items()
+        for defense, score in zip(("fedavg", "fedtd"), found, strict=False)
+        for partition in ("iid", "louvain")
+    ]
+    runs = pandas.DataFrame(rows, columns=["change", "dataset", "partition", "defense", "seed", "B"])
+    monkeypatch.setattr(tables, "_runs", lambda: runs)
+    means = tables.means(tables.matched(["nothing"], ["fedavg", "fedtd"]), "defense")
+    assert means.B.to_dict() == {"fedavg": 40, "fedtd": 60}
