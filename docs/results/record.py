@@ -1,8 +1,8 @@
 """Adds a study's finished cells to runs.csv, in place of any that it has already:
 
-    fedtd study docs/results/runs.toml --out results/runs
-    python docs/results/record.py results/runs
-    python -m docs.generate
+fedtd study docs/results/runs.toml --out results/runs
+python docs/results/record.py results/runs
+python -m docs.generate
 """
 
 import sys

@@ -124,7 +124,9 @@ def curves(dataset: str) -> Rows:
 
 
 def _changes(start: str) -> list[str]:
-    return next([one["label"] for one in grid["change"]] for grid in GRIDS if grid["change"][0]["label"].startswith(start))
+    return next(
+        [one["label"] for one in grid["change"]] for grid in GRIDS if grid["change"][0]["label"].startswith(start)
+    )
 
 
 def _graphs(runs: pandas.DataFrame) -> str:
