@@ -117,7 +117,7 @@ def test_every_command_parses_and_names_what_exists(words, monkeypatch):
     assigned = flat_options({"set": [text for text in given.get("assignments") or () if not is_example(text)]})
     known |= {name: value for name, value in assigned.items() if not name.startswith(unknown)}
     if words[0] == "study" and not is_example(given["source"]):
-        assert given["source"] in preset_names()
+        assert given["source"] in preset_names() or (ROOT / given["source"]).is_file()
     elif words[0] == "compare":
         attacks, defenses = ([*filter(None, (given[name] or "").split(","))] for name in ("attacks", "defenses"))
         assert Plan(comparison.comparison(known, attacks, defenses, 1)).cells
