@@ -69,10 +69,10 @@ def trade() -> Rows:
     yield from ([label, *map(_figure, row)] for label, row in rows.items())
 
 
-def clean(first: str) -> Rows:
+def clean(*first: str) -> Rows:
     """Accuracy in the runs without an attack, of the grids whose first changes start so."""
     yield ["", "FedAvg", "FedTD"]
-    for change in (change for start in first.split(",") for change in _changes(start)):
+    for change in _changes(first):
         runs = matched([change], ["fedavg", "fedtd"])
         accuracy = means(runs, "defense", "partition").accuracy
         where = f"{_graphs(runs)}, {' / '.join(PARTITIONS[name] for name in accuracy.fedavg.index)}"
@@ -106,7 +106,7 @@ def own(*first: str) -> Rows:
     """FedTD under each change of the grids whose first changes start so, as differences from its defaults."""
     scores = {"accuracy": "Accuracy", "failure_rate": "Failure rate", "attacker_weight": "Attackers' weight"}
     yield ["Change", "Graphs", "Seeds", *scores.values()]
-    for change in (change for start in first for change in _changes(start)):
+    for change in _changes(first):
         if (runs := matched([change, UNCHANGED], ["fedtd"])).empty:
             yield [change, "Not run", *[""] * (1 + len(scores))]
             continue
@@ -123,10 +123,10 @@ def curves(dataset: str) -> Rows:
         yield [str(number), *(_joined(found[column][name]) for name in defenses)]
 
 
-def _changes(start: str) -> list[str]:
-    return next(
-        [one["label"] for one in grid["change"]] for grid in GRIDS if grid["change"][0]["label"].startswith(start)
-    )
+def _changes(starts: Sequence[str]) -> Iterator[str]:
+    labels = [[level["label"] for level in grid["change"]] for grid in GRIDS]
+    for start in starts:
+        yield from next(of_grid for of_grid in labels if of_grid[0].startswith(start))
 
 
 def _graphs(runs: pandas.DataFrame) -> str:
