@@ -126,6 +126,14 @@ FEDTD_BINDINGS(module) {
         FEDTD_READ(index, touched_ptr), FEDTD_READ(index, touched), FEDTD_READ(index, local_columns);
         FEDTD_READ_AS("column_", index, offsets), FEDTD_READ_AS("column_", index, nodes);
         FEDTD_READ_AS("column_", index, positions), FEDTD_READ_AS("column_", index, values);
+        FEDTD_READ_AS("factor_", args.factors, ptr), FEDTD_READ_AS("factor_", args.factors, values);
+        FEDTD_READ(args.factors, most_rank);
+        require(args.factors.ptr.empty() || args.factors.ptr.size == args.batch.ptr.size,
+                "needed a run of factors for each client");
+        FEDTD_READ_AS("bit_", args.bits, ptr), FEDTD_READ_AS("bit_", args.bits, words);
+        FEDTD_READ_AS("bits_", args.bits, are_packed);
+        require(args.bits.ptr.empty() || (args.batch.is_binary && args.bits.ptr.size == args.jobs.clients.size + 1),
+                "needed room for each job's bits, and only for binary features");
         FEDTD_READ(args, labels), FEDTD_READ(args, roles), FEDTD_READ(args, moments), FEDTD_READ(args, steps);
         FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
         FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);

@@ -36,7 +36,7 @@ constexpr int kRegisterFloats = 4, kTileRows = 4, kTileLanes = 1;
 #endif
 
 // Tuning for caches and branch prediction, which a GPU does without.
-constexpr bool kVisitsByDegree = true, kUsesTables = true;
+constexpr bool kVisitsByDegree = true, kUsesTables = true, kUsesFactors = true, kFormsSlopes = true;
 constexpr int kDenseRowsAtOnce = 96;
 
 using Register = float __attribute__((vector_size(4 * kRegisterFloats)));
@@ -63,6 +63,25 @@ FEDTD_DEVICE Lanes load(const float* from) {
 
 FEDTD_DEVICE void store(float* to, Lanes x) {
     FEDTD_EACH_REGISTER(r) reinterpret_cast<StoredRegister*>(to)[r] = x.part[r];
+}
+
+// Past the caches, to the start of a cache line. Other threads are sure to see it only after finish_streaming().
+FEDTD_DEVICE void stream(float* to, Lanes x) {
+#if defined(__AVX512F__)
+    _mm512_stream_ps(to, x.part[0]);
+#elif defined(__AVX2__)
+    FEDTD_EACH_REGISTER(r) _mm256_stream_ps(to + r * kRegisterFloats, x.part[r]);
+#elif defined(__SSE2__)
+    FEDTD_EACH_REGISTER(r) _mm_stream_ps(to + r * kRegisterFloats, x.part[r]);
+#else
+    store(to, x);
+#endif
+}
+
+FEDTD_DEVICE void finish_streaming() {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
 }
 
 FEDTD_DEVICE void prefetch(const float* address) { __builtin_prefetch(address); }

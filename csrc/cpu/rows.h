@@ -12,6 +12,23 @@ constexpr int kStrip = kLanes;
 FEDTD_DEVICE Strip load_strip(const float* from) { return load(from); }
 FEDTD_DEVICE void store_strip(float* to, Strip x) { store(to, x); }
 
+// Writes to an array that the kernel does not read. One that outgrows the caches goes past them, which saves reading
+// each line from memory first.
+class Results {
+public:
+    FEDTD_DEVICE explicit Results(Span<float> array)
+        : streams_(array.size > kCachedFloats && reinterpret_cast<uintptr_t>(array.data) % sizeof(Strip) == 0) {}
+
+    FEDTD_DEVICE void store(float* to, Strip x) const { streams_ ? stream(to, x) : store_strip(to, x); }
+    FEDTD_DEVICE void finish() const {
+        if (streams_) finish_streaming();
+    }
+
+private:
+    static constexpr int64_t kCachedFloats = 1 << 22;
+    bool streams_;
+};
+
 // A worker's part of a row.
 struct Columns {
     int width;

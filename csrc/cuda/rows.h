@@ -26,6 +26,12 @@ FEDTD_DEVICE void store_strip(float* to, Strip x) {
     *reinterpret_cast<float4*>(to) = make_float4(x.part[0], x.part[1], x.part[2], x.part[3]);
 }
 
+struct Results {
+    FEDTD_DEVICE explicit Results(Span<float>) {}
+    FEDTD_DEVICE void store(float* to, Strip x) const { store_strip(to, x); }
+    FEDTD_DEVICE void finish() const {}
+};
+
 #define FEDTD_STRIP_OPERATOR(op)                                                          \
     FEDTD_DEVICE Strip operator op(Strip a, Strip b) {                                    \
         FEDTD_UNROLL for (int i = 0; i < kStrip; ++i) a.part[i] = a.part[i] op b.part[i]; \

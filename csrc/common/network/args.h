@@ -36,6 +36,13 @@ struct ColumnIndex {
     Span<const float> values;
 };
 
+// For the clients whose dense rows are L * R^T (see low_rank.h), L and then R. `ptr` is empty if there are none.
+struct DenseFactors {
+    Span<const int64_t> ptr;
+    Span<const float> values;
+    int most_rank;
+};
+
 // The sizes of a client, or bounds on the sizes of all.
 struct Extent {
     int nodes, neighbors, nonzeros, dense_nodes, samples;

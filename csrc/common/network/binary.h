@@ -1,5 +1,5 @@
 // Products with features that are all 0 or 1 and fairly dense, for the CPU. Of each four rows of the other factor, all
-// 16 sums are made once, and four features then cost one addition. Eight such tables fit in the first-level cache.
+// 16 sums are made once, and four features then cost one addition. Sixteen such tables fit in the first-level cache.
 #pragma once
 
 #include "common/network/products.h"
@@ -32,8 +32,8 @@ FEDTD_DEVICE void transpose_bits(const uint32_t* from, uint32_t* to) {
 }
 
 // From a CSR matrix whose columns ascend in each row.
-FEDTD_PHASE void pack_bits(const Team& team, const int* offsets, const int* columns, const float* values,
-                           const BitMatrix& bits, const BitMatrix& transposed) {
+FEDTD_PHASE void pack_bits(const Team& team, const int* offsets, const int* columns, const BitMatrix& bits,
+                           const BitMatrix& transposed) {
     const int blocks = ceil_div(bits.columns, 32);
     team.rows(ceil_div(bits.rows, 32), [&](int band) FEDTD_LAMBDA {
         for (int block = 0; block < blocks; ++block)
@@ -44,7 +44,7 @@ FEDTD_PHASE void pack_bits(const Team& team, const int* offsets, const int* colu
             uint32_t word = 0, *first = bits.at(0, row);
             for (int p = offsets[row] - offsets[0], end = offsets[row + 1] - offsets[0], block = 0; p < end; ++p) {
                 const int column = columns[p];
-                word = (word & -uint32_t{column >> 5 == block}) | uint32_t{values[p] != 0} << (column & 31);
+                word = (word & -uint32_t{column >> 5 == block}) | 1u << (column & 31);
                 first[(block = column >> 5) * step] = word;
             }
         }
@@ -53,30 +53,30 @@ FEDTD_PHASE void pack_bits(const Team& team, const int* offsets, const int* colu
     });
 }
 
-// For the rows from `begin` to `end`, and Count Lanes of columns from the start of `right` and `out`.
+// For the rows from `begin` to `end`, Count blocks from the `first` on, and the first Lanes of `right` and `out`.
 template <int Count>
-FEDTD_DEVICE void add_by_tables(const BitMatrix& bits, int begin, int end, const float* right, int width, float* out) {
-    Lanes tables[8][16][Count];
-    for (int block = 0; 32 * block < bits.columns; ++block) {
-        for (int t = 0; t < 8; ++t) {
-            for (int c = 0; c < Count; ++c) {
-                tables[t][0][c] = 0.0f;
-                FEDTD_UNROLL for (int bit = 0; bit < 4; ++bit) {
-                    const int64_t row = 32 * block + 4 * t + bit;
-                    const Lanes next = row < bits.columns ? load(right + row * width + c * kLanes) : Lanes(0.0f);
-                    for (int k = 0; k < 1 << bit; ++k) tables[t][(1 << bit) + k][c] = tables[t][k][c] + next;
-                }
-            }
+FEDTD_DEVICE void add_by_tables(const BitMatrix& bits, int first, int begin, int end, const float* right, int width,
+                                float* out) {
+    Lanes tables[8 * Count][16];
+    for (int t = 0; t < 8 * Count; ++t) {
+        tables[t][0] = 0.0f;
+        FEDTD_UNROLL for (int bit = 0; bit < 4; ++bit) {
+            const int64_t row = 32 * first + 4 * t + bit;
+            const Lanes next = row < bits.columns ? load(right + row * width) : Lanes(0.0f);
+            for (int k = 0; k < 1 << bit; ++k) tables[t][(1 << bit) + k] = tables[t][k] + next;
         }
-        const uint32_t* words = bits.at(block, 0);
-        for (int64_t row = begin; row < end; ++row) {
-            Lanes sums[Count];
-            FEDTD_UNROLL for (int c = 0; c < Count; ++c) sums[c] = load(out + row * width + c * kLanes);
-            FEDTD_UNROLL for (int t = 0; t < 8; ++t) {
-                FEDTD_UNROLL for (int c = 0; c < Count; ++c) sums[c] = sums[c] + tables[t][words[row] >> 4 * t & 15][c];
-            }
-            FEDTD_UNROLL for (int c = 0; c < Count; ++c) store(out + row * width + c * kLanes, sums[c]);
-        }
+    }
+    const uint32_t *words = bits.at(first, 0), *next_words = bits.at(first + Count - 1, 0);
+    for (int64_t row = begin; row < end; ++row) {
+        // An entry's place in bytes comes from one rotation and one mask.
+        const auto entry = [&](int t) FEDTD_LAMBDA {
+            const uint32_t word = (t < 8 ? words : next_words)[row], turn = (4 * t + 26) % 32;
+            const uint32_t place = (word >> turn | word << (32 - turn)) & 15 * sizeof(Lanes);
+            return *reinterpret_cast<const Lanes*>(reinterpret_cast<const char*>(tables[t]) + place);
+        };
+        Lanes even = load(out + row * width) + entry(0), odd = entry(1);
+        FEDTD_UNROLL for (int t = 2; t < 8 * Count; t += 2) even = even + entry(t), odd = odd + entry(t + 1);
+        store(out + row * width, even + odd);
     }
 }
 
@@ -87,10 +87,11 @@ FEDTD_PHASE void add_binary_product(const Team& team, const BitMatrix& matrix, c
     const BitMatrix bits = matrix;
     team.rows(ceil_div(bits.rows, kRowsAtOnce), [=](int run) FEDTD_LAMBDA {
         const int begin = run * kRowsAtOnce, end = bits.rows - begin < kRowsAtOnce ? bits.rows : begin + kRowsAtOnce;
-        int column = 0;
-        for (; column + 2 * kLanes <= width; column += 2 * kLanes)
-            add_by_tables<2>(bits, begin, end, right + column, width, out + column);
-        if (column < width) add_by_tables<1>(bits, begin, end, right + column, width, out + column);
+        for (int column = 0, blocks = ceil_div(bits.columns, 32); column < width; column += kLanes) {
+            for (int block = 0; block + 1 < blocks; block += 2)
+                add_by_tables<2>(bits, block, begin, end, right + column, width, out + column);
+            if (blocks % 2) add_by_tables<1>(bits, blocks - 1, begin, end, right + column, width, out + column);
+        }
     });
 }
 

@@ -58,6 +58,7 @@ struct Client {
                    nullptr,
                    nullptr,
                    {},
+                   {},
                    {}};
         whole.edges = {nodes,
                        first,

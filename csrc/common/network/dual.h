@@ -40,8 +40,6 @@ FEDTD_DEVICE Dual exponential(Dual x) {
     return {power, power * x.tangent};
 }
 
-FEDTD_DEVICE Dual logarithm_of_uniform(Dual x) { return {logarithm_of_uniform(x.value), x.tangent / x.value}; }
-
 FEDTD_DEVICE Dual where_positive(Lanes test, Dual yes, Dual no) {
     return {where_positive(test, yes.value, no.value), where_positive(test, yes.tangent, no.tangent)};
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/network/binary.h"
+#include "common/network/low_rank.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -18,8 +19,10 @@ struct Inputs {
     const int *row_offsets, *column_nodes, *column_positions;
     const float* column_values;
     BitMatrix bits, transposed_bits;
+    LowRank factors;
 
     FEDTD_DEVICE bool has_bits() const { return kUsesTables && bits.words; }
+    FEDTD_DEVICE bool has_factors() const { return kUsesFactors && factors.rank; }
 };
 
 // x becomes itself with a share `rate` of its entries zeroed and the others times `scale`. It may lie in `buffers`.
@@ -42,12 +45,13 @@ FEDTD_PHASE void thin(const Team& team, Inputs& inputs, const FeatureBuffers& bu
         inputs.values = buffers.by_row;
         inputs.column_values = inputs.column_values ? buffers.by_column : nullptr;
         inputs.dense = buffers.dense;
-        inputs.bits.words = nullptr;
+        inputs.bits.words = nullptr, inputs.factors.rank = 0;
     });
 }
 
 FEDTD_PHASE void add_dense_projection(const Team& team, const Inputs& inputs, const float* weights, int width,
                                       float* out) {
+    if (inputs.has_factors()) return add_low_rank_projection(team, inputs.factors, weights, width, out);
     const Inputs x = inputs;
     team.rows(ceil_div(x.dense_count, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
@@ -62,6 +66,7 @@ FEDTD_PHASE void add_dense_projection(const Team& team, const Inputs& inputs, co
 // early.
 FEDTD_PHASE void add_dense_gradient(const Team& team, const Inputs& inputs, const float* slopes, int width,
                                     float* gradient) {
+    if (inputs.has_factors()) return add_low_rank_gradient(team, inputs.factors, slopes, width, gradient);
     constexpr int kAhead = 2 * kLanes;
     const Inputs x = inputs;
     for (int begin = 0, end; begin < x.dense_count; begin = end) {
@@ -146,37 +151,6 @@ FEDTD_ROUTINE void project_back(const Team& team, const Inputs& x, const float* 
         sparse_projection_back(team, x, slopes, width, gradient);
     }
     add_dense_gradient(team, x, slopes, width, gradient);
-}
-
-// Sparse products wait on the rows that they fetch. The next two serve X and a thinned X with one fetch per entry.
-FEDTD_ROUTINE void project_pair(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* weights,
-                                int width, float* out, float* thin_out) {
-    const Inputs x = inputs;
-    const float* thin_values = thinned.values;
-    project_sparse(
-        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Pair<float>{x.values[p], thin_values[p]}; },
-        [=](int64_t place, Pair<Strip> sums) FEDTD_LAMBDA {
-            store_strip(out + place, sums.first);
-            store_strip(thin_out + place, sums.second);
-        });
-    if (inputs.dense_count == 0) return;
-    add_dense_projection(team, inputs, weights, width, out);
-    add_dense_projection(team, thinned, weights, width, thin_out);
-}
-
-// Each entry of `thinned` must be X's or zero. `both` is the sum of the two slopes.
-FEDTD_ROUTINE void project_pair_back(const Team& team, const Inputs& inputs, const Inputs& thinned, const float* slopes,
-                                     const float* thin_slopes, const float* both, int width, float* gradient) {
-    // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
-    const int64_t distance = both - slopes;
-    const Inputs x = inputs;
-    const float* thin_values = thinned.column_values;
-    project_sparse_back<false>(
-        team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin_values[p] != 0}); }, width,
-        [=](int64_t place, Strip sum)
-            FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
-    add_dense_gradient(team, inputs, slopes, width, gradient);
-    add_dense_gradient(team, thinned, thin_slopes, width, gradient);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -13,11 +13,18 @@ struct Schedule {
     bool keep_best;
 };
 
-// Tables beat adding rows when at least one in so many features is 1.
-constexpr int kSparsestBinary = 6;
+// Room for each job's X and its transpose as bits (see binary.h), which later calls with the same jobs find filled.
+// `ptr` is empty unless Batch::is_binary.
+struct KeptBits {
+    Span<const int64_t> ptr;
+    Span<int> words;
+    bool are_packed;
+};
 
 struct TrainArgs : NetworkArgs {
     ColumnIndex index;
+    DenseFactors factors;
+    KeptBits bits;
     Span<const int> labels;  // per sample
     Span<const uint8_t> roles;
     Schedule schedule;
@@ -41,7 +48,8 @@ struct TrainArgs : NetworkArgs {
         int chunks;
         int* row_offsets;                                    // ColumnIndex::offsets, for all rows of W1
         int *training, *picked, *member_ptr, *batch_labels;  // all training graphs, and those of a minibatch
-        int *bits, *perturbed_bits;                          // X, then its transpose
+        Dropped dropped;
+        float* between_factors;
         Terms::Memory terms;
 
         FEDTD_INLINE void carve(Arena& arena, const TrainArgs& args, const Extent& size) {
@@ -68,9 +76,8 @@ struct TrainArgs : NetworkArgs {
             picked = arena.ints(graphs);
             member_ptr = arena.ints(graphs + 1);
             batch_labels = arena.ints(graphs);
-            const int64_t words = args.batch.is_binary ? int64_t{size.nonzeros} * 2 * kSparsestBinary / 32 : 0;
-            bits = arena.ints(words);
-            perturbed_bits = arena.ints(demands.perturbs ? words : 0);
+            if (args.batch.is_binary && demands.perturbs) dropped.carve(arena, size);
+            between_factors = arena.floats(size.dense_nodes ? args.factors.most_rank * shape.first_width() : 0);
             terms.carve(arena, args.terms, shape, size);
         }
     };

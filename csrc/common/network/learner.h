@@ -67,6 +67,13 @@ struct Learner : Client<TrainArgs> {
         x.column_nodes = index.nodes.data + x.first_entry;
         x.column_positions = index.positions.data + x.first_entry;
         x.column_values = index.values.data + x.first_entry;
+        if (kUsesFactors && !given.factors.ptr.empty()) open_factors(given.factors, x);
+    }
+
+    FEDTD_DEVICE void open_factors(const DenseFactors& all, Inputs& x) const {
+        const auto rank = static_cast<int>((all.ptr[number + 1] - all.ptr[number]) / (x.dense_count + x.features));
+        const float *left = all.values.data + all.ptr[number], *right = left + int64_t{x.dense_count} * rank;
+        x.factors = {rank, x.dense_count, x.features, x.first_node, x.dense_nodes, left, right, work.between_factors};
     }
 
     // How many samples pass the test. Every worker gets the same answer.
@@ -97,16 +104,18 @@ struct Learner : Client<TrainArgs> {
         });
     }
 
-    // Keeps `x` as bits too, in `words`, if that pays. Dropout would scale the ones, and minibatches are dense.
-    FEDTD_DEVICE void try_bits(const Team& team, Inputs& x, int* words) const {
-        if (!kUsesTables || !args->batch.is_binary || shape().drops_inputs() || shape().pools()) return;
+    // Keeps X as bits too, if it was given room for that. Dropout would scale the ones, and minibatches are dense.
+    FEDTD_DEVICE void try_bits(const Team& team) {
+        const KeptBits& kept = args->bits;
+        if (!kUsesTables || kept.ptr.empty() || shape().drops_inputs() || shape().pools()) return;
+        Inputs& x = whole.x;
         const int64_t each = int64_t{ceil_div(x.nodes, 32)} * ceil_div(x.rows, 32) * 32;
-        if (32 * each > int64_t{kSparsestBinary} * x.nonzeros) return;
+        if (!each || kept.ptr[job + 1] - kept.ptr[job] < 2 * each) return;
         team.update([&]() FEDTD_LAMBDA {
-            x.bits = {reinterpret_cast<uint32_t*>(words), x.nodes, x.rows};
+            x.bits = {reinterpret_cast<uint32_t*>(&kept.words[kept.ptr[job]]), x.nodes, x.rows};
             x.transposed_bits = {x.bits.words + each, x.rows, x.nodes};
         });
-        pack_bits(team, x.offsets, x.columns, x.values, x.bits, x.transposed_bits);
+        if (!kept.are_packed) pack_bits(team, x.offsets, x.columns, x.bits, x.transposed_bits);
     }
 
     // body(a place in the client's rows, the same place in a whole W1) for each of their Strips.
@@ -126,17 +135,19 @@ struct Learner : Client<TrainArgs> {
         copy_floats(team, tail, work.parameters + first_size, shape().tail_size);
         if (work.first_gradient) fill_zeros(team, work.first_gradient, first_size);
         fill_zeros(team, tail_gradient.data, int64_t{tail_gradient.chunks} * tail_gradient.step);
-        weights_changed(team);
+        transpose_weights(team, shape(), own.tail, work.transposed);
     }
 
     FEDTD_PHASE void upload(const Team& team) const {
         const float *start = first_weights, *weights = work.parameters;
         const float* shared = args->shared.empty() ? nullptr : args->shared.data;
         float* out = args->row_updates.data + args->row_ptr[job] * width;
+        const Results results(args->row_updates);
         for_held_weights(team, [=](int64_t held, int64_t origin) FEDTD_LAMBDA {
             const Strip update = load_strip(weights + held) - load_strip(start + origin);
-            store_strip(out + held, shared ? update - load_strip(shared + origin) : update);
+            results.store(out + held, shared ? update - load_strip(shared + origin) : update);
         });
+        results.finish();
         if (!args->steps.empty())
             team.each(1, [&](int64_t) FEDTD_LAMBDA { args->steps[number] = earlier_steps + step; });
         const int* features = holds_all_rows() ? nullptr : touched;
@@ -151,7 +162,7 @@ struct Learner : Client<TrainArgs> {
     }
 
     FEDTD_DEVICE void weights_changed(const Team& team) const {
-        transpose_weights(team, shape(), own.tail, work.transposed);
+        transpose_weights(team, shape(), own.tail, work.transposed, false);
     }
 
     // Readies a pass with dropout over `source`, or its part in the minibatch. Two numbers tell all passes apart.
@@ -189,12 +200,13 @@ struct Learner : Client<TrainArgs> {
         });
     }
 
-    // Steps W1 by the own pass's sparse X^T * slopes and what `first_gradient` holds. Taking the step as each row's sum
-    // is made saves the trips through memory that bound a small client.
+    // Steps W1 by the own pass's sparse X^T * slopes and the dense rows' `first_gradient`. Taking the step as each
+    // row's sum is made saves the trips through memory that bound a small client.
     FEDTD_PHASE void step_by_sparse_product(const Team& team, const float* slopes) const {
         const Descent how = descent;
         const Inputs x = own.graph.x;
-        float *weights = work.parameters, *means = work.mean, *variances = work.variance, *rest = work.first_gradient;
+        float *weights = work.parameters, *means = work.mean, *variances = work.variance;
+        float* rest = x.dense_count ? work.first_gradient : nullptr;
         project_sparse_back<true>(
             team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
             [=](int64_t place, Strip sum) FEDTD_LAMBDA {

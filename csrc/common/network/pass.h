@@ -37,10 +37,14 @@ FEDTD_DEVICE void mix_back(const Team& team, const Pass& pass, int l) {
     if (mixing == Mixing::gat) attend_back<Run>(team, pass, l);
 }
 
-FEDTD_ROUTINE void transpose_weights(const Team& team, const Shape& shape, const float* tail, float* to) {
+// The padding is zero and stays so.
+FEDTD_ROUTINE void transpose_weights(const Team& team, const Shape& shape, const float* tail, float* to,
+                                     bool is_first = true) {
+    if (is_first) fill_zeros(team, to, shape.tail_size);
     for (int l = 1; l < shape.depth; ++l) {
         const Layer& layer = shape.layers[l];
-        transpose(team, tail + layer.weight, layer.projected_width(), layer.input_width(), to + layer.weight);
+        transpose(team, tail + layer.weight, layer.projected_width(), layer.input_width(), to + layer.weight,
+                  layer.weight_rows());
     }
 }
 

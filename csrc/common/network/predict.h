@@ -13,7 +13,7 @@ FEDTD_PHASE void write_energies(const Team& team, const Pass& pass, float* to, i
     const Matrix logits = pass.last_stage().output;
     const int classes = pass.shape->classes();
     team.rows(pass.graph.samples(), [=](int row) FEDTD_LAMBDA {
-        store_uniform(to + int64_t{row} * step, Softmax<Plain>(logits, row, classes).energy());
+        store_uniform(to + int64_t{row} * step, Softmax(logits, row, classes).energy());
     });
 }
 

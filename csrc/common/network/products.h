@@ -137,10 +137,10 @@ FEDTD_PHASE void add_floats(const Team& team, const float* a, const float* b, fl
     });
 }
 
-// to (columns x rows) becomes the transpose of from (rows x columns).
-FEDTD_PHASE void transpose(const Team& team, const float* from, int rows, int columns, float* to) {
-    team.cells(columns, rows,
-               [=](int column, int row) FEDTD_LAMBDA { to[column * rows + row] = from[row * columns + column]; });
+// to (columns x rows) becomes the transpose of from (rows x columns), as far as the first `changed` rows go.
+FEDTD_PHASE void transpose(const Team& team, const float* from, int rows, int columns, float* to, int changed) {
+    team.cells(changed, columns,
+               [=](int row, int column) FEDTD_LAMBDA { to[column * rows + row] = from[row * columns + column]; });
 }
 
 // out (width x width) becomes scale * left^T * right.

@@ -54,7 +54,7 @@ FEDTD_ROUTINE void prepare_to_train(const Team& team, Learner& learner) {
     count_samples(team, learner);
     if (learner.holds_all_rows()) learner.spread_offsets(team);
     prepare_to_mix(team, learner.whole.edges, learner.shape().first().mixing, learner.work.own_edges);
-    learner.try_bits(team, learner.whole.x, learner.work.bits);
+    learner.try_bits(team);
     learner.download(team);
 }
 

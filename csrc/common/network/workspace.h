@@ -73,6 +73,20 @@ struct FeatureBuffers {
     }
 };
 
+// For thinned.h: the entries that thinning has dropped from each row of X, or from each column.
+struct DroppedRuns {
+    int *places, *begins, *ends;
+};
+
+struct Dropped {
+    DroppedRuns by_row, by_column;
+
+    FEDTD_INLINE void carve(Arena& arena, const Extent& size) {
+        by_row = {arena.ints(size.nonzeros), arena.ints(size.nodes), arena.ints(size.nodes)};
+        by_column = {arena.ints(size.nonzeros), arena.ints(size.rows), arena.ints(size.rows)};
+    }
+};
+
 // What mixing needs to know of each node, and the edges of a graph that the kernel makes.
 struct EdgeBuffers {
     float* scale;
@@ -105,9 +119,11 @@ struct Demands {
 struct View {
     Stage stages[kMaxLayers];
     Matrix pooled, d_pooled;
-    FeatureBuffers features;  // after dropout, or a minibatch's
-    EdgeBuffers edges;        // a minibatch's
-    int* node_numbers;        // 0, 1, 2 and so on: all of a minibatch's nodes are dense
+    FeatureBuffers features;                                        // after dropout, or a minibatch's
+    EdgeBuffers edges;                                              // a minibatch's
+    float* probabilities;                                           // of the classes, for energy_score.h
+    float *energies, *energy_tangents, *factors, *factor_tangents;  // for the same, a float per sample
+    int* node_numbers;  // 0, 1, 2 and so on: all of a minibatch's nodes are dense
 
     FEDTD_INLINE void carve(Arena& arena, const Shape& shape, const Extent& size, const Demands& demands) {
         const auto matrix = [&](int rows, int width, bool needed) {
@@ -139,6 +155,10 @@ struct View {
             d_pooled = matrix(size.samples, shape.last().input_width(), back);
         }
         if (!back) return;
+        const int scored = demands.second_order ? size.samples : 0;
+        probabilities = arena.floats(int64_t{scored} * shape.last().width());
+        energies = arena.floats(scored), energy_tangents = arena.floats(scored);
+        factors = arena.floats(scored), factor_tangents = arena.floats(scored);
 
         const int64_t most = int64_t{demands.batch_size} * demands.largest_member;
         const int batch_nodes = most < size.nodes ? static_cast<int>(most) : size.nodes;

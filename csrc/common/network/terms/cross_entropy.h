@@ -27,7 +27,7 @@ FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, 
         }
         const int label = known.labels[row];
         const float weight = weights && 0 <= label && label < classes ? known.weight * weights[label] : known.weight;
-        const Softmax<Plain> softmax(logits, row, classes, offsets);
+        const Softmax softmax(logits, row, classes, offsets);
         for (int column = 0; column < logits.width; column += kLanes) {
             const Lanes distance = lane_numbers() + static_cast<float>(column) - static_cast<float>(label);
             const Lanes slope =

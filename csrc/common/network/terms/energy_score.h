@@ -10,36 +10,85 @@
 
 namespace fedtd::FEDTD_TARGET {
 
+// Keeps a pass's probabilities and energies, or the energies' tangents. Those past the last sample, up to whole Lanes,
+// become 1.
+template <class Run>
+FEDTD_PHASE void find_energies(const Team& team, const Pass& pass) {
+    const Matrix logits = pass.last_stage().output;
+    const int classes = pass.shape->classes(), samples = pass.graph.samples();
+    float *probabilities = pass.view->probabilities,
+          *to = Run::kTangent ? pass.view->energy_tangents : pass.view->energies;
+    team.rows(padded(samples), [=](int row) FEDTD_LAMBDA {
+        if (row >= samples) return store_uniform(to + row, 1.0f);
+        float* own = probabilities + at(logits, row);
+        if constexpr (Run::kTangent) {
+            Lanes sum = 0.0f;
+            for (int column = 0; column < logits.width; column += kLanes)
+                sum = sum - load(own + column) * load(logits.tangent + at(logits, row, column));
+            store_uniform(to + row, fold(sum));
+        } else {
+            const Softmax softmax(logits, row, classes);
+            for (int column = 0; column < logits.width; column += kLanes)
+                store(own + column, softmax.probabilities(column));
+            store_uniform(to + row, softmax.energy());
+        }
+    });
+}
+
 // With E and M a sample's own and perturbed energies, and r = E / (E^2 + softening) standing in for 1 / E, its score is
 // S = (E - M) r, or unbracketed S = -E - M r. The loss is weight * (|dS/dX|^2 + S^2 / 2), summed over samples.
 //
-// Plain: the slope of the sum of S. Tangent: that slope's derivative, to which the slope of S^2 / 2 is added. The way
-// back is linear in what it starts from, so the tangents then carry the whole gradient.
+// Plain: the slope of S along minus each energy, whose own slope along the logits is the softmax. Tangent: that
+// factor's derivative, to which the slope of S^2 / 2 is added. The way back is linear in what it starts from, so the
+// tangents then carry the whole gradient. A lane is a sample here.
 template <class Run>
-FEDTD_PHASE void score_slopes(const Team& team, const Learner& learner, float weight, float softening, bool bracketed) {
-    const Stage &own = learner.own.last_stage(), &perturbed = learner.perturbed.last_stage();
-    const Matrix logits = own.output, other_logits = perturbed.output;
-    const Matrix d_logits = own.d_output, d_other_logits = perturbed.d_output;
-    const int classes = learner.shape().classes();
-    team.rows(learner.own.graph.samples(), [=](int row) FEDTD_LAMBDA {
-        const Softmax<Run> clean(logits, row, classes), shaken(other_logits, row, classes);
-        const auto e = clean.energy(), m = shaken.energy();
+FEDTD_PHASE void find_factors(const Team& team, const Learner& learner, float weight, float softening, bool bracketed) {
+    const View &own = *learner.own.view, &other = *learner.perturbed.view;
+    const Matrix energies{own.energies, own.energy_tangents, kLanes},
+        other_energies{other.energies, other.energy_tangents, kLanes};
+    const Matrix factors{own.factors, own.factor_tangents, kLanes},
+        other_factors{other.factors, other.factor_tangents, kLanes};
+    team.rows(ceil_div(learner.own.graph.samples(), kLanes), [=](int group) FEDTD_LAMBDA {
+        const auto e = Run::get(energies, group), m = Run::get(other_energies, group);
         const auto damping = reciprocal(e * e + softening);
-        const auto r = e * damping, r_slope = damping - r * r * 2.0f;
-        const auto score = bracketed ? (e - m) * r : (e + m * r) * -1.0f;
-        // Both are slopes along minus an energy, whose own slope along the logits is the softmax.
-        const auto by_clean = bracketed ? (m - e) * r_slope - r : m * r_slope + 1.0f;
-        const Lanes pull = weight * value_of(score);
-        for (int column = 0; column < logits.width; column += kLanes) {
-            auto slope = by_clean * clean.probabilities(column), other_slope = r * shaken.probabilities(column);
-            if constexpr (Run::kTangent) {
-                slope.tangent = slope.tangent + pull * slope.value;
-                other_slope.tangent = other_slope.tangent + pull * other_slope.value;
-            }
-            put<Run>(d_logits, row, column, slope);
-            put<Run>(d_other_logits, row, column, other_slope);
+        auto r = e * damping;
+        const auto r_slope = damping - r * r * 2.0f;
+        auto by_clean = bracketed ? (m - e) * r_slope - r : m * r_slope + 1.0f;
+        if constexpr (Run::kTangent) {
+            const Lanes pull = weight * value_of(bracketed ? (e - m) * r : (e + m * r) * -1.0f);
+            // A probability moves by itself times the sum of its logit's tangent and the energy's.
+            by_clean.tangent = by_clean.tangent + (pull + e.tangent) * by_clean.value;
+            r.tangent = r.tangent + (pull + m.tangent) * r.value;
+        }
+        put<Run>(factors, group, 0, by_clean);
+        put<Run>(other_factors, group, 0, r);
+    });
+}
+
+template <class Run>
+FEDTD_PHASE void scale_probabilities(const Team& team, const Pass& pass) {
+    const Matrix logits = pass.last_stage().output;
+    const float *probabilities = pass.view->probabilities, *factors = pass.view->factors,
+                *tangents = pass.view->factor_tangents;
+    float* slopes = Run::plane(pass.last_stage().d_output);
+    team.rows(pass.graph.samples(), [=](int row) FEDTD_LAMBDA {
+        for (int64_t p = at(logits, row), end = p + logits.width; p < end; p += kLanes) {
+            const Lanes factor =
+                Run::kTangent ? factors[row] * load(logits.tangent + p) + tangents[row] : Lanes(factors[row]);
+            store(slopes + p, factor * load(probabilities + p));
         }
     });
+}
+
+// The slopes of both passes' logits.
+template <class Run>
+FEDTD_ROUTINE void score_slopes(const Team& team, const Learner& learner, float weight, float softening,
+                                bool bracketed) {
+    find_energies<Run>(team, learner.own);
+    find_energies<Run>(team, learner.perturbed);
+    find_factors<Run>(team, learner, weight, softening, bracketed);
+    scale_probabilities<Run>(team, learner.own);
+    scale_probabilities<Run>(team, learner.perturbed);
 }
 
 // After both forward passes: leaves the slope of the summed score in each one's first d_projected.

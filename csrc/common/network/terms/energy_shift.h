@@ -3,6 +3,7 @@
 
 #include "common/network/terms/cross_entropy.h"
 #include "common/network/terms/energy_score.h"
+#include "common/network/thinned.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -15,7 +16,7 @@ FEDTD_DEVICE float slope_factor(const Learner& learner) {
 
 // Whether both passes read the same sparse entries.
 FEDTD_DEVICE bool is_paired(const Learner& learner) {
-    return !learner.shape().drops_inputs() && !learner.minibatch.ptr && !learner.whole.x.has_bits();
+    return !learner.shape().drops_inputs() && !learner.minibatch.ptr;
 }
 
 // Whether it holds rows of W1 along whose features the slope is not taken. A dense node has every feature.
@@ -43,17 +44,48 @@ FEDTD_PHASE void pick_rows(const Team& team, const Learner& learner) {
     });
 }
 
-// The gradient of the rows that count gains those rows times `square`.
-FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, const float* square) {
-    const Factor rows = counted_rows(learner);
+// The gradient of the rows that count gains `left`, which has a row for each, times `depth` rows of `right`.
+FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, const Factor& left, const float* right,
+                                int depth) {
+    const Factor rows = left;
     const int* features = holds_other_rows(learner) ? learner.touched : nullptr;
     const int width = learner.width;
     float* gradient = learner.work.first_gradient;
     team.rows(ceil_div(rows.rows, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
-            rows, band, width, 0, width, [=](int k) FEDTD_LAMBDA { return square + k * width; },
+            rows, band, width, 0, depth, [=](int k) FEDTD_LAMBDA { return right + k * width; },
             [=](int row, int column, Lanes sum)
                 FEDTD_LAMBDA { add_to(gradient + int64_t{features ? features[row] : row} * width + column, sum); });
+    });
+}
+
+// Then dS/dX itself is smaller than the square matrices that stand in for it.
+FEDTD_DEVICE bool has_few_nodes(const Learner& learner) {
+    return kFormsSlopes && learner.own.graph.edges.nodes <= kLanes;
+}
+
+// The two products of move_along_slopes(), by way of dS/dX. Its transpose has a Lanes for each row of W1.
+FEDTD_PHASE void move_few_nodes(const Team& team, const Learner& learner) {
+    const auto& memory = learner.work.terms.energy_shift;
+    const Factor rows = counted_rows(learner);
+    const int nodes = learner.own.graph.edges.nodes, width = learner.width;
+    const float factor = slope_factor(learner);
+    float *turned = memory.grams.results[1], *slopes = memory.feature_slopes;
+    float* tangent = learner.own.stage(0).projected.tangent;
+    fill_zeros(team, turned, width * kLanes);
+    transpose(team, memory.slope, kLanes, width, turned, nodes);
+    team.rows(ceil_div(rows.rows, kTileRows), [=](int band) FEDTD_LAMBDA {
+        multiply_band(
+            rows, band, kLanes, 0, width, [=](int k) FEDTD_LAMBDA { return turned + k * kLanes; },
+            [=](int row, int, Lanes sum) FEDTD_LAMBDA { store(slopes + int64_t{row} * kLanes, factor * sum); });
+    });
+    add_rows_times(team, learner, {slopes, rows.rows, kLanes, 1}, memory.slope, nodes);
+    constexpr int kRows = kTileRows > 4 ? 4 : kTileRows;
+    team.rows(ceil_div(nodes, kRows), [=](int band) FEDTD_LAMBDA {
+        multiply_band<kRows>(
+            Factor{slopes, nodes, 1, kLanes}, band, width, 0, rows.rows,
+            [=](int row) FEDTD_LAMBDA { return rows.data + int64_t{row} * width; },
+            [=](int node, int column, Lanes sum) FEDTD_LAMBDA { store(tangent + node * width + column, sum); });
     });
 }
 
@@ -63,11 +95,11 @@ FEDTD_ROUTINE void run_both(const Team& team, Learner& learner, int copy) {
     const Pass &own = learner.own, &perturbed = learner.perturbed;
     if (learner.step == 0 || how.copies > 1) {
         learner.perturb(team, how, copy);
-        learner.try_bits(team, learner.copy.x, learner.work.perturbed_bits);
+        prepare_pair(team, learner.whole.x, learner.copy.x, learner.work.dropped);
     }
     learner.begin_pass(team, learner.perturbed, learner.copy, learner.step, 1 + copy);
     if (is_paired(learner)) {
-        project_pair(team, own.graph.x, perturbed.graph.x, learner.work.parameters, learner.width,
+        project_pair(team, own.graph.x, perturbed.graph.x, learner.work.dropped, learner.work.parameters, learner.width,
                      own.stage(0).projected.value, perturbed.stage(0).projected.value);
     } else {
         if (copy == 0) project(team, own.graph.x, learner.work.parameters, learner.width, own.stage(0).projected.value);
@@ -84,10 +116,14 @@ FEDTD_ROUTINE void move_along_slopes(const Team& team, const Learner& learner) {
     const Stage &own = learner.own.stage(0), &perturbed = learner.perturbed.stage(0);
     const int nodes = learner.own.graph.edges.nodes;
     add_floats(team, own.d_projected.value, perturbed.d_projected.value, memory.slope, at(own.projected, nodes));
-    gram(team, memory.slope, memory.slope, nodes, learner.width, slope_factor(learner), memory.grams.partial,
-         memory.grams.results[1]);
-    add_rows_times(team, learner, memory.grams.results[1]);
-    times_square(team, learner, memory.slope, nodes, memory.grams.results[0], own.projected.tangent);
+    if (has_few_nodes(learner)) {
+        move_few_nodes(team, learner);
+    } else {
+        gram(team, memory.slope, memory.slope, nodes, learner.width, slope_factor(learner), memory.grams.partial,
+             memory.grams.results[1]);
+        add_rows_times(team, learner, counted_rows(learner), memory.grams.results[1], learner.width);
+        times_square(team, learner, memory.slope, nodes, memory.grams.results[0], own.projected.tangent);
+    }
     copy_floats(team, own.projected.tangent, perturbed.projected.tangent, at(own.projected, nodes));
 }
 
@@ -97,8 +133,8 @@ FEDTD_ROUTINE void project_both_back(const Team& team, const Learner& learner) {
     if (is_paired(learner)) {
         float* both = learner.work.terms.energy_shift.slope;
         add_floats(team, slope.tangent, other_slope.tangent, both, at(slope, own.graph.edges.nodes));
-        project_pair_back(team, own.graph.x, perturbed.graph.x, slope.tangent, other_slope.tangent, both, learner.width,
-                          learner.work.first_gradient);
+        project_pair_back(team, own.graph.x, perturbed.graph.x, learner.work.dropped, slope.tangent,
+                          other_slope.tangent, both, learner.width, learner.work.first_gradient);
     } else {
         project_back(team, own.graph.x, slope.tangent, learner.width, learner.work.first_gradient);
         project_back(team, perturbed.graph.x, other_slope.tangent, learner.width, learner.work.first_gradient);
@@ -112,7 +148,9 @@ FEDTD_ROUTINE void energy_shift_step(const Team& team, Learner& learner) {
     learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
     if (holds_other_rows(learner)) pick_rows(team, learner);
     const Factor rows = counted_rows(learner);
-    gram(team, rows.data, rows.data, rows.rows, learner.width, slope_factor(learner), grams.partial, grams.results[0]);
+    if (!has_few_nodes(learner))
+        gram(team, rows.data, rows.data, rows.rows, learner.width, slope_factor(learner), grams.partial,
+             grams.results[0]);
     for (int copy = 0; copy < term().perturbation.copies; ++copy) {
         run_both(team, learner, copy);
         find_slopes(team, learner, term().softening, true);

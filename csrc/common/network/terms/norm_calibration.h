@@ -22,7 +22,7 @@ FEDTD_ROUTINE void shuffle_weights(const Team& team, const Learner& learner, int
     });
     gram(team, weights, shuffled, features, width, 2 * per_sample(learner), memory.grams.partial,
          memory.grams.results[1]);
-    transpose(team, memory.grams.results[1], width, width, memory.grams.results[2]);
+    transpose(team, memory.grams.results[1], width, width, memory.grams.results[2], width);
 }
 
 // Sets the tangent of X * W1 in both passes.

@@ -29,12 +29,13 @@ struct EnergyShift {
     }
 
     struct Memory {
-        float *slope, *own_rows;
+        float *slope, *own_rows, *feature_slopes;
         GramBuffers grams;
 
         FEDTD_INLINE void carve(Arena& arena, const EnergyShift& term, const Shape& shape, const Extent& size) {
             slope = arena.floats(int64_t{size.nodes} * shape.first_width());
             own_rows = arena.floats(term.all_features ? 0 : int64_t{size.rows} * shape.first_width());
+            feature_slopes = arena.floats(int64_t{size.rows} * kLanes);
             grams.carve(arena, shape, size);
         }
     };

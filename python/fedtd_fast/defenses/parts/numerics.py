@@ -58,8 +58,8 @@ def sorted_with_order(values: Tensor) -> tuple[Tensor, Tensor]:
 
 def median(values: Tensor) -> Tensor:
     """Over the first axis. Unlike torch's, it averages the two middle values of an even count."""
-    ordered = values.sort(0).values
-    return (ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2
+    ordered = sorted_rows(values.movedim(0, -1))
+    return (ordered[..., (len(values) - 1) // 2] + ordered[..., len(values) // 2]) / 2
 
 
 def median_and_deviation(values: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from fedtd_fast import memory
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused import low_rank
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.perturbation import Perturbation
 
@@ -23,7 +24,7 @@ class Batch:
     """Worth keeping between rounds: the index by column is built once.
 
     A sample is what has a label. That is a node, unless `member_ptr` cuts the nodes into whole graphs.
-    `samples`, `costs` and `touched_rows` have a value per client, and lie on the host.
+    `nodes`, `nonzeros`, `samples`, `costs` and `touched_rows` have a value per client, and lie on the host.
     """
 
     def __init__(self, graph: Graphs, features: Features, member_ptr: Tensor | None = None) -> None:
@@ -35,10 +36,9 @@ class Batch:
         dense_ptr = torch.searchsorted(features.dense_nodes, graph.ptr, out_int32=True)
         bounds = [graph.ptr, graph.offsets[graph.ptr], self._entry_ptr, dense_ptr, self._sample_ptr]
         sizes = torch.stack(bounds).diff().cpu().long()
-        nodes, neighbors, nonzeros, self._dense_nodes, self.samples = sizes
-        self.costs = (
-            COST_OF_NODE * nodes + neighbors + nonzeros + COST_OF_DENSE_FEATURE * self._dense_nodes * features.width
-        )
+        self.nodes, neighbors, self.nonzeros, self._dense_nodes, self.samples = sizes
+        dense_cost = COST_OF_DENSE_FEATURE * self._dense_nodes * features.width
+        self.costs = COST_OF_NODE * self.nodes + neighbors + self.nonzeros + dense_cost
         names = ("most_nodes", "most_neighbors", "most_nonzeros", "most_dense_nodes", "most_samples")
         self.largest = dict(zip(names, functional.pad(sizes, (0, 1)).amax(1).tolist(), strict=True))
         self.fields: dict[str, Any] = self.largest | {
@@ -102,6 +102,26 @@ class Batch:
         index["column_offsets"] = ragged.ptr_of(index.pop("column_lengths")).int()
         return index
 
+    @functools.cached_property
+    def dense_factors(self) -> dict[str, Any]:
+        """`DenseFactors` in csrc/common/network/args.h. Only dense rows among sparse ones are likely to have any."""
+        dense, ptr = self.features.dense, self.fields["dense_ptr"]
+        found = {}
+        if dense.is_cpu and not self.has_members:
+            likely = (self._dense_nodes * dense.shape[1] >= low_rank.FEWEST_VALUES) & (self.nonzeros > 0)
+            for client in likely.nonzero().flatten().tolist():
+                if factors := low_rank.factors_of(dense[ptr[client] : ptr[client + 1]]):
+                    found[client] = torch.cat(factors)
+        if not found:
+            return {"factor_ptr": None, "factor_values": None, "most_rank": 0}
+        sizes = torch.zeros_like(self._dense_nodes)
+        sizes[list(found)] = torch.tensor([both.numel() for both in found.values()])
+        return {
+            "factor_ptr": ragged.ptr_of(sizes),
+            "factor_values": torch.cat([both.flatten() for both in found.values()]),
+            "most_rank": max(both.shape[1] for both in found.values()),
+        }
+
     def _index_some(self, some: slice) -> dict[str, Tensor]:
         features, bounds = self.features, slice(some.start, some.stop + 1)
         node_ptr, entry_ptr = self.graph.ptr[bounds], self._entry_ptr[bounds]
@@ -129,7 +149,7 @@ def class_counts(labels: Tensor, training: Tensor, owners: Tensor, shape: tuple[
 
 
 def _is_binary(features: Features) -> bool:
-    """Whether csrc/common/network/binary.h may pay. The kernel decides for each client."""
+    """Whether csrc/common/network/binary.h may pay. A plan decides for each client."""
     cells, columns = (features.num_nodes - len(features.dense)) * features.width, features.columns
     if not features.values.is_cpu or len(columns) <= cells // 12 or not (features.values == 1).all():
         return False

@@ -107,6 +107,7 @@ class FusedNetwork:
             raise InputError("a client that keeps its optimiser's moments can train only once in a call.")
         descent = _schedule_fields(schedule)
         fields = self._common(jobs, plan, logits=logits or hidden, hidden=hidden) | descent | jobs.batch.column_index
+        fields |= jobs.batch.dense_factors | plan.kept_bits
         call = KernelCall(jobs.batch, jobs.ids, labels, roles, padded(self.network.classes), jobs.seed, jobs.round)
         for term in terms_of(objective):
             for name, own in term.kernel_fields(call).items():
@@ -122,6 +123,7 @@ class FusedNetwork:
         fields |= {"labels": labels, "roles": roles, "shared": shared if held is None else None}
         fields |= {"moments": moments and moments.values, "steps": moments and moments.steps}
         self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
+        plan.kept_bits["bits_are_packed"] = True
         if moments:
             # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
             moments.steps[jobs.ids] *= tails.sum(1).isfinite()

@@ -11,6 +11,9 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.batch import COST_OF_ROW, Batch
 from fedtd_fast.ops.mirror import mirrored, on_host, version_of
 
+# Tables beat adding rows when at least one in so many features is 1.
+SPARSEST_BINARY = 6
+
 
 class Plan:
     """For the clients `ids` of a batch, each of which holds `rows` rows of W₁, or with None those that it touches."""
@@ -34,6 +37,7 @@ class Plan:
             "total_cost": float(costs.sum()),
             "most_rows": int(self.held.max()) if len(chosen) else 0,
         }
+        self._sizes = (batch.nodes[chosen], batch.nonzeros[chosen]) if batch.fields["is_binary"] else None
 
     def serves(self, ids: Tensor) -> bool:
         return ids is self._ids and version_of(ids) == self._version
@@ -41,3 +45,13 @@ class Plan:
     @functools.cached_property
     def repeats_a_client(self) -> bool:
         return len(on_host(self._ids).unique()) < len(self._ids)
+
+    @functools.cached_property
+    def kept_bits(self) -> dict[str, Any]:
+        """`KeptBits` in csrc/common/network/kernels.h. A job gets room only if tables pay for it."""
+        if self._sizes is None:
+            return {"bit_ptr": None, "bit_words": None, "bits_are_packed": False}
+        nodes, nonzeros = self._sizes
+        words = -(-nodes // 32) * -(-self.held // 32) * 32
+        ptr = ragged.ptr_of(2 * words * (32 * words <= SPARSEST_BINARY * nonzeros))
+        return {"bit_ptr": ptr, "bit_words": torch.empty(int(ptr[-1]), dtype=torch.int32), "bits_are_packed": False}
