@@ -36,7 +36,8 @@ constexpr int kRegisterFloats = 4, kTileRows = 4, kTileLanes = 1;
 #endif
 
 // Tuning for caches and branch prediction, which a GPU does without.
-constexpr bool kVisitsByDegree = true, kUsesTables = true, kUsesFactors = true, kFormsSlopes = true;
+constexpr bool kVisitsByDegree = true, kUsesTables = true, kUsesFactors = true, kFormsSlopes = true,
+               kSkipsIdleRows = true;
 constexpr int kDenseRowsAtOnce = 96;
 
 using Register = float __attribute__((vector_size(4 * kRegisterFloats)));

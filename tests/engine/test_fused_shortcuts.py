@@ -16,6 +16,7 @@ from fedtd_fast.ops.fused.reach import features_that_reach
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
 from fedtd_fast.ops.perturbation import Perturbation
+from fedtd_fast.ops.schedule import Moments
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 SGD = Schedule(2, "sgd", learning_rate=0.02)
@@ -138,3 +139,17 @@ def test_summing_dense_rows_beforehand_leaves_the_labelled_outputs(kind, layers)
     for _ in range(layers):
         reached[edges[1, reached[edges[0]]]] = True
     assert len(fewer.dense) < reached[clients.features.dense_nodes].sum()
+
+
+@pytest.mark.parametrize("objective", [None, EnergyShift(softening=1, features="client")], ids=type)
+def test_rows_stay_idle_only_until_they_have_moments(instruction_set, objective):
+    """The clients have half of the features in rounds 1, 2 and 4, and all of them in round 3."""
+    network, whole = Network("gcn", FEATURES, 16, 3, dropout=0), make_clients([30, 41])
+    half = replace(whole, features=Features.from_matrix(whole.features.to_dense() * (torch.arange(FEATURES) % 2)))
+    (module, layout, model), ids, found = make_model(network), torch.arange(2), []
+    for trainer in (NativeTrainer(network), TorchTrainer(module, layout)):
+        moments, schedule = Moments.zeros(2, trainer.moments_width, "cpu"), Schedule(3, "adamw-kept", weight_decay=0.5)
+        lessons = (Lesson(0, number, schedule, objective, moments=moments) for number in range(1, 5))
+        rounds = zip([half, half, whole, half], lessons, strict=True)
+        found.append([trainer.train(clients, ids, model[None], lesson)[0].rows(ids) for clients, lesson in rounds])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)

@@ -59,7 +59,9 @@ struct Client {
                    nullptr,
                    {},
                    {},
-                   {}};
+                   {},
+                   nullptr,
+                   0};
         whole.edges = {nodes,
                        first,
                        offsets[0],

@@ -20,9 +20,20 @@ struct Inputs {
     const float* column_values;
     BitMatrix bits, transposed_bits;
     LowRank factors;
+    const int* row_order;  // null, or as idle_rows.h lists them
+    int moving_rows;
 
     FEDTD_DEVICE bool has_bits() const { return kUsesTables && bits.words; }
     FEDTD_DEVICE bool has_factors() const { return kUsesFactors && factors.rank; }
+    FEDTD_DEVICE bool has_idle_rows() const { return kSkipsIdleRows && row_order; }
+
+    // body(row, columns) for the rows of W1 that take steps.
+    template <class Body>
+    FEDTD_DEVICE void for_moving_rows(const Team& team, int width, Body body) const {
+        const int* order = has_idle_rows() ? row_order : nullptr;
+        for_rows(team, order ? moving_rows : rows, width,
+                 [=](int place, Columns columns) FEDTD_LAMBDA { body(order ? order[place] : place, columns); });
+    }
 };
 
 // x becomes itself with a share `rate` of its entries zeroed and the others times `scale`. It may lie in `buffers`.
@@ -102,7 +113,7 @@ FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float*
 // emit(place in W1, X^T * G) over the sparse entries, where entry p, by column, meets the G that is slopes(p).
 template <bool EmptyRowsToo, class Slopes, class Emit>
 FEDTD_DEVICE void project_sparse_back(const Team& team, const Inputs& x, Slopes slopes, int width, Emit emit) {
-    for_rows(team, x.rows, width, [=](int row, Columns columns) FEDTD_LAMBDA {
+    x.for_moving_rows(team, width, [=](int row, Columns columns) FEDTD_LAMBDA {
         const int begin = x.row_offsets[row] - x.first_entry, end = x.row_offsets[row + 1] - x.first_entry;
         if (!EmptyRowsToo && begin == end) return;
         columns.sum_rows(

@@ -46,7 +46,8 @@ struct TrainArgs : NetworkArgs {
         // W1's is null if the whole of it is one sparse product. The tail's is kept per chunk of nodes.
         float *first_gradient, *tail_gradient;
         int chunks;
-        int* row_offsets;                                    // ColumnIndex::offsets, for all rows of W1
+        int* row_offsets;  // ColumnIndex::offsets, for all rows of W1
+        int* row_order;
         int *training, *picked, *member_ptr, *batch_labels;  // all training graphs, and those of a minibatch
         Dropped dropped;
         float* between_factors;
@@ -71,6 +72,7 @@ struct TrainArgs : NetworkArgs {
             chunks = chunk_count(size.nodes, shape.tail_size);
             tail_gradient = arena.floats(int64_t{chunks} * shape.tail_size);
             row_offsets = arena.ints(size.rows + 1);
+            row_order = arena.ints(size.rows);
             const int graphs = shape.pools() ? size.samples : 0;
             training = arena.ints(graphs);
             picked = arena.ints(graphs);

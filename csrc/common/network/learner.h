@@ -200,6 +200,19 @@ struct Learner : Client<TrainArgs> {
         });
     }
 
+    // The same for the rows of W1 that are not idle.
+    FEDTD_PHASE void step_moving_rows(const Team& team) const {
+        const Descent how = descent;
+        const PartialSums gradient{work.first_gradient, 0, 1, 0};
+        float *weights = work.parameters, *means = work.mean, *variances = work.variance;
+        whole.x.for_moving_rows(team, width, [=](int row, Columns columns) FEDTD_LAMBDA {
+            columns.each([=](int column) FEDTD_LAMBDA {
+                const int64_t place = int64_t{row} * columns.width + column;
+                how.apply(weights, means, variances, place, gradient.take(place));
+            });
+        });
+    }
+
     // Steps W1 by the own pass's sparse X^T * slopes and the dense rows' `first_gradient`. Taking the step as each
     // row's sum is made saves the trips through memory that bound a small client.
     FEDTD_PHASE void step_by_sparse_product(const Team& team, const float* slopes) const {
@@ -222,7 +235,7 @@ struct Learner : Client<TrainArgs> {
             step_by_sparse_product(team, slopes);
         } else {
             if (slopes) project_back(team, own.graph.x, slopes, width, work.first_gradient);
-            step_range(team, 0, first_size, {work.first_gradient, 0, 1, 0});
+            step_moving_rows(team);
         }
         step_range(team, first_size, shape().tail_size, tail_gradient);
         weights_changed(team);

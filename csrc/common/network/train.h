@@ -2,6 +2,7 @@
 // held) x width, and for each layer (edges + nodes x width) x width.
 #pragma once
 
+#include "common/network/idle_rows.h"
 #include "common/network/terms/energy_shift.h"
 #include "common/network/terms/norm_calibration.h"
 
@@ -54,6 +55,7 @@ FEDTD_ROUTINE void prepare_to_train(const Team& team, Learner& learner) {
     count_samples(team, learner);
     if (learner.holds_all_rows()) learner.spread_offsets(team);
     prepare_to_mix(team, learner.whole.edges, learner.shape().first().mixing, learner.work.own_edges);
+    if constexpr (kSkipsIdleRows) find_idle_rows(team, learner);
     learner.try_bits(team);
     learner.download(team);
 }
@@ -108,6 +110,7 @@ FEDTD_ROUTINE void train_client(const Team& team, const TrainArgs& args, int64_t
         if (learner.chooses) keep_if_best(team, learner);
         team.update([&]() FEDTD_LAMBDA { ++learner.epoch, learner.taken = 0; });
     }
+    if constexpr (kSkipsIdleRows) shrink_idle_rows(team, learner);
     if (learner.best_hits >= 0) {
         copy_floats(team, learner.work.best, learner.work.parameters, learner.parameter_count());
         learner.weights_changed(team);

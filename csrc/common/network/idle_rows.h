@@ -1,0 +1,56 @@
+// A client that keeps its moments holds all rows of W1, though it may lack half of the features. A row that meets no
+// entry, and whose moments are zero, only shrinks. On the CPU the steps pass it by, and it shrinks once they are over.
+#pragma once
+
+#include "common/network/learner.h"
+
+namespace fedtd::FEDTD_TARGET {
+
+// Whether nothing but the sparse entries gives W1 a gradient, and nothing reads the other rows in the meantime.
+FEDTD_DEVICE bool may_idle(const Learner& learner) {
+    const Schedule& how = learner.schedule();
+    // The first step with kept moments must overwrite whatever their memory holds.
+    const bool clears = !learner.args->moments.empty() && learner.earlier_steps == 0;
+    return learner.size.rows > learner.touched_count && !learner.size.dense_nodes && !learner.shape().pools() &&
+           !how.sgd && (how.decoupled || how.weight_decay == 0) && !how.keep_best && !clears &&
+           !learner.terms().energy_shift.all_features && !learner.terms().norm_calibration.is_present();
+}
+
+// Lists the rows that take steps from the front of `row_order`, and the others from its back.
+FEDTD_PHASE void find_idle_rows(const Team& team, Learner& learner) {
+    if (!may_idle(learner)) return;
+    const int rows = learner.size.rows, *offsets = learner.whole.x.row_offsets;
+    const int checked = learner.args->moments.empty() ? 0 : learner.width;
+    const float *means = learner.work.mean, *variances = learner.work.variance;
+    int *order = learner.work.row_order, *counter = learner.work.counter;
+    team.each(1, [=](int64_t) FEDTD_LAMBDA {
+        int front = 0, back = rows;
+        for (int row = 0; row < rows; ++row) {
+            int moves = offsets[row + 1] - offsets[row];
+            for (int64_t p = int64_t{row} * checked, end = moves ? p : p + checked; p < end; ++p)
+                moves |= (means[p] != 0) | (variances[p] != 0);
+            order[moves ? front++ : --back] = row;
+        }
+        *counter = front;
+    });
+    team.update([&]() FEDTD_LAMBDA { learner.whole.x.row_order = order, learner.whole.x.moving_rows = *counter; });
+    team.sync();
+}
+
+FEDTD_PHASE void shrink_idle_rows(const Team& team, const Learner& learner) {
+    const Inputs& x = learner.whole.x;
+    if (!x.has_idle_rows()) return;
+    const int *idle = x.row_order + x.moving_rows, steps = learner.step;
+    const float shrink = Descent::of(learner.schedule(), 1, false).shrink;
+    float* weights = learner.work.parameters;
+    for_rows(team, x.rows - x.moving_rows, learner.width, [=](int place, Columns columns) FEDTD_LAMBDA {
+        columns.each([=](int column) FEDTD_LAMBDA {
+            float* own = weights + int64_t{idle[place]} * columns.width + column;
+            Strip weight = load_strip(own);
+            for (int step = 0; step < steps; ++step) weight = shrink * weight;
+            store_strip(own, weight);
+        });
+    });
+}
+
+}  // namespace fedtd::FEDTD_TARGET
