@@ -14,6 +14,7 @@ from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
 
 PAPER_SETS = ("cora", "pubmed", "cs", "physics", "photo")
+ATTACKED = [("cora", 10), ("photo", 10), ("physics", 10), ("pubmed", 1000)]
 SAMPLED_CLIENTS = 50
 # With L_ESC, the loop takes seconds for each client of these.
 SAMPLED_WITH_ESC = {"cs": 1, "physics": 1}
@@ -133,17 +134,27 @@ def _seeded_peers():
 )
 def test_fedavg(race, data_root, dataset, clients, goal):
     ours = FirstRound(data_root, dataset, clients)
-    loop = ours.pyg_loop(goal=goal, groups=("FedAvg with 10 clients, PyG loop",) if clients == 10 else ())
-    groups = ("FedAvg with 10 clients, batched torch (goal: 6)",) if clients == 10 else ()
-    race(ours, {"batched torch": ours.batched_torch(goal=None if groups else 15, groups=groups), "PyG loop": loop})
+    groups = ("FedAvg with 10 clients, PyG loop",) if clients == 10 else ()
+    race(ours, {"PyG loop": ours.pyg_loop(goal=goal, groups=groups)})
 
 
-@pytest.mark.parametrize(("dataset", "clients"), [("cora", 10), ("photo", 10), ("physics", 10), ("pubmed", 1000)])
+@pytest.mark.parametrize(("dataset", "clients"), ATTACKED)
 def test_fedavg_under_attack(race, data_root, dataset, clients):
-    """Learned triggers add dense rows. How long their generators trained does not change a round's work."""
-    ours = FirstRound(data_root, dataset, clients, attack="renyi", **{"attack.generator_steps": 20})
-    groups = ("FedAvg under attack with 10 clients, batched torch",) if clients == 10 else ()
-    race(ours, {"batched torch": ours.batched_torch(groups=groups), "PyG loop": ours.pyg_loop()})
+    ours = FirstRound(data_root, dataset, clients, attack="renyi")
+    race(ours, {"PyG loop": ours.pyg_loop()})
+
+
+@pytest.mark.parametrize(
+    ("dataset", "clients", "attack"),
+    [(*case, "none") for case in (*((name, 10) for name in PAPER_SETS), ("pubmed", 1000), ("physics", 2000))]
+    + [(*case, "renyi") for case in ATTACKED],
+)
+def test_against_batched_torch(race, data_root, dataset, clients, attack):
+    """Apart from the loop, whose seconds would leave these two only a couple of turns."""
+    ours = FirstRound(data_root, dataset, clients, attack=attack)
+    group = f"FedAvg with 10 clients, attack {attack}, batched torch" + " (goal: 6)" * (attack == "none")
+    aims = {"groups": (group,)} if clients == 10 else {"goal": 15 if attack == "none" else None}
+    race(ours, {"batched torch": ours.batched_torch(**aims)})
 
 
 @pytest.mark.parametrize(
