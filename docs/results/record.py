@@ -3,9 +3,11 @@
 fedtd study docs/results/runs.toml --out results/runs
 python docs/results/record.py results/runs
 python -m docs.generate
+
+With --times, it writes times.csv instead, from a run of `fedtd-time` on an idle machine.
 """
 
-import sys
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import pandas
 from fedtd_fast.studies.results import SavedCell, SavedStudy, open_study
 
 RUNS = Path(__file__).with_name("runs.csv")
+TIMES = RUNS.with_name("times.csv")
 KEY = ["change", "dataset", "partition", "defense", "seed"]
 SCORES = ["accuracy", "failure_rate", "attacker_weight", "target_recall"]
 EARLY_ROUNDS = (10, 30)
@@ -34,5 +37,20 @@ def record(folders: list[str]) -> None:
     runs.to_csv(RUNS, index=False, float_format="%.2f", lineterminator="\n")
 
 
+def record_times(folders: list[str]) -> None:
+    rows = (
+        {name: cell.axes[name] for name in ("dataset", "defense", "seed")}
+        | {"seconds_per_round": cell.result["seconds_per_round"]}
+        for folder in folders
+        for cell in open_study(folder).cells
+        if cell.result
+    )
+    pandas.DataFrame(rows).to_csv(TIMES, index=False, float_format="%.4f", lineterminator="\n")
+
+
 if __name__ == "__main__":
-    record(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", nargs="+")
+    parser.add_argument("--times", action="store_true")
+    given = parser.parse_args()
+    (record_times if given.times else record)(given.folders)

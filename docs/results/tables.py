@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas
 
 import fedtd_fast
-from docs.results.record import EARLY_ROUNDS, RUNS
+from docs.results.record import EARLY_ROUNDS, RUNS, TIMES
 
 Rows = Iterator[list[str]]
 GRAPHS = {"cora": "Cora", "pubmed": "PubMed", "cs": "CS", "physics": "Physics", "photo": "Photo"}
@@ -121,6 +121,13 @@ def curves(dataset: str) -> Rows:
     yield ["Round", *(f"`{name}`" for name in defenses)]
     for number, column in [*((number, f"B_{number}") for number in EARLY_ROUNDS), (100, "B")]:
         yield [str(number), *(_joined(found[column][name]) for name in defenses)]
+
+
+def times() -> Rows:
+    """Seconds for 100 rounds."""
+    found = 100 * pandas.read_csv(TIMES).pivot_table("seconds_per_round", "dataset", "defense", sort=False)
+    yield ["", *(f"`{name}`" for name in found)]
+    yield from ([GRAPHS[dataset], *map(_figure, row)] for dataset, row in found.iterrows())
 
 
 def _changes(starts: Sequence[str]) -> Iterator[str]:

@@ -123,7 +123,7 @@ class FusedNetwork:
         fields |= {"labels": labels, "roles": roles, "shared": shared if held is None else None}
         fields |= {"moments": moments and moments.values, "steps": moments and moments.steps}
         self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
-        plan.kept_bits["bits_are_packed"] = True
+        plan.kept_bits["bits_are_packed"] |= not _extension.runs_cuda_sources(device)
         if moments:
             # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
             moments.steps[jobs.ids] *= tails.sum(1).isfinite()

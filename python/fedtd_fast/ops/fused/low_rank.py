@@ -7,9 +7,9 @@ from fedtd_fast import threads
 
 # How far the product may be from the rows, once each feature has length 1: Adam steps as far on a faint feature.
 TOLERANCE = 1e-5
+# With fewer rows or values, looking for factors costs more than they save. With more, it takes too much memory.
+FEWEST_ROWS, FEWEST_VALUES, MOST_VALUES = 32, 2**16, 2**25
 MOST_RANK = 96
-# Below this many values, the rows cost less than looking for factors.
-FEWEST_VALUES = 2**16
 # A sketch finds the span well only with some directions to spare.
 SPARE = 16
 
@@ -18,7 +18,7 @@ def factors_of(rows: Tensor) -> tuple[Tensor, Tensor] | None:
     """L and R with rows ≈ L·Rᵀ, if products with them take at most half the work. A column of zeros stays zero."""
     count, width = rows.shape
     most = min(MOST_RANK, count * width // (2 * (count + width)))
-    if rows.numel() < FEWEST_VALUES or not most:
+    if count < FEWEST_ROWS or not FEWEST_VALUES <= rows.numel() <= MOST_VALUES or not most:
         return None
     with threads.limited_to(1):
         (used,) = rows.any(0).nonzero(as_tuple=True)
