@@ -98,6 +98,7 @@ void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
     if (NormCalibration& term = terms.norm_calibration; fields.contains("norm_calibration.key")) {
         FEDTD_READ_AS("norm_calibration.", term, shuffles), FEDTD_READ_AS("norm_calibration.", term, softening);
         FEDTD_READ_AS("norm_calibration.", term, bracketed), FEDTD_READ_AS("norm_calibration.", term, key);
+        FEDTD_READ_AS("norm_calibration.", term, stride);
         require(std::any_of(args.shape.layers, args.shape.layers + args.shape.depth,
                             [](const Layer& layer) { return layer.layer_norm; }),
                 "calibration needs a LayerNorm");

@@ -110,6 +110,26 @@ def test_the_calibrated_layer_norm_reaches_the_global_model_only_when_shared():
     assert gain("shared").mean() < 0.9
 
 
+@pytest.mark.parametrize(("count", "options", "taken"), [(500, {}, 30), (501, {}, 10), (501, {"stride": 1}, 30)])
+def test_longer_steps_start_past_500_clients_and_are_named(serve, count, options, taken):
+    defense = serve("fedtge", (count, 9), **options).defense
+    assert (defense.objective().steps, defense.objective().stride) == (taken, 30 / taken)
+    assert ["defense.stride=1 is exact" in note for note in defense.result_notes] == [True] * (taken < 30)
+
+
+def test_longer_steps_move_the_layer_norm_as_all_steps_do():
+    def change(stride):
+        options = {"defense": "fedtge", "attack": "none", "clients": 8, "data.nodes": 240, "defense.norm": "shared"}
+        federation = Federation(Config.from_options(options | {"device": "cpu", "defense.stride": stride}))
+        before = federation.model.clone()
+        federation.step()
+        parts = federation.task.layout.split(federation.model - before)
+        return torch.cat([parts["norm_weight"], parts["norm_bias"]])
+
+    exact, strided = change(1), change(3)
+    assert 0 < (strided - exact).norm() < 0.2 * exact.norm()
+
+
 @pytest.mark.parametrize("model", ["gcn", "gin"])
 def test_a_model_of_one_layer_is_refused_before_training(model):
     options = {"defense": "fedtge", "attack": "none", "model": model, "model.layers": 1, "data.nodes": 90}

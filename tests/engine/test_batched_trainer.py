@@ -40,7 +40,7 @@ LESSONS = {
         replace(SGD, learning_rate=0.003),
         (replace(SHIFT, features="client", units="rms", ramp=8), ClassWeights()),
     ),
-    "calibration": (replace(SGD, learning_rate=0.003), (NormCalibration(2, softening=0.5), LabelPrior())),
+    "calibration": (replace(SGD, learning_rate=0.003), (NormCalibration(2, softening=0.5, stride=2), LabelPrior())),
 }
 
 

@@ -137,7 +137,7 @@ LESSONS = {
     "esc-norm": (DAMPED, EnergyShift(units="rms"), True),
     "esc-ramp": (DAMPED, EnergyShift(units="rms", step=0.5, ramp=20), False),
     "calibration": (replace(DAMPED, upload="best"), NormCalibration(3), True),
-    "calibration-paper": (DAMPED, NormCalibration(2, "paper"), True),
+    "calibration-paper": (DAMPED, NormCalibration(2, "paper", stride=2.5), True),
 }
 
 

@@ -13,7 +13,10 @@ from fedtd_fast import memory, seeds, threads
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.ops.objectives import NormCalibration
-from fedtd_fast.settings import Positive, Share
+from fedtd_fast.settings import Count, Positive, Share
+
+# Past so many clients in a round, one step of calibration stands for this many.
+MOST_WITH_EVERY_STEP, STRIDE_BEYOND = 500, 3
 
 
 @dataclass
@@ -26,6 +29,9 @@ class FedTGE(Defense):
 
     Calibration lowers the LayerNorm's gain by about `steps` learning rates a round. With `norm="shared"` the server
     averages it like any weight, and the model predicts one class within a few rounds; by default it stays local.
+
+    With a `stride` of n, calibration takes an n-th of its steps, each n times as long. Unset, it is 1 up to 500 clients
+    in a round, and 3 beyond.
     """
 
     kinds = ("graph", "whole-graph")
@@ -40,14 +46,22 @@ class FedTGE(Defense):
     score: Literal["code", "paper"] = "code"
     softening: Positive = 0.01
     norm: Literal["local", "shared"] = "local"
+    stride: Count | None = None
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         adapted = "FedTGE's paper classifies only nodes, so this is our adaptation, with an energy for each graph."
         self.result_notes = (adapted,) if setup.kind == "whole-graph" else ()
+        if (taken := FedTGE.objective(self).steps) < self.steps:
+            self.result_notes += (
+                f"An approximation: fedtge calibrated in {taken} longer steps, not {self.steps}. "
+                "defense.stride=1 is exact.",
+            )
 
     def objective(self) -> NormCalibration:
-        return NormCalibration(self.steps, self.score, self.softening)
+        many = hasattr(self, "setup") and self.setup.participants > MOST_WITH_EVERY_STEP
+        taken = math.ceil(self.steps / (self.stride or (STRIDE_BEYOND if many else 1)))
+        return NormCalibration(taken, self.score, self.softening, self.steps / taken if taken else 1.0)
 
     @threads.limited_to(1)
     def report(self, local: Local) -> Reports:

@@ -1,7 +1,7 @@
 """How a client descends: its optimiser, what that keeps between rounds, and the order of its minibatches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -40,6 +40,9 @@ class Schedule:
     @property
     def decouples_decay(self) -> bool:
         return self.optimizer.startswith("adamw")
+
+    def faster(self, factor: float) -> "Schedule":
+        return replace(self, learning_rate=factor * self.learning_rate)
 
 
 @dataclass(frozen=True)

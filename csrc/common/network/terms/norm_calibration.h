@@ -54,7 +54,9 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
     const GramBuffers& grams = learner.work.terms.norm_calibration.grams;
     const Extent& size = learner.size;
     team.update([&]() FEDTD_LAMBDA {
-        learner.descent = Descent::of(learner.schedule(), 1, true);
+        Schedule faster = learner.schedule();
+        faster.learning_rate *= term().stride;
+        learner.descent = Descent::of(faster, 1, true);
         learner.own.graph = learner.whole, learner.is_projected = false;
     });
     learner.perturb(team, derive(term().key, learner.args->jobs.numbers[learner.job]), 1,
@@ -73,6 +75,7 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
         follow_tangents(team, learner, 1, term().softening, term().bracketed);
         step_norms(team, learner);
     }
+    team.update([&]() FEDTD_LAMBDA { learner.descent = Descent::of(learner.schedule(), 1, true); });
     cross_entropy_step(team, learner);
 }
 

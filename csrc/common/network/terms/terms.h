@@ -43,6 +43,7 @@ struct EnergyShift {
 
 struct NormCalibration {
     Span<const int> shuffles;  // steps x features
+    float stride;              // times the learning rate, in the steps on the norms
     float softening;
     bool bracketed;  // the score is (E - M) / E, and not p - q / p
     Key key;

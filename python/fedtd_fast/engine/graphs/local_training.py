@@ -29,8 +29,8 @@ class Learners(Protocol):
     def passes(self, group: Group, key: int, *, slopes: bool = False) -> Passes:
         """For one step, whose dropout is drawn from `key`."""
 
-    def optimizer(self, *, norms_only: bool = False) -> Descend:
-        """A fresh one."""
+    def optimizer(self, *, norms_only: bool = False, stride: float = 1) -> Descend:
+        """A fresh one, with `stride` times the learning rate."""
 
     def leaves(self) -> Collection[Tensor]:
         """What a loss must depend on to train anything."""
@@ -162,7 +162,7 @@ class LocalTraining:
                 continue
             for place, loss in enumerate(losses, 1):
                 step = self.step(number, place, None, group, slopes=True)
-                self._learners.optimizer(norms_only=True)(loss(step).sum(), None)
+                self._learners.optimizer(norms_only=True, stride=term.norm_stride)(loss(step).sum(), None)
             self._learners.optimizer()(self._cross_entropy(self.step(number, 0, None, group)), None)
 
 

@@ -108,9 +108,9 @@ class StackedModels:
             *([] if self._distance is None else [self._distance]),
         ]
 
-    def optimizer(self, *, norms_only: bool = False) -> Descend:
+    def optimizer(self, *, norms_only: bool = False, stride: float = 1) -> Descend:
         names = [e.name for e in self._layout.entries if (e.is_calibrated if norms_only else not e.is_statistic)]
-        descent = SegmentDescent(self._schedule, self._count, self.held.keys.device)
+        descent = SegmentDescent(self._schedule.faster(stride), self._count, self.held.keys.device)
         descent.blanks = {name: (space[1], space[2]) for name, space in self._space.items()}
         return _Optimizer(self, names, descent)
 

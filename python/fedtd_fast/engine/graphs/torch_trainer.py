@@ -100,9 +100,9 @@ class _Learner:
         hidden = bool(self._lesson.losses)
         return ModulePasses(self._module, group, self._dense[1], self._frozen, slopes=slopes, hidden=hidden)
 
-    def optimizer(self, *, norms_only: bool = False) -> Descend:
+    def optimizer(self, *, norms_only: bool = False, stride: float = 1) -> Descend:
         parameters = calibrated_parameters(self._module) if norms_only else self.leaves()
-        return functools.partial(_descend, _optimizer(parameters, self._lesson.schedule))
+        return functools.partial(_descend, _optimizer(parameters, self._lesson.schedule.faster(stride)))
 
     @contextmanager
     def main_optimizer(self, client: int) -> Iterator[Descend]:

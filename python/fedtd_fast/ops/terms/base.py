@@ -62,6 +62,11 @@ class Term(ABC):
         """What each client adds to its cross-entropy."""
         return None
 
+    @property
+    def norm_stride(self) -> float:
+        """The steps on `norm_losses` take so many times the learning rate."""
+        return 1.0
+
     def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[[GraphStep], Tensor]] | None:
         """A phase after training: for each loss, a step of a fresh optimiser on the normalisation layers alone, and
         then one of cross-entropy on everything."""

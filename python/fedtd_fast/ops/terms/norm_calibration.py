@@ -23,11 +23,13 @@ class NormCalibration(Term):
 
     With p the log-sum-exp of a node's logits and q the same under shuffled feature columns and random edges, the loss
     is L_ESC's for the score p - q/p (`code`) or (p - q)/p (`paper`), with 1/p softened to p / (p² + `softening`).
+    The steps on the LayerNorms take `stride` times the learning rate.
     """
 
     steps: int = 30
     score: Literal["code", "paper"] = "code"
     softening: float = 0.01
+    stride: float = 1.0
 
     def shuffles(self, seed: int, round: int, features: int) -> Tensor:
         """For each step, where each feature column goes (int32). All clients use the same."""
@@ -48,6 +50,7 @@ class NormCalibration(Term):
         fields = {
             "shuffles": self.shuffles(call.seed, call.round, call.batch.features.width).to(call.ids.device),
             "softening": self.softening,
+            "stride": self.stride,
             "bracketed": self.score == "paper",
             "key": run_key(call.seed),
         }
@@ -56,6 +59,10 @@ class NormCalibration(Term):
     @property
     def needs_slopes(self) -> bool:
         return True
+
+    @property
+    def norm_stride(self) -> float:
+        return self.stride
 
     def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[[GraphStep], Tensor]]:
         keys = energies.client_keys(run_key(seed), group.numbers)
