@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cdist, pdist
 from sklearn.metrics.pairwise import cosine_similarity
 from torch.nn import functional
 
@@ -18,10 +19,13 @@ def ten_statistics(row):
     return [*plain, *np.quantile(row, [0.5, 0.05, 0.95])]
 
 
-def test_profiles_are_numpys_statistics_whole_and_by_layer(scattered):
+@pytest.mark.parametrize("sort", [True, False])
+def test_profiles_are_numpys_statistics_whole_and_by_layer(scattered, sort):
     model, updates, previous = scattered(1, 50, 1)[0], scattered(3, 50, 2), scattered(3, 50, 3)
     layout, layers = Layout((Entry("a", (6, 7), 0), Entry("b", (8,), 42)), 6), [slice(0, 42), slice(42, 50)]
-    ours = profiles.profiles(*(torch.from_numpy(part).float() for part in (model, updates, previous)), layout)
+    ours = profiles.profiles(
+        *(torch.from_numpy(part).float() for part in (model, updates, previous)), layout, sort=sort
+    )
     for row, update, last in zip(ours, updates, previous, strict=True):
         expected = [value for part in layers for value in ten_statistics((update - last)[part])]
         for part in (slice(None), *layers):
@@ -111,6 +115,28 @@ def test_a_distinct_minority_is_rejected(serve, scattered):
     for seed in range(3):
         verdict = server(np.vstack([0.3 - scattered(3, 200, seed), scattered(7, 200, seed)]))
         assert not verdict.accepted[:3].any() and verdict.accepted.any()
+
+
+def test_a_sample_places_clients_as_the_whole_graph_does():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(400, 3)) @ rng.normal(size=(3, 20))
+    edges = np.exp(-cdist(features, features) / 5)
+    whole, sampled = (Autoencoder(features, part, 2, np.random.default_rng(1)) for part in (edges, edges[:, :150]))
+    for autoencoder in (whole, sampled):
+        autoencoder.fit(30, 0.01)
+    for nodes in (slice(150), slice(150, None)):
+        assert np.corrcoef(pdist(whole.embed()[nodes]), pdist(sampled.embed()[nodes]))[0, 1] > 0.95
+
+
+def test_a_sample_rejects_the_same_minority_and_is_named(serve, scattered):
+    exact, sampled = (serve("g2uard", (120, 60), population=130, sample=size) for size in (120, 40))
+    assert not exact.defense.result_notes and "defense.sample=120 is exact" in sampled.defense.result_notes[0]
+    updates = np.vstack([0.3 - scattered(30, 60), scattered(90, 60)])
+    theirs, ours = (server(updates, np.arange(10, 130)) for server in (exact, sampled))
+    assert not theirs.accepted[:30].any() and not ours.accepted[:30].any()
+    assert (ours.accepted == theirs.accepted).double().mean() > 0.85
+    assert cosine_similarity([exact.step], [sampled.step]) > 0.99
+    assert torch.equal(ours.features[:, 3], theirs.features[:, 3]) and torch.equal(ours.weights > 0, ours.accepted)
 
 
 def test_history_that_does_not_fit_is_refused_before_training(serve):

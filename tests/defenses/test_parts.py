@@ -84,7 +84,7 @@ def test_a_zero_vector_is_orthogonal_to_others():
     assert vectors.peer_cosines().tolist() == [[0, 0, 0, 0], [0, 0, -1, 0], [0, -1, 0, 0], [0, 0, 0, 0]]
 
 
-@pytest.mark.parametrize("count", [1, 2, amplifiers.FEW_CLIENTS, amplifiers.FEW_CLIENTS + 1])
+@pytest.mark.parametrize("count", [1, 2, 201])
 def test_l1_sums_match_scipy_with_ties(count):
     updates = np.random.default_rng(0).integers(-5, 5, (count, 17)).astype(np.float32)
     sums = amplifiers.l1_distance_sums(DenseUpdates(torch.tensor(updates)))
@@ -114,18 +114,3 @@ def test_ties_go_to_the_earliest():
 
 def test_a_share_is_read_as_typed():
     assert [count_of(100, 0.29), count_of(25, 0.3), count_of(10, 1e-7)] == [29, 7, 0]
-
-
-@pytest.mark.parametrize("count", [1, 5, 40])
-def test_both_ends_take_the_earliest_of_equal_values(count):
-    values = np.float32(np.random.default_rng(0).integers(6, size=(7, 40)) * [[1e-40], [0], [1e37], [1], [1], [1], [1]])
-    expected = [np.sort(signed.argsort(1, kind="stable")[:, :count]) for signed in (-values, values)]
-    assert_array_equal(numerics.both_ends(torch.from_numpy(values), count), expected)
-
-
-@pytest.mark.parametrize("extreme", [3e38, 1e-45])
-def test_values_keep_every_bit_when_sorted_with_their_order(extreme):
-    values = torch.tensor([[0.0, -0.0, 1, -extreme, 1, -1, extreme, -1 - 2**-23, 0]]).repeat(2, 3).T.contiguous().T
-    ordered, order = numerics.sorted_with_order(values)
-    assert ordered.tolist() == values.gather(1, order).tolist() == values.sort().values.tolist()
-    assert order.sort().values.tolist() == [list(range(27))] * 2

@@ -12,10 +12,12 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import scale
 
 from fedtd_fast import memory
+from fedtd_fast.defenses.parts.amplifiers import distance_sum
 from fedtd_fast.defenses.parts.pairwise import fits_in_memory
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.overlaps import overlap_sums
+from fedtd_fast.updates import RowSparseUpdates
 
 COUNT, WIDTH, ATTACKERS = 301, 40, 60
 # A third of one matrix.
@@ -45,6 +47,26 @@ def test_a_small_budget_changes_no_verdict(serve, scattered, name, options):
     assert torch.equal(streamed.accepted, usual.accepted) and 0 < usual.accepted.sum() < COUNT
     torch.testing.assert_close(streamed.model, usual.model)
     torch.testing.assert_close(streamed.features, usual.features, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("of_models", [False, True])
+def test_one_product_for_all_rows_gives_what_blocks_give(of_models):
+    """Here the matrix exceeds a block and fits the budget."""
+    generator = torch.Generator().manual_seed(0)
+    shared, values, tail, model = (
+        torch.randn(size, generator=generator) for size in ((5, 4), (5 * COUNT, 4), (COUNT, 3), 23)
+    )
+    ids = torch.arange(5, dtype=torch.int32).repeat(COUNT)
+    updates = RowSparseUpdates(shared, torch.ones(COUNT), 5 * torch.arange(COUNT + 1), ids, values, tail)
+    vectors = Vectors(updates, model if of_models else None)
+    points = updates.columns(0, 23).double() + of_models * model
+    with memory.limited_to(5 * 8 * COUNT**2):
+        assert vectors.fits_whole
+        for method, metric in ((vectors.cosine_distances, "cosine"), (vectors.squared_distances, "sqeuclidean")):
+            whole = vectors.pairwise(method).rows(slice(0, COUNT))
+            assert torch.equal(whole, whole.T)
+            assert_allclose(whole, cdist(points, points, metric), rtol=1e-5, atol=1e-6)
+        assert_allclose(distance_sum(vectors, 2), (cdist(points, points, "cosine") ** 2).sum(1), rtol=1e-5)
 
 
 def test_pairwise_matches_scipy_and_scikit_learn(scattered, budget):

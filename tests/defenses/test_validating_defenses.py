@@ -17,6 +17,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.pairwise import cosine_similarity
 
 from fedtd_fast import memory
+from fedtd_fast.defenses import deepsight
 from fedtd_fast.defenses.parts import clusters, imputation, pruning
 from fedtd_fast.models.layout import Entry, Layout
 
@@ -175,6 +176,16 @@ def test_validators_are_capped_and_those_with_no_samples_abstain(server_of, scat
     assert len(asked) == 8 and len(set(asked[:4])) == 4 and set(asked[:4]) != set(asked[4:]) and set(asked) <= set(ids)
 
 
+def test_flshield_in_groups_judges_as_it_does_among_all_and_says_so(server_of, scattered):
+    updates = np.vstack([-3 * scattered(40, WIDTH, 1), scattered(81, WIDTH)])
+    exact, grouped = (server_of("flshield", 121, validators=4, group=size) for size in (121, 60))
+    assert not exact.defense.result_notes and "defense.group=121 is exact" in grouped.defense.result_notes[0]
+    theirs, ours = exact(updates), grouped(updates)
+    assert not torch.equal(ours.features, theirs.features)
+    assert np.corrcoef(ours.features.flatten(), theirs.features.flatten())[0, 1] > 0.98
+    assert (ours.accepted == theirs.accepted).double().mean() > 0.8
+
+
 def pruned_with_libraries(rows, most):
     pruned = set()
     while len(left := [row for row in range(len(rows)) if row not in pruned]) > 1:
@@ -252,6 +263,20 @@ def test_density_clusters_are_the_hdbscan_packages(count):
     points = rng.normal(size=(count, 3)) + 5 * rng.integers(3, size=(count, 1))
     expected = hdbscan.HDBSCAN(max(2, count // 10), min_samples=1).fit_predict(points)
     assert expected.max() > 0 and adjusted_rand_score(clusters.density_clusters(points), expected) == 1
+    by_rows = clusters.density_clusters_by_rows(count, distance.cdist(points, points).__getitem__)
+    assert adjusted_rand_score(by_rows, expected) == 1
+
+
+def test_deepsight_clusters_alike_from_matrices_and_from_rows(server_of, monkeypatch):
+    rng = np.random.default_rng(0)
+    directions = 0.1 * rng.choice([-1, 1], (3, WIDTH))
+    directions[0, 30:35] *= 5
+    updates = directions.repeat(15, 0) * rng.uniform(0.98, 1.02, (45, WIDTH))
+    whole = server_of("deepsight", 45, noise_inputs=50)(updates)
+    monkeypatch.setattr(deepsight, "MOST_IN_MATRICES", 44)
+    by_rows = server_of("deepsight", 45, noise_inputs=50)(updates)
+    assert by_rows.accepted.tolist() == whole.accepted.tolist() == [False] * 15 + [True] * 30
+    assert adjusted_rand_score(by_rows.features[:, 1], whole.features[:, 1]) == 1
 
 
 def test_deepsight_rejects_the_cluster_of_models_that_learned_one_class(server_of, monkeypatch):

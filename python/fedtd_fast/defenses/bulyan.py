@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.defenses.base import Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners, metrics, numerics
+from fedtd_fast.defenses.parts import combiners, metrics
 from fedtd_fast.defenses.parts.limits import CountingDefense
 from fedtd_fast.defenses.parts.pairwise import Pairwise, require_room
+from fedtd_fast.ops.order_statistics import column_cores, sorted_keys
 
 
 @dataclass
@@ -26,11 +26,7 @@ class Bulyan(CountingDefense):
         chosen = _repeated_krum(vectors.pairwise(vectors.squared_distances), attackers)
         accepted = torch.from_numpy(chosen).to(round.model.device)
         positions = accepted.nonzero().flatten()
-        means = [
-            _mean_around_median(block[positions, columns].T, 2 * attackers)
-            for _, block in round.updates.column_blocks()
-            for columns in numerics.cache_blocks(block.shape[1], 4 * len(block))
-        ]
+        means = [column_cores(block, positions, 2 * attackers) for _, block in round.updates.column_blocks()]
         return Verdict(round.model + torch.cat(means), combiners.shares(accepted), accepted)
 
 
@@ -58,11 +54,14 @@ def _winners(squares: Pairwise, left: np.ndarray, neighbors: int, picks: int) ->
         return (keys & ~number).view(np.float64)
 
     scores, outer = np.empty(len(left)), np.empty((len(left), picks), np.int64)
-    for run, block in squares.blocks():
-        own = everyone[slice(*left.searchsorted([run.start, run.stop]))]
-        keys = block.cpu().numpy()[left[own] - run.start].take(left, 1).view(np.int64) & ~number | everyone
+    # An eighth of a block: the sort needs many rows at once, and their copies should reuse their memory.
+    for run in memory.blocks(len(squares), 64 * len(squares)):
+        own, block = everyone[slice(*left.searchsorted([run.start, run.stop]))], squares.rows(run)
+        keys = block.cpu().numpy()[left[own] - run.start].take(left, 1).view(np.int64)
+        keys &= ~number
+        keys |= everyone
         keys[np.arange(len(own)), own] = 0  # Its distance to itself comes first.
-        keys.sort()
+        keys = sorted_keys(torch.from_numpy(keys)).numpy()
         scores[own], outer[own] = distance(keys[:, : neighbors + 1]).sum(1), keys[:, : neighbors + 1][:, -picks:]
 
     farthest, gone = np.full(len(left), picks - 1), np.zeros(len(left), dtype=bool)
@@ -79,12 +78,3 @@ def _winners(squares: Pairwise, left: np.ndarray, neighbors: int, picks: int) ->
             rows = rows[gone[limits[rows] & number]]
         winners.append(int(scores.argmin()))
     return winners
-
-
-def _mean_around_median(values: Tensor, dropped: int) -> Tensor:
-    """Each row's mean without its `dropped` values farthest from the median. The rest are a run in sorted order."""
-    ordered, count = numerics.sorted_rows(values).double(), values.shape[1]
-    middle = (ordered[:, (count - 1) // 2, None] + ordered[:, count // 2, None]) / 2
-    start = (middle - ordered[:, :dropped] > ordered[:, count - dropped :] - middle).sum(1, keepdim=True)
-    kept = ordered.gather(1, start + torch.arange(count - dropped, device=values.device))
-    return (numerics.row_sums(kept) / (count - dropped)).float()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedtd_fast import memory, threads
 from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import clusters, combiners, limits, validation
+from fedtd_fast.defenses.parts import clusters, combiners, pairwise, validation
 from fedtd_fast.defenses.parts.numerics import median, ratio
 from fedtd_fast.defenses.parts.vectors import Vectors
 from fedtd_fast.errors import InputError
@@ -21,6 +21,8 @@ from fedtd_fast.settings import Count, Share
 NOISE_INPUTS = {"graph": 1000, "whole-graph": 1000, "image": 20_000, "table": 20_000}
 # Ratios of probabilities are capped at e to this power, so that distances between them stay finite.
 LARGEST_LOG_RATIO = 80
+# Past so many clients, HDBSCAN is given the links of a spanning tree, and not whole matrices to copy.
+MOST_IN_MATRICES = 256
 
 
 @dataclass
@@ -40,7 +42,7 @@ class DeepSight(Defense):
         super().prepare(setup)
         if setup.head_is_private:
             raise InputError("deepsight judges the output layer, which clients keep under train.personalize=fedper.")
-        limits.require_pairwise(setup, "deepsight", 6)
+        pairwise.require_room(setup.participants, "deepsight")
         self._weights, self._bias = setup.layout.head, setup.layout.head_bias
         if self._weights.shape[0] != setup.layout.classes:
             raise InputError(
@@ -63,7 +65,7 @@ class DeepSight(Defense):
         changes = Vectors.of(weights if bias is None else bias)
         model_blocks = validation.kept_model_blocks(round)
         ddifs = [self._division_differences(round, model_blocks, draw) for draw in range(self.draws)]
-        labels = _ensemble(ddifs, neups, changes.matrix(changes.cosine_distances))
+        labels = _ensemble(ddifs, neups, changes)
         sizes = labels.bincount()
         accepted = (labels[suspicious].bincount(minlength=len(sizes)).double() / sizes < self.tau)[labels]
         features = torch.column_stack([exceedings, labels, neups])
@@ -80,21 +82,29 @@ class DeepSight(Defense):
 
 @threads.limited_to(1)
 def _mean_ratios(logits: Tensor, before: Tensor) -> Tensor:
-    log_ratios = validation.log_probabilities(logits).sub_(validation.log_probabilities(before))
-    return log_ratios.clamp_(max=LARGEST_LOG_RATIO).exp_().mean(1)
+    # With the classes on the middle axis, the softmax runs along the many inputs and not the few classes.
+    own, theirs = (part.mT.contiguous().nan_to_num().double().log_softmax(1) for part in (logits, before))
+    return own.sub_(theirs).clamp_(max=LARGEST_LOG_RATIO).exp_().mean(2)
 
 
-def _ensemble(ddifs: list[Tensor], neups: Tensor, cosine_distances: Tensor) -> Tensor:
+def _ensemble(ddifs: list[Tensor], neups: Tensor, changes: Vectors) -> Tensor:
     """Clusters by how many of the three views put two clients apart."""
+    count = len(neups)
 
-    def apart(rows: Tensor, precomputed: bool = False) -> np.ndarray:
-        labels = clusters.density_clusters(rows.cpu().numpy(), precomputed=precomputed)
-        return labels[:, None] != labels
+    def merged(rows: slice) -> np.ndarray:
+        apart = views[:, rows, None] != views[:, None]
+        return (apart[:-2].sum(0, np.int16) / len(ddifs) + apart[-2] + apart[-1]) / 3
 
     with threads.single_threaded_numpy():
-        by_answers = sum(apart(ddif).astype(np.float64) for ddif in ddifs) / len(ddifs)
-        merged = (by_answers + apart(neups) + apart(cosine_distances, True)) / 3
-        labels = clusters.density_clusters(merged, precomputed=True)
+        by_points = [clusters.density_clusters(rows.cpu().numpy()) for rows in (*ddifs, neups)]
+        if count <= MOST_IN_MATRICES:
+            cosine_distances = changes.matrix(changes.cosine_distances).cpu().numpy()
+            views = np.array([*by_points, clusters.density_clusters(cosine_distances, precomputed=True)], np.int8)
+            labels = clusters.density_clusters(merged(slice(None)), precomputed=True)
+        else:
+            row_of = changes.pairwise(changes.cosine_distances).__getitem__
+            views = np.array([*by_points, clusters.density_clusters_by_rows(count, row_of)], np.int8)
+            labels = clusters.density_clusters_by_rows(count, lambda row: merged(slice(row, row + 1))[0])
     alone = labels < 0
     labels[alone] = labels.max() + 1 + np.arange(alone.sum())
     return torch.from_numpy(labels).long().to(neups.device)

@@ -14,6 +14,7 @@ from fedtd_fast import memory
 from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, numerics
 from fedtd_fast.defenses.parts.limits import count_of
+from fedtd_fast.ops.order_statistics import row_ends
 from fedtd_fast.ops.overlaps import overlap_sums
 
 # Two sets per client, each an int32 position and a float32 value.
@@ -46,7 +47,7 @@ class FedCPA(Defense):
         values = model.new_empty(2, len(shares), self._count)
         positions = torch.empty_like(values, dtype=torch.int32)
         for run, block in round.updates.row_blocks():
-            for rows in numerics.cache_blocks(len(block), 16 * block.shape[1]):
+            for rows in numerics.cache_blocks(len(block), 4 * block.shape[1]):
                 own = slice(run.start + rows.start, run.start + rows.stop)
                 positions[:, own], values[:, own] = self._critical(block[rows], model + block[rows])
         if "previous" in self.state:
@@ -60,5 +61,5 @@ class FedCPA(Defense):
     def _critical(self, changes: Tensor, models: Tensor) -> tuple[Tensor, Tensor]:
         """The positions and importances of each row's top and bottom sets: both 2 x rows x count."""
         importance = (changes * models).abs_().nan_to_num_().index_select(1, self._weights)
-        indices = numerics.both_ends(importance, self._count)
-        return indices, importance.expand(2, -1, -1).gather(2, indices)
+        indices = row_ends(importance, self._count)
+        return indices, importance.expand(2, -1, -1).gather(2, indices.long())

@@ -4,6 +4,7 @@ It is a method of personalisation, filters nobody, and has no global model.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -15,6 +16,8 @@ from torch.nn import functional
 from fedtd_fast import memory, threads
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Setup, Verdict
+from fedtd_fast.defenses.parts.numerics import cache_blocks
+from fedtd_fast.ops.arrays import empty
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.settings import Positive
 
@@ -71,9 +74,10 @@ class FedGTA(Defense):
         if "models" not in self.state:
             self.state["models"] = round.model.repeat(self.setup.clients, 1)
         models = self.state["models"]
-        trained = models[round.clients]
-        for block, rows in round.updates.row_blocks():
-            trained[block] += rows
+        trained = empty(*round.updates.shape, device=models.device)
+        for run in _short_runs(len(trained), models):
+            rows = round.updates.run(run).columns(0, models.shape[1])
+            torch.index_select(models, 0, round.clients[run], out=trained[run]).add_(rows)
 
         with threads.limited_to(1):
             units = functional.normalize(round.reports["moments"].double(), dim=1)
@@ -86,10 +90,17 @@ class FedGTA(Defense):
                 groups, group_of = members.unique(dim=0, return_inverse=True)
                 weights = groups * confidence
                 weights = functional.normalize(torch.where(weights.any(1, keepdim=True), weights, groups), p=1, dim=1)
-                models[round.clients[block]] = (weights.float() @ trained)[group_of]
+                means = weights.float() @ trained
+                for run in _short_runs(len(group_of), models):
+                    models.index_copy_(0, round.clients[block][run], means.index_select(0, group_of[run]))
                 shares += group_of.bincount().double() @ weights
                 group_sizes[block] = members.sum(1)
             return Verdict(models.mean(0), shares / len(units), features=torch.stack([confidence, group_sizes], 1))
+
+
+def _short_runs(count: int, models: Tensor) -> Iterator[slice]:
+    """On the CPU, copies of so few models reuse their memory and stay in the cache."""
+    return (cache_blocks if models.is_cpu else memory.blocks)(count, 4 * models.shape[1])
 
 
 def _smoothed(values: Tensor, graph: Graphs) -> Tensor:

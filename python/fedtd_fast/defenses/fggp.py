@@ -4,6 +4,7 @@ It addresses domain shift, and filters nobody.
 """
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, cast
@@ -74,15 +75,20 @@ class FGGP(Defense):
 
     def _nearest(self, step: GraphStep) -> Tensor:
         """An edge from each node to each of its nearest."""
-        nodes, period, tables = step.group.nodes, (step.round - 1) // self.refresh, []
-        for number, (first, stop) in zip(step.clients.tolist(), itertools.pairwise(nodes.ptr.tolist()), strict=True):
+        nodes, period, numbers = step.group.nodes, (step.round - 1) // self.refresh, step.clients.tolist()
+        stale = defaultdict(list)
+        for number, (first, stop) in zip(numbers, itertools.pairwise(nodes.ptr.tolist()), strict=True):
             stamp = self.state.get(f"stamp.{number}")
             if stamp is None or stamp.tolist() != [period, stop - first]:
-                self.state[f"stamp.{number}"] = step.clients.new_tensor([period, stop - first])
-                self.state[f"nearest.{number}"] = finch.nearest_by_cosine(
-                    step.received.hidden[first:stop], self.neighbors
-                )
-            tables.append(self.state[f"nearest.{number}"].flatten())
+                stale[stop - first].append((number, first))
+        # Clients of one size are searched together.
+        for size, members in stale.items():
+            rows = step.clients.new_tensor(members)[:, 1:] + torch.arange(size, device=step.clients.device)
+            found = finch.nearest_by_cosine(step.received.hidden[rows], self.neighbors)
+            stamp = step.clients.new_tensor([period, size])
+            for (number, _), table in zip(members, found, strict=True):
+                self.state[f"stamp.{number}"], self.state[f"nearest.{number}"] = stamp.clone(), table.clone()
+        tables = [self.state[f"nearest.{number}"].flatten() for number in numbers]
         sources = torch.repeat_interleave((nodes.sizes - 1).clamp(0, self.neighbors)[step.owner])
         return torch.stack([sources, torch.cat(tables) + nodes.ptr[step.owner[sources]]])
 

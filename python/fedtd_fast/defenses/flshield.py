@@ -1,14 +1,16 @@
 """FLShield (Kabir et al., IEEE S&P 2024), in its bijective form: validators measure what each model does to the loss
 of each class, and the half whose worst class fares worst is rejected."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds, threads
-from fedtd_fast.defenses.base import Defense, Needs, Round, Site, Verdict
+from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Site, Verdict
 from fedtd_fast.defenses.parts import clusters, combiners, identifiers, metrics, validation
 from fedtd_fast.defenses.parts.imputation import impute
 from fedtd_fast.defenses.parts.limits import Variant
@@ -25,6 +27,9 @@ class FLShield(Defense):
 
     At most `validators` of the participants validate, honestly, each on at most `per_class` samples of a class. The
     study compares whole models rather than updates, and does not clip.
+
+    A round of more clients than `group` is dealt at random into groups of at most that many. Representatives are mixed,
+    and gaps in the reports filled, within each.
     """
 
     needs = Needs.VALIDATORS
@@ -33,13 +38,22 @@ class FLShield(Defense):
     tau: Share | None = None
     validators: Count = 25
     per_class: Count = 30
+    group: Count = 1000
+
+    def prepare(self, setup: Setup) -> None:
+        super().prepare(setup)
+        if setup.participants > self.group:
+            self.result_notes = (
+                f"An approximation: flshield mixed representatives within random groups of up to {self.group:,} "
+                f"clients. defense.group={setup.participants} is exact.",
+            )
 
     def aggregate(self, round: Round) -> Verdict:
         assert self.setup.validator is not None
         chosen = round.clients[validation.draw_validators(round, self.setup, self.validators)].tolist()
         sites = [site for client in chosen if len((site := self.setup.validator(client, self.per_class)).labels)]
         if sites:
-            impacts = self._consensus(round.number, self._loss_impacts(round, sites), sites)
+            impacts = self._consensus(round, sites)
             accepted = identifiers.keep_lowest(-impacts.amin(1), len(impacts) - len(impacts) // 2)
         else:
             impacts = round.model.new_zeros(len(round.clients), self.setup.layout.classes)
@@ -81,14 +95,33 @@ class FLShield(Defense):
             of_truth = validation.log_probabilities(logits).gather(2, labels.expand(len(models), -1)[..., None])
             return -validation.class_means(of_truth[..., 0], labels, logits.shape[2]).T
 
-    @threads.limited_to(1)
-    def _consensus(self, number: int, impacts: Tensor, sites: list[Site]) -> Tensor:
+    def _groups(self, round: Round) -> Iterator[tuple[Tensor, Round]]:
+        """Each group's rows, and the round as if they alone took part."""
+        count = len(round.clients)
+        if count <= self.group:
+            yield torch.arange(count), round
+            return
+        order = torch.randperm(count, generator=seeds.torch_rng(self.setup.seed, "flshield groups", round.number))
+        for rows in order.tensor_split(math.ceil(count / self.group)):
+            own = rows.to(round.clients.device)
+            yield (
+                rows,
+                replace(round, updates=round.updates.select(own), clients=round.clients[own], sizes=round.sizes[own]),
+            )
+
+    def _consensus(self, round: Round, sites: list[Site]) -> Tensor:
         """Clients x classes: the mean report of the larger group of validators. A class that none holds is infinite."""
-        known = torch.stack([site.labels.bincount(minlength=impacts.shape[1]) > 0 for site in sites]).cpu()
-        held, seed = known.any(0), self.setup.seed
-        reports = impute(impacts.cpu()[:, held], known[:, held], seeds.torch_rng(seed, "flshield imputation", number))
+        classes, seed, number = self.setup.layout.classes, self.setup.seed, round.number
+        known = torch.stack([site.labels.bincount(minlength=classes) > 0 for site in sites]).cpu()
+        held, generator = known.any(0), seeds.torch_rng(seed, "flshield imputation", number)
+        reports = torch.empty(len(sites), int(held.sum()), len(round.clients), dtype=torch.float64)
+        for rows, part in self._groups(round):
+            impacts = self._loss_impacts(part, sites).cpu()
+            with threads.limited_to(1):
+                reports[..., rows] = impute(impacts[:, held], known[:, held], generator)
         with threads.single_threaded_numpy():
             groups = clusters.k_means(reports.flatten(1).numpy(), 2, seeds.numpy_rng(seed, "flshield", number))[1]
-        consensus = torch.full(impacts.shape[1:], torch.inf, dtype=torch.float64)
-        consensus[held] = reports[groups == np.bincount(groups).argmax()].mean(0)
-        return consensus.T.to(impacts.device)
+        consensus = torch.full((classes, len(round.clients)), torch.inf, dtype=torch.float64)
+        with threads.limited_to(1):
+            consensus[held] = reports[groups == np.bincount(groups).argmax()].mean(0)
+        return consensus.T.to(round.model.device)

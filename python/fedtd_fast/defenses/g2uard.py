@@ -5,7 +5,7 @@ This follows a third party's port of the authors' code, and was not compared wit
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -28,6 +28,9 @@ SIZE_BONUS = 0.1
 FIRST_REPUTATION = 1e-3
 REPUTATION_STEP = 0.1
 FEWEST_TO_CLUSTER = 3
+MOST_SORTED = 100
+# Rows are described in runs this many times shorter than a block, whose temporaries stay in the processor's cache.
+COPIES = 20
 
 Epochs = Annotated[int, Field(ge=0, le=100_000)]
 
@@ -35,7 +38,10 @@ Epochs = Annotated[int, Field(ge=0, le=100_000)]
 @dataclass
 class G2uard(Defense):
     """`smoothing` is the share of a client's features and edges that carries over, and `repulsion` scales the step away
-    from the suspects. A fresh autoencoder is fitted in each round, for `pretrain_epochs` and then `cluster_epochs`."""
+    from the suspects. A fresh autoencoder is fitted in each round, for `pretrain_epochs` and then `cluster_epochs`.
+
+    In a round of more clients than `sample`, it is fitted on that many, and all are placed by their edges to those.
+    """
 
     needs = Needs.HISTORY
 
@@ -43,19 +49,40 @@ class G2uard(Defense):
     repulsion: Share = 0.01
     pretrain_epochs: Epochs = 100
     cluster_epochs: Epochs = 150
+    sample: Annotated[int, Field(ge=10)] = 200
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        history = 4 * setup.clients * (setup.layout.size + setup.clients)
-        memory.require(history + 64 * setup.participants**2, "G²uardFL's graph of clients, with their last updates,")
+        size = 4 * setup.clients * (setup.layout.size + setup.clients)
+        size += 64 * setup.participants * min(setup.participants, self.sample)
+        if setup.participants > self.sample:
+            size += 4 * setup.participants * setup.layout.size
+            self.result_notes = (
+                f"An approximation: g2uard fitted its autoencoder on {self.sample:,} of a round's clients. "
+                f"defense.sample={setup.participants} is exact.",
+            )
+        memory.require(size, "G²uardFL's graph of clients, with their last updates,")
 
     def aggregate(self, round: Round) -> Verdict:
         if not self.state:
             self._start(round.model)
+        features = self._smoothed_features(round)
+        if len(features) <= self.sample:
+            return self._judge(round, features)
+        # The same clients make up the sample while they take part, so that its edges carry over.
+        turns = torch.randperm(self.setup.clients, generator=seeds.torch_rng(self.setup.seed, "g2uard sample"))
+        order = turns.to(features.device)[round.clients].argsort()
+        shuffled = replace(round, updates=round.updates.select(order), clients=round.clients[order])
+        verdict, back = self._judge(shuffled, features[order]), order.argsort()
+        assert verdict.weights is not None and verdict.accepted is not None and verdict.features is not None
+        return Verdict(verdict.model, verdict.weights[back], verdict.accepted[back], verdict.features[back])
+
+    def _judge(self, round: Round, features: Tensor) -> Verdict:
+        """The sample is the round's first clients."""
         models, updates = metrics.models(round), metrics.updates(round)
-        edges = similarity_graph(models, updates)
+        edges = similarity_graph(models, updates, self.sample)
         with threads.limited_to(1):
-            found = self._cluster(round.number, self._smoothed_features(round), self._smoothed_edges(round, edges))
+            found = self._cluster(round.number, features, self._smoothed_edges(round, edges))
             reputation = self.state["reputation"][round.clients]
             accepted, suspect = (
                 torch.from_numpy(flags).to(edges.device) for flags in sort_clients(found, reputation.cpu().numpy())
@@ -94,29 +121,30 @@ class G2uard(Defense):
         }
 
     def _smoothed_features(self, round: Round) -> Tensor:
-        described = []
-        for block in memory.blocks(len(round.updates), 16 * len(round.model)):
-            ids = round.clients[block]
-            rows = round.updates.rows(torch.arange(block.start, block.stop, device=ids.device))
-            described.append(profiles(round.model, rows, self.state["updates"][ids], self.setup.layout))
-            self.state["updates"][ids] = rows
+        described, few = [], len(round.clients) <= MOST_SORTED
+        for block in memory.blocks(len(round.updates), COPIES * 4 * len(round.model)):
+            ids, rows = round.clients[block], round.updates.run(block).columns(0, len(round.model))
+            previous = self.state["updates"].index_select(0, ids)
+            described.append(profiles(round.model, rows, previous, self.setup.layout, sort=few))
+            self.state["updates"].index_copy_(0, ids, rows)
         fresh = standardized(torch.cat(described).double()).float()
         kept = self.state.setdefault("features", fresh.new_zeros(self.setup.clients, fresh.shape[1]))
         kept[round.clients] = fresh.lerp_(kept[round.clients], self.smoothing)
         return fresh
 
     def _smoothed_edges(self, round: Round, edges: Tensor) -> Tensor:
-        among = round.clients[:, None], round.clients
+        among = round.clients[: len(edges), None], round.clients
         self.state["edges"][among] = smoothed = edges.float().lerp_(self.state["edges"][among], self.smoothing)
+        self.state["edges"][among[::-1]] = smoothed
         return smoothed.fill_diagonal_(1)
 
     def _cluster(self, number: int, features: Tensor, edges: Tensor) -> Clustering:
         points, rng = features.cpu().numpy(), seeds.numpy_rng(self.setup.seed, "g2uard", number)
         with threads.single_threaded_numpy():
-            count = max(2, min(clusters.density_clusters(points).max() + 1, len(points) // 2 - 1))
-            autoencoder = Autoencoder(
-                points, edges.cpu().numpy(), count if len(points) >= FEWEST_TO_CLUSTER else 1, rng
-            )
+            sampled = points[: len(edges)]
+            count = max(2, min(clusters.density_clusters(sampled).max() + 1, len(sampled) // 2 - 1))
+            links = edges.T.contiguous().cpu().numpy()
+            autoencoder = Autoencoder(points, links, count if len(points) >= FEWEST_TO_CLUSTER else 1, rng)
             autoencoder.fit(self.pretrain_epochs, LEARNING_RATE)
             centres = clusters.k_means(autoencoder.embed(), len(autoencoder.centres), rng)[0]
             autoencoder.centres[:] = np.resize(centres, autoencoder.centres.shape)
@@ -124,16 +152,21 @@ class G2uard(Defense):
             return autoencoder.assign()
 
 
-def similarity_graph(models: Vectors, updates: Vectors) -> Tensor:
-    """The mean of four similarities in [0, 1]: the cosines of models and of updates, and how close their norms are."""
-    edges = updates.lengths.new_zeros(len(updates), len(updates))
-    if len(edges) == 1:
+def similarity_graph(models: Vectors, updates: Vectors, sample: int | None = None) -> Tensor:
+    """The mean of four similarities in [0, 1]: the cosines of models and of updates, and how close their norms are.
+
+    It has a row for each of the first `sample` clients, or for all.
+    """
+    rows = slice(0, min(len(updates), sample or len(updates)))
+    edges = updates.lengths.new_zeros(rows.stop, len(updates))
+    if len(updates) == 1:
         return edges
-    peers = ~torch.eye(len(edges), dtype=torch.bool, device=edges.device)
-    total = edges[peers]
+    peers = ~torch.eye(*edges.shape, dtype=torch.bool, device=edges.device)
+    total, gram = edges[peers], updates.updates.gram(rows)
     for vectors in (models, updates):
-        total += _stretched(1 - vectors.matrix(vectors.cosine_distances)[peers] / 2)
-        total += 1 - _stretched((vectors.lengths[:, None] - vectors.lengths).abs()[peers])
+        shared = gram.clone() if vectors.updates is updates.updates else None
+        total += _stretched(1 - vectors.cosine_distances(rows, gram=shared)[peers] / 2)
+        total += 1 - _stretched((vectors.lengths[rows, None] - vectors.lengths).abs()[peers])
     return edges.masked_scatter_(peers, total / 4)
 
 

@@ -90,11 +90,20 @@ def gram(updates: UpdateMatrix, rows: slice) -> Tensor:
     scale = _power_of_two_scale(updates.squared_norms())
     if not updates.head:
         return _unscale(_multiply(updates.tail, scale, rows, torch.float64), scale, rows)
+    if len(range(count)[rows]) == count and fits_whole(updates):
+        return _unscale(_multiply(updates.columns(0, width), scale, rows, torch.float64), scale, rows)
     blocks = (updates.columns(block.start, block.stop) for block in memory.blocks(width, 4 * count))
     total = _multiply(next(blocks), scale, rows, torch.float64)
     for block in blocks:
         total += _multiply(block, scale, rows, torch.float64)
     return _unscale(total, scale, rows)
+
+
+def fits_whole(updates: UpdateMatrix) -> bool:
+    """Whether all inner products exceed a block, yet are best made in one symmetric product, from a dense copy."""
+    count, width = updates.shape
+    room = max(8 * count, 4 * width) * count <= memory.budget() // 4
+    return room and not updates.on_cuda and len(list(memory.blocks(count, 8 * count))) > 1
 
 
 def _stays_sparse(updates: UpdateMatrix) -> bool:

@@ -7,10 +7,8 @@ from fedtd_fast import memory, threads
 from fedtd_fast.defenses.parts import numerics
 from fedtd_fast.defenses.parts.pairwise import Pairwise
 from fedtd_fast.defenses.parts.vectors import Vectors
+from fedtd_fast.ops.order_statistics import column_distances, distance_sums, sorted_keys
 from fedtd_fast.updates import Updates
-
-# Up to this many clients, comparing every pair is quicker than sorting every coordinate.
-FEW_CLIENTS = 200
 
 
 def peer_distances(vectors: Vectors) -> Tensor:
@@ -36,6 +34,8 @@ def _add_both_ways(totals: Tensor, rows: slice, tile: Tensor) -> None:
 
 def distance_sum(vectors: Vectors, power: int = 1) -> Tensor:
     """Σ_j (1 − cos(i, j))^power."""
+    if vectors.fits_whole:
+        return numerics.row_sums(vectors.cosine_distances().pow_(power))
     totals = torch.zeros_like(vectors.lengths)
     for rows in vectors.blocks():
         _add_both_ways(totals, rows, vectors.cosine_distances(rows, rows.start).pow_(power))
@@ -45,7 +45,10 @@ def distance_sum(vectors: Vectors, power: int = 1) -> Tensor:
 def neighbor_distances(vectors: Vectors, neighbors: int) -> Tensor:
     """Krum's score: the sum of squared distances to so many nearest others."""
     squares_of = vectors.by_rows(vectors.squared_distances)
-    ordered = (numerics.sorted_rows(squares_of(rows)) for rows in vectors.blocks())
+    # The bits of non-negative floats are in their order.
+    ordered = (
+        sorted_keys(squares_of(rows).contiguous().view(torch.int64)).view(torch.float64) for rows in vectors.blocks()
+    )
     return torch.cat([numerics.row_sums(squares[:, : neighbors + 1]) for squares in ordered])
 
 
@@ -68,7 +71,7 @@ def median_reference(pairwise: Tensor | Pairwise) -> tuple[Tensor, Tensor]:
 
 def peer_sums(vectors: Vectors) -> Tensor:
     """Multi-metrics' K x 3 sums over peers: squared cosine distance, L1 distance, and difference in length."""
-    columns = [distance_sum(vectors, 2), l1_distance_sums(vectors.updates), _absolute_sums(vectors.lengths[None])]
+    columns = [distance_sum(vectors, 2), l1_distance_sums(vectors.updates), distance_sums(vectors.lengths)]
     return torch.stack(columns, 1)
 
 
@@ -83,29 +86,10 @@ def whitened_lengths(features: Tensor) -> Tensor:
 
 def l1_distance_sums(updates: Updates) -> Tensor:
     """Σ_j ‖u_i − u_j‖₁ for each i."""
-    count = len(updates)
-    total = torch.zeros(count, dtype=torch.float64, device=updates.device)
-    pairs = torch.triu_indices(count, count, 1, device=updates.device) if count <= FEW_CLIENTS else None
+    total = torch.zeros(len(updates), dtype=torch.float64, device=updates.device)
     for _, block in updates.column_blocks():
-        for columns in numerics.cache_blocks(block.shape[1], 8 * count):
-            if pairs is None:
-                total += _absolute_sums(block[:, columns].T)
-            else:
-                distances = total.new_zeros(count, count)
-                distances[pairs[0], pairs[1]] = torch.pdist(block[:, columns].double(), p=1)
-                total += numerics.row_sums(distances + distances.T)
+        total += column_distances(block)
     return total
-
-
-@threads.limited_to(1)
-def _absolute_sums(values: Tensor) -> Tensor:
-    """Σ_c Σ_j |values[c, i] − values[c, j]|. In sorted order each inner sum follows from a running total."""
-    ordered, order = numerics.sorted_with_order(values)
-    ordered -= ordered[:, ordered.shape[1] // 2, None].clone()
-    running, count = ordered.cumsum(1), ordered.shape[1]
-    sums = ordered.mul_(2 * torch.arange(1, count + 1, device=values.device) - count)
-    sums.add_(running[:, -1:]).sub_(running, alpha=2)
-    return running.scatter_(1, order, sums).sum(0)
 
 
 def recent_mean(state: dict[str, Tensor], clients: Tensor, scores: Tensor) -> Tensor:

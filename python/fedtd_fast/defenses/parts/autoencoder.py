@@ -23,13 +23,26 @@ class Clustering:
 
 
 class Autoencoder:
-    """Z = Â·ReLU(Â·X·W₁)·W₂, decoded as sigmoid(ZZᵀ). `edges` is symmetric, in [0, 1], with ones on its diagonal."""
+    """Z = Â·ReLU(Â·X·W₁)·W₂, decoded as sigmoid(ZZᵀ). `edges` is symmetric, in [0, 1], with ones on its diagonal.
+
+    `edges` may hold only its first columns, if those nodes are a random sample. Then they alone are trained on, and
+    stand for all in each node's sum over its neighbours.
+    """
 
     def __init__(self, features: np.ndarray, edges: np.ndarray, clusters: int, rng: np.random.Generator) -> None:
-        scale = edges.sum(1) ** -0.5
-        self._mixing = (edges * scale * scale[:, None]).astype(np.float32)
-        self._inputs = self._mixing @ features.astype(np.float32)
-        self._signed_edges = (2 * edges - 1).astype(np.float32)
+        count, size = edges.shape
+        self._signed_edges, self._stands_for = (2 * edges[:size] - 1).astype(np.float32), count / size
+        unsampled = np.arange(count) >= size
+        if count > size:
+            edges = edges * ((count - 1) / (size - 1 + unsampled)).astype(edges.dtype)[:, None]
+            np.fill_diagonal(edges, 1)
+        scale = (edges.sum(1) + unsampled.astype(edges.dtype)) ** -0.5
+        mixing, features = (edges * scale[:size] * scale[:, None]).astype(np.float32), features.astype(np.float32)
+        # Mixing is nearly a mean, so the error of the sample's mean would drown what tells the nodes apart.
+        inputs = mixing @ (features[:size] + (features.mean(0) - features[:size].mean(0)))
+        self._own_shares = np.square(scale[size:, None]).astype(np.float32)
+        self._mixing, self._inputs = mixing[:size], inputs[:size]
+        self._other_mixing, self._other_inputs = mixing[size:], inputs[size:] + self._own_shares * features[size:]
         shapes = [(features.shape[1], HIDDEN), (HIDDEN, EMBEDDING), (clusters, EMBEDDING)]
         stops = np.cumsum([rows * columns for rows, columns in shapes])
         self._values, self._slopes = np.zeros((2, stops[-1]), np.float32)
@@ -45,7 +58,9 @@ class Autoencoder:
         return self.parameters[2]
 
     def embed(self) -> np.ndarray:
-        return self._forward()[2]
+        hidden, _, embedding = self._forward()
+        mixed = self._other_mixing @ hidden + self._own_shares * np.maximum(self._other_inputs @ self.parameters[0], 0)
+        return np.concatenate([embedding, mixed @ self.parameters[1]])
 
     def assign(self) -> Clustering:
         embedding = self.embed()
@@ -66,7 +81,7 @@ class Autoencoder:
             kernel = 1 / (1 + self._squared_distances(embedding))
             pulls = kernel / -kernel.sum(1, keepdims=True)
             pulls[np.arange(len(pulls)), kernel.argmax(1)] += 1
-            pulls *= (2 * clustering_weight) * kernel
+            pulls *= (2 * clustering_weight * self._stands_for) * kernel
             slope += pulls.sum(1, keepdims=True) * embedding - pulls.dot(centres)
             self.gradients[2][:] = pulls.sum(0)[:, None] * centres - pulls.T.dot(embedding)
         mixed.T.dot(slope, out=self.gradients[1])

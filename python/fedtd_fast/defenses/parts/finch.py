@@ -10,13 +10,13 @@ from fedtd_fast import memory, threads
 
 
 def nearest_by_cosine(points: Tensor, count: int) -> Tensor:
-    """n x min(count, n - 1): each row's nearest other rows, found a tile at a time."""
-    units = functional.normalize(points, dim=1)
-    nearest = torch.empty(len(units), max(0, min(count, len(units) - 1)), dtype=torch.long, device=units.device)
-    for block in memory.blocks(len(units), 8 * len(units)):
-        cosines = units[block] @ units.T
-        cosines.diagonal(block.start).fill_(-torch.inf)
-        nearest[block] = cosines.topk(nearest.shape[1]).indices
+    """n x min(count, n - 1): each row's nearest other rows, found a tile at a time. Leading axes are a batch."""
+    units, size = functional.normalize(points, dim=-1), points.shape[-2]
+    nearest = units.new_empty(*units.shape[:-1], max(0, min(count, size - 1)), dtype=torch.long)
+    for block in memory.blocks(size, 8 * units.shape[:-1].numel()):
+        cosines = units[..., block, :] @ units.mT
+        cosines.diagonal(block.start, -2, -1).fill_(-torch.inf)
+        nearest[..., block, :] = cosines.topk(nearest.shape[-1]).indices
     return nearest
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import threads
+from fedtd_fast.defenses.parts.clusters import prim
 from fedtd_fast.defenses.parts.numerics import ROUNDING, median, ratio, spread, unit_interval
 from fedtd_fast.defenses.parts.pairwise import Pairwise
 
@@ -40,7 +41,8 @@ def majority_cluster(distances: Tensor | Pairwise) -> Tensor:
 
     That is the first single-linkage component to hold a majority. Links of equal length join at once.
     """
-    order, links = _prim(distances if isinstance(distances, Pairwise) else distances.cpu().numpy())
+    rows = distances if isinstance(distances, Pairwise) else distances.cpu().numpy()
+    order, links = prim(len(rows), rows.__getitem__)
     accepted = np.ones(len(order), dtype=bool)
     if len(links):
         # Each single-linkage component is a run in Prim's order, and a majority's run covers the middle.
@@ -48,22 +50,6 @@ def majority_cluster(distances: Tensor | Pairwise) -> Tensor:
         components = np.concatenate([[0], np.cumsum(links > height)])
         accepted[order] = components == components[len(order) // 2]
     return torch.from_numpy(accepted).to(distances.device)
-
-
-def _prim(distances: np.ndarray | Pairwise) -> tuple[np.ndarray, np.ndarray]:
-    """The order in which a minimum spanning tree takes in the points, and the K − 1 links by which it does.
-
-    It reads each row once.
-    """
-    count = len(distances)
-    order, links = np.zeros(count, dtype=np.int64), np.zeros(count - 1)
-    nearest, outside = np.full(count, np.inf), np.ones(count, dtype=bool)
-    for step in range(count - 1):
-        outside[order[step]], nearest[order[step]] = False, np.inf
-        np.minimum(nearest, distances[order[step]], out=nearest, where=outside)
-        order[step + 1] = nearest.argmin()
-        links[step] = nearest[order[step + 1]]
-    return order, links
 
 
 def has_several_clusters(scores: Tensor, rng: np.random.Generator, references: int = 10) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds, threads
+from fedtd_fast.ops.order_statistics import row_ranks
 
 # Values that differ by less than this share of their size differ by rounding alone.
 ROUNDING = 1e-12
@@ -41,21 +42,6 @@ def sorting_order(values: Tensor) -> Tensor:
     return torch.from_numpy(np.argsort(values.contiguous().numpy())) if values.is_cpu else values.argsort()
 
 
-def sorted_with_order(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Finite values, ascending along the last axis and as float64, and where each came from."""
-    if not values.is_cpu or values.dtype != torch.float32:
-        order = sorting_order(values)
-        return values.gather(-1, order).double(), order
-    # As a float64, each value has 29 spare bits to carry its index through a plain sort, which is three times as fast.
-    keys = values.numpy().astype(np.float64, order="C")
-    bits = keys.view(np.int64)
-    bits |= np.arange(values.shape[-1])
-    keys.sort()
-    indices = bits & 2**29 - 1
-    bits ^= indices
-    return torch.from_numpy(keys), torch.from_numpy(indices)
-
-
 def median(values: Tensor) -> Tensor:
     """Over the first axis. Unlike torch's, it averages the two middle values of an even count."""
     ordered = sorted_rows(values.movedim(0, -1))
@@ -71,25 +57,14 @@ def median_and_deviation(values: Tensor) -> tuple[Tensor, Tensor]:
 def largest(values: Tensor, count: int) -> Tensor:
     """Marks exactly `count` (at least 1) of each row's values: the largest, and of equal ones the earliest."""
     place = values.shape[-1] - count
-    if values.is_cpu:
+    if values.is_cpu and values.dtype == torch.float32 and values.dim() == 2:
+        cut = row_ranks(values, [place])
+    elif values.is_cpu:
         cut = torch.from_numpy(np.partition(values.numpy(), place)[..., place, None].copy())
     else:
         cut = values.kthvalue(place + 1, keepdim=True).values
     above, tied = values > cut, values == cut
     return above | tied & (tied.cumsum(-1, dtype=torch.int32) <= count - above.sum(-1, keepdim=True, dtype=torch.int32))
-
-
-def both_ends(values: Tensor, count: int) -> Tensor:
-    """2 x rows x `count`: where the largest and the smallest of each row of non-negative float32 values lie, ascending.
-
-    Of equal values the earliest are taken.
-    """
-    bits = values.view(torch.int32).long() << 32
-    keys = torch.stack([-bits, bits]).add_(torch.arange(values.shape[1], device=values.device))
-    if keys.is_cpu:
-        keys.numpy().partition(count - 1)
-    least = keys[..., :count] if keys.is_cpu else keys.topk(count, largest=False).values
-    return sorted_rows(least & 2**32 - 1)
 
 
 @threads.limited_to(1)

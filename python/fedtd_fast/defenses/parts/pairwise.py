@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedtd_fast import memory, threads
 from fedtd_fast.defenses.parts import numerics
+from fedtd_fast.ops.arrays import empty
 from fedtd_fast.updates.matrix_file import MatrixFile
 from fedtd_fast.updates.spill_file import require_disk
 
@@ -28,12 +29,17 @@ class Pairwise:
     """Held in memory if it fits, and otherwise in a temporary file. Only the half above the diagonal is computed.
 
     `tile(rows, first)` compares a run of clients with all from `first` on, in float64. `first` is the run's own start.
+    In its place may come the whole matrix, if that is exactly symmetric.
     """
 
-    def __init__(self, clients: int, device: torch.device, tile: Callable[[slice, int], Tensor]) -> None:
+    def __init__(self, clients: int, device: torch.device, tile: Callable[[slice, int], Tensor] | Tensor) -> None:
         self._count, self.device = clients, device
-        self._store: Tensor | MatrixFile = (
-            torch.empty(clients, clients, dtype=torch.float64, device=device)
+        self._store: Tensor | MatrixFile
+        if isinstance(tile, Tensor):
+            self._store = tile
+            return
+        self._store = (
+            empty(clients, clients, dtype=torch.float64, device=device)
             if fits_in_memory(clients)
             else MatrixFile(clients)
         )

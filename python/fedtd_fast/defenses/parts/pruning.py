@@ -13,9 +13,12 @@ def prune(rows: np.ndarray, most: int) -> np.ndarray:
     """Flags outlying rows, at most `most`, cutting at the widest gap of their first component while an alarm rings."""
     pruned = np.zeros(len(rows), dtype=bool)
     columns = np.ascontiguousarray(rows.T)  # There are few, and NumPy reduces along a long axis much faster.
+    order = columns.argsort(1)
+    ascending = np.take_along_axis(columns, order, 1)
     while len(left := np.flatnonzero(~pruned)) > 1:
-        kept = columns.take(left, 1)
-        points = _first_component(np.hstack([kept, _middles(kept)[:, None]]))
+        in_order = ascending[~pruned.take(order)].reshape(-1, len(left))
+        medians = (in_order[:, (len(left) - 1) // 2] + in_order[:, len(left) // 2]) / 2
+        points = _first_component(np.column_stack([columns.take(left, 1), medians]))
         ordered = np.sort(points)
         lower = points <= ordered[np.diff(ordered).argmax()]
         cut = left[lower[:-1] != lower[-1]]

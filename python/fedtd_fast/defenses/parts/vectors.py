@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory
-from fedtd_fast.defenses.parts.numerics import ratio
+from fedtd_fast.defenses.parts.numerics import cache_blocks, ratio
 from fedtd_fast.defenses.parts.pairwise import Pairwise, fits_in_memory
+from fedtd_fast.ops.similarity import fits_whole
 from fedtd_fast.updates import DenseUpdates, Updates
 from fedtd_fast.updates.native import NativeUpdates
 
@@ -49,7 +50,14 @@ class Vectors:
 
     def pairwise(self, method: Callable[[slice, int], Tensor]) -> Pairwise:
         """The same within any memory budget, for half the work."""
+        if self.fits_whole:
+            return Pairwise(len(self), self.updates.device, method(ALL, 0))
         return Pairwise(len(self), self.updates.device, method)
+
+    @property
+    def fits_whole(self) -> bool:
+        """Whether one call for all rows is quicker than a call for each block, and within the budget."""
+        return isinstance(self.updates, NativeUpdates) and fits_whole(self.updates.stored)
 
     def by_rows(self, method: Callable[[slice, int], Tensor]) -> Callable[[slice], Tensor]:
         """For reading each row once. Holding all of them halves the work, but is not worth a file."""
@@ -66,17 +74,27 @@ class Vectors:
         return ratio(products, self.lengths * other.norms()).clamp(-1, 1)
 
     def squared_distances(self, rows: slice = ALL, first: int = 0) -> Tensor:
-        sums = self._norms[rows, None].square() + self._norms[first:].square()
-        squares = torch.sub(sums, self._gram(rows, first), alpha=2)
+        squares, own, others = self._gram(rows, first), self._norms[rows, None].square(), self._norms[first:].square()
+        for run in _short_runs(squares):
+            sums = own[run] + others
+            part = torch.sub(sums, squares[run], alpha=2, out=squares[run])
+            part.masked_fill_(part <= sums.mul_(GRAM_ROUNDING), 0)
         squares.diagonal((rows.start or 0) - first).zero_()
-        return squares.masked_fill_(squares <= sums.mul_(GRAM_ROUNDING), 0)
+        return squares
 
-    def cosine_distances(self, rows: slice = ALL, first: int = 0) -> Tensor:
-        """1 − cos. Models are nearly parallel, but only their updates' small part of it is rounded as float32."""
-        products = self.lengths[rows, None] * self.lengths[first:]
-        gaps = (products - self._shifts[rows, None]).sub_(self._shifts[first:]).sub_(self._gram(rows, first))
-        noise = (GRAM_ROUNDING * self._norms[rows, None] * self._norms[first:]).add_(products, alpha=FLOAT64_ROUNDING)
-        distances = gaps.masked_fill_(gaps <= noise, 0).div_(products).masked_fill_(products == 0, 1).clamp_(max=2)
+    def cosine_distances(self, rows: slice = ALL, first: int = 0, gram: Tensor | None = None) -> Tensor:
+        """1 − cos. Models are nearly parallel, but only their updates' small part of it is rounded as float32.
+
+        `gram` is the updates' inner products for these rows, if they are at hand. It is overwritten.
+        """
+        distances = self._gram(rows, first) if gram is None else gram
+        lengths, shifts, norms = (values[rows, None] for values in (self.lengths, self._shifts, self._norms))
+        for run in _short_runs(distances):
+            products = lengths[run] * self.lengths[first:]
+            # In this order of operations, the result is exactly symmetric.
+            gaps = torch.sub(products - (shifts[run] + self._shifts[first:]), distances[run], out=distances[run])
+            noise = (norms[run] * self._norms[first:]).mul_(GRAM_ROUNDING).add_(products * FLOAT64_ROUNDING)
+            gaps.masked_fill_(gaps <= noise, 0).div_(products).masked_fill_(products == 0, 1).clamp_(max=2)
         distances.diagonal((rows.start or 0) - first).zero_()
         return distances
 
@@ -105,3 +123,7 @@ class Vectors:
         if self.origin is None:
             return torch.zeros_like(self._norms)
         return self.updates.dot(self.origin) + DenseUpdates(self.origin[None]).norms().square() / 2
+
+
+def _short_runs(matrix: Tensor) -> Iterator[slice]:
+    return cache_blocks(len(matrix), 32 * max(1, matrix.shape[1])) if matrix.is_cpu else iter([ALL])
