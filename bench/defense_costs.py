@@ -48,10 +48,11 @@ def measure(options):
     except InputError as refusal:
         return {"refused": str(refusal)}
     defense, only = federation.defense, ONLY_ROUND.get(options["defense"])
-    if only:
-        for _ in range(only - 1):
+    if only or options["defense"] == "fedavg":
+        for _ in range((only or 2) - 1):
             federation.step()
     else:
+        # The trainer's caches fill as well under the plain mean, which saves a long round.
         with mock.patch.object(defense, "aggregate", functools.partial(Defense.aggregate, defense)):
             federation.step()
     start, seconds = federation.model.clone(), []
