@@ -12,7 +12,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses.base import Local, Round
 from fedtd_fast.defenses.parts import evidence, survey
-from fedtd_fast.defenses.parts.claims import Wiring
+from fedtd_fast.defenses.parts.claims import Claims, Wiring
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.models.graph_net import Gcn, GraphNet, Sage
 from fedtd_fast.models.layout import Layout
@@ -42,6 +42,57 @@ def test_a_trigger_in_own_features_fails_because_its_authors_are_left_out(option
 @pytest.mark.parametrize("partition", ["louvain", "dirichlet", "classes", "quantity"])
 def test_skewed_honest_clients_stay(partition):
     assert fedtd_fast.run(**TEN | {"attack": "none", "partition": partition}).tnr == 100
+
+
+@pytest.mark.parametrize(
+    ("dataset", "partition", "seed", "rounds"),
+    [("cora", "iid", 1, 60), ("pubmed", "classes", 10, 10), ("photo", "dirichlet", 20, 5)],
+)
+def test_honest_clients_who_resemble_each_other_on_real_graphs_stay(data_root, dataset, partition, seed, rounds):
+    options = {"attack": "none", "defense": "fedtd-guard", "eval_every": 0, "device": "cpu", "data_root": data_root}
+    assert fedtd_fast.run(dataset=dataset, partition=partition, seed=seed, rounds=rounds, **options).tnr == 100
+
+
+def left_out_after(rounds, strengths, *, width=16, before=0.0, lately=None, unlearning=False):
+    """Over noise, client k claims the same `width` features for class 0 with `strengths[k]`, in every round."""
+    rng, shares = torch.Generator().manual_seed(0), torch.full((10, 4), 0.25)
+    noise, model = torch.randn(10, 4, 1000, generator=rng), torch.randn(4, 1000, generator=rng)
+    now, earlier = noise.clone(), noise.clone()
+    for claims, values in ((now, strengths), (earlier, lately or strengths)):
+        claims[: len(values), 0, :width] = torch.tensor(values, dtype=torch.float)[:, None]
+    if unlearning:
+        model[0], shares[:2, 0] = -now[0, 0] - now[1, 0], 0
+    total = before * (IDS < 2)
+    for _ in range(rounds):
+        found = evidence.of_patterns(Claims(now, earlier, model), shares, IDS * 0 + 100, total)
+        total = evidence.added(total, found[:, None])
+    return IDS[evidence.convicted(total)].tolist()
+
+
+def test_a_chance_likeness_that_returns_in_every_round_never_adds_up():
+    assert left_out_after(30, [6, 6], width=5) == []
+    assert left_out_after(1, [6, 6]) == [0, 1]
+
+
+def test_a_faded_pattern_keeps_its_convicted_authors_out_and_nobody_else():
+    assert left_out_after(30, [6, 6, 2.5], width=5, before=1.0) == [0, 1]
+
+
+def test_a_fainter_accomplice_is_left_out_with_the_pair():
+    assert left_out_after(1, [6, 6, 2.5]) == [0, 1, 2]
+
+
+def test_features_over_which_the_others_differ_are_no_trigger():
+    assert left_out_after(30, [6, 6, -6, -6, -3, -3, 0, 0, 1, 2], width=6) == []
+    assert left_out_after(2, [6, 6, 0, 0, 0, 0, 0, 0, 0, 0], width=6) == [0, 1]
+
+
+def test_a_pattern_that_all_holders_claimed_earlier_is_the_classes_own():
+    assert left_out_after(30, [6, 6], lately=[6] * 10) == []
+
+
+def test_clients_that_lack_a_class_may_unlearn_it_alike():
+    assert left_out_after(30, [6, 6], unlearning=True) == []
 
 
 def test_attackers_who_pause_stay_out_and_those_who_stop_are_pardoned():

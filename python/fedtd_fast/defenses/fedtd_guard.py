@@ -18,7 +18,7 @@ from fedtd_fast import memory, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, evidence, numerics, survey
-from fedtd_fast.defenses.parts.claims import Wiring
+from fedtd_fast.defenses.parts.claims import Claims, Wiring
 from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
@@ -77,7 +77,7 @@ class FedTDGuard(Defense):
         elif wiring.features < FEWEST_FEATURES:
             lacking = f"at least {FEWEST_FEATURES} features"
         else:
-            held = 4 * math.prod(wiring.first.shape) + 8 * setup.layout.classes * wiring.features
+            held = 4 * math.prod(wiring.first.shape) + 10 * setup.layout.classes * wiring.features
             memory.require(4 * setup.clients * held, "defense.detect")
             self._wiring = wiring
             return
@@ -135,7 +135,7 @@ class FedTDGuard(Defense):
         if wiring:
             changes = round.updates.columns(wiring.first.start, wiring.first.stop) * factors.float()[:, None]
             if len(changes) >= FEWEST_COMPARED:
-                claims = wiring.claims(round.model, changes)
+                claims = self._claims(wiring, round, changes)
                 found.append(evidence.of_patterns(claims, round.reports["shares"], round.sizes, before))
         now = evidence.added(before, torch.stack(found, 1))
         self.state["evidence"] = everyone.index_copy(0, round.clients, now)
@@ -150,6 +150,14 @@ class FedTDGuard(Defense):
             own.mul_(REMEMBERED * accepted[:, None]).addcmul_(changes, shares.float()[:, None])
             self.state["accounts"] = accounts.index_copy(0, round.clients, own)
         return verdict
+
+    def _claims(self, wiring: Wiring, round: Round, changes: Tensor) -> Claims:
+        now = wiring.claims(round.model, changes)
+        everyone = self.state.get("claims", now.new_zeros(self.setup.clients, *now.shape[1:]))
+        lately = now.add(everyone[round.clients], alpha=REMEMBERED)
+        self.state["claims"] = everyone.index_copy(0, round.clients, lately)
+        weights = round.model[None, wiring.first.start : wiring.first.stop]
+        return Claims(now, lately, wiring.claims(round.model, weights)[0])
 
     def guard(self) -> NeighbourVotes:
         # Where few nodes have neighbours, votes gain little and a trigger's would be the only ones.

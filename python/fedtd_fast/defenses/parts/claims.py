@@ -12,7 +12,9 @@ from fedtd_fast.updates import DenseUpdates
 # A client's pattern is its oddest claims, picked out by this power. Capping them at the 8th stops a few from being all.
 POWER, LEAST_PATTERN = 4, 8
 # A client that makes less than this share of a pair's claims does not bear them out.
-LEAST_SUPPORT = 0.15
+LEAST_SUPPORT = 0.05
+# Weight decay makes all who lack a class undo the model's claims for it alike, with a correlation below this.
+UNLEARNING = -0.4
 
 
 @dataclass(frozen=True)
@@ -59,31 +61,57 @@ class Wiring:
         return normalize(route - route.mean(0), dim=1) @ units[:, -route.shape[1] :]
 
 
-def shared_patterns(claims: Tensor, holders: Tensor) -> tuple[Tensor, Tensor]:
-    """For each class, how alike every two clients' odd claims are (classes x K x K, at most 1), and each client's
-    likeness to its closest partner (classes x K).
+@dataclass(frozen=True)
+class Claims:
+    """The clients' in this round and summed over the last few (K x classes x features), and the model's own."""
 
-    The second is 0 if all `holders` (K x classes) of the class bear the pair's claims out. Then they are the class's
-    own features, which are odd only because few clients hold it.
+    now: Tensor
+    lately: Tensor
+    model: Tensor
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Classes x K: the client whose odd claims are most like each client's own, and their `likeness`, at most 1.
+
+    `dissent` is the share of all clients that doubt the pair, each weighed by how usual its own claims are.
+    `support` (classes x K x K) is how much every client makes the claims that such a pair shares, the first making 1.
     """
-    raw, claims = claims, _unit(claims)
-    usual = _unit(DenseUpdates(claims.flatten(1)).trimmed_mean((len(claims) - 1) // 2).view(claims.shape[1:]))[:, None]
-    claims = claims.transpose(0, 1).contiguous()
-    odd = claims - (claims @ usual.mT) * usual
+
+    partners: Tensor
+    likeness: Tensor
+    unexplained: Tensor
+    dissent: Tensor
+    support: Tensor
+
+
+def shared_patterns(claims: Claims, holders: Tensor) -> Pairs:
+    """A likeness is explained if all `holders` (K x classes) of the class bear the pair's claims out. Then they are the
+    class's own features, which are odd only because few clients hold it."""
+    now = _unit(claims.now)
+    usual = _unit(DenseUpdates(now.flatten(1)).trimmed_mean((len(now) - 1) // 2).view(now.shape[1:]))[:, None]
+    now = now.transpose(0, 1).contiguous()
+    agreement = now @ usual.mT
+    odd = now - agreement * usual
     patterns = odd.clamp(min=0)
     patterns = (patterns / patterns.topk(LEAST_PATTERN).values[..., -1:].clamp(min=1e-6)).clamp_(max=1).pow_(POWER)
     # Clients with like data agree about every class, and those with one trigger only about its target.
     broad = _correlations(odd)
     elsewhere = ((broad.sum(0) - broad) / max(1, len(broad) - 1)).clamp(min=0)
     alike = (_correlations(patterns) - elsewhere) * (1 - torch.eye(odd.shape[1], device=odd.device))
-    closest, partners = alike.max(2)
-    shared = torch.minimum(patterns, patterns.gather(1, partners[..., None].expand_as(patterns)))
-    support = shared @ claims.mT
-    doubting = holders.T[:, None] & (support < LEAST_SUPPORT * support.diagonal(dim1=1, dim2=2)[..., None])
+    likeness, partners = alike.max(2)
+    shared = torch.minimum(patterns, patterns[torch.arange(len(patterns), device=odd.device)[:, None], partners])
+    # A holder that has fitted its nodes claims little more, so its earlier claims speak for it.
+    borne = shared @ _unit(claims.lately).permute(1, 2, 0)
+    doubting = holders.T[:, None] & (borne < LEAST_SUPPORT * (shared * now).sum(2, keepdim=True))
     # Claims for one class spill over to the classes near it.
-    gains = shared.transpose(0, 1) @ raw.mT
-    favoured = gains.diagonal(dim1=1, dim2=2) == gains.amax(2)
-    return alike, closest * doubting.any(2) * favoured.T
+    gains = shared.transpose(0, 1) @ claims.now.mT
+    favoured = (gains.diagonal(dim1=1, dim2=2) == gains.amax(2)).T
+    unlearning = ~holders.T & ((now @ _unit(claims.model)[..., None])[..., 0] < UNLEARNING)
+    support = shared @ odd.mT
+    support /= support.diagonal(dim1=1, dim2=2)[..., None].clamp(min=1e-6)
+    dissent = (doubting * agreement.mT.clamp(min=0)).mean(2)
+    return Pairs(partners, likeness, doubting.any(2) & favoured & ~unlearning, dissent, support)
 
 
 def _unit(rows: Tensor) -> Tensor:
