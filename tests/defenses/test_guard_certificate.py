@@ -76,6 +76,27 @@ def test_a_lone_node_is_certified_exactly_when_its_lead_outweighs_the_new_votes(
         assert proof.certified.tolist() == expected
 
 
+def test_a_neighbour_whose_vote_overflows_is_not_counted_on():
+    rows, edges = torch.tensor([[0, 1.0], *[[3e38, 0]] * 9]), torch.tensor([[0] * 9, [*range(1, 10)]])
+    guard, clients = NeighbourVotes(6, 1, 0), graph_of(torch.ones(10, 1), edges)
+    label = guard.predict(clients, lambda _: (rows, None))[0].argmax()
+    assert label == 1 and guard.certify(clients, lambda _: (rows, None)).possible[0, label]
+
+
+def test_the_bounds_allow_for_the_rounding_of_a_hubs_votes():
+    """The hub's own lead lies between its votes' sum in float32 and their exact sum."""
+    count, rng = 300_000, torch.Generator().manual_seed(0)
+    clients = graph_of(torch.ones(count, 1), torch.stack([torch.zeros(count - 1).long(), torch.arange(1, count)]))
+    guard = NeighbourVotes(12, 1, 0)
+    for lead in torch.rand(3, generator=rng).tolist():
+        rows = torch.tensor([lead, 0]).repeat(count, 1)
+        rows[0] = 0
+        run = lambda _, rows=rows: (rows, None)  # noqa: E731
+        rounded, exact = -guard.predict(clients, run)[0].diff().item(), 12 * np.tanh(lead)
+        rows[0, 1] = (rounded + exact) / 2
+        assert guard.certify(clients, run).possible[0, guard.predict(clients, run)[0].argmax()]
+
+
 def test_a_guard_that_predicts_otherwise_proves_nothing():
     class Contrary(NeighbourVotes):
         def predict(self, clients, run):

@@ -11,21 +11,25 @@ differences bound the node's own vote in the next hop, and in the end its label.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, pad
 
 from fedtd_fast.ops.graphs import Graphs
 
 # Predictions are made in float32. Each bound is widened by this share of the scores' size, to cover their rounding.
 ROUNDING = 1e-4
+# A sum of votes can also lose this share of itself with each of its terms, which counts at a hub.
+SUMMING = 2.0**-23
 
 
 def score_bounds(
     graph: Graphs, own: Tensor, *, trust: float, hops: int, edges: int, abstentions: int, sharpness: float
 ) -> tuple[Tensor, Tensor]:
     """`low` and `high`, such that a node's score of a exceeds that of b by at least low(a) − high(b)."""
-    own = own.double()
-    share = trust / (graph.degrees()[:, None].double() + edges + abstentions)
-    slack = ROUNDING * (1 + trust + own.abs().amax(1, keepdim=True))
+    # A node whose scores could overflow in float32 may cast no vote, whatever they say in float64.
+    own = own.double().where((2 * sharpness * own).isfinite(), torch.nan)
+    degrees = graph.degrees()[:, None].double()
+    share = trust / (degrees + edges + abstentions)
+    slack = ROUNDING * (1 + trust + own.abs().amax(1, keepdim=True)) + SUMMING * trust * (degrees + edges)
     low, high = own - slack, own + slack
     for _ in range(hops):
         # A node whose logits overflowed may cast any vote, or none.
@@ -38,10 +42,11 @@ def score_bounds(
 
 def _vote(mine: Tensor, rivals: Tensor) -> Tensor:
     """For each class, the softmax of its value in `mine` against the others' in `rivals`."""
-    none = torch.full_like(rivals[:, :1], -torch.inf)
-    before = torch.cat([none, rivals[:, :-1].logcumsumexp(1)], 1)
-    after = torch.cat([rivals[:, 1:].flip(1).logcumsumexp(1).flip(1), none], 1)
-    return (mine - torch.logaddexp(before, after)).sigmoid()
+    top = rivals.amax(1, keepdim=True)
+    weights = (rivals - top).exp()
+    # Summed from both ends, since taking a class's own weight from the total would cancel the others' away.
+    before, after = (pad(ordered[:, :-1].cumsum(1), (1, 0)) for ordered in (weights, weights.flip(1)))
+    return 1 / (1 + (before + after.flip(1)) * (top - mine).exp())
 
 
 def _sums(graph: Graphs, votes: Tensor) -> Tensor:
