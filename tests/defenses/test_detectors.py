@@ -201,15 +201,15 @@ def bfgs_matrix(moves, changes):
     return matrix
 
 
-@pytest.mark.parametrize("population", [6, 8])
-def test_fldetectors_scores_follow_the_bfgs_recursion(serve, scattered, population):
+@pytest.mark.parametrize(("population", "momentum"), [(6, 0), (8, 0), (8, 0.5)])
+def test_fldetectors_scores_follow_the_bfgs_recursion(serve, scattered, population, momentum):
     server = serve("fldetector", (6, 30), population=population, variant="study", window=3, warm_up=4)
     models, latest, errors = [server.model.double().numpy()], {}, {client: [] for client in range(population)}
+    steps = []
     for number in range(1, 11):
         updates, clients = scattered(6, 30, number), np.random.default_rng(number).permutation(population)[:6]
         if number > 4:
-            steps = np.diff(models, axis=0)[-4:]
-            hessian, fresh = bfgs_matrix(steps[:-1], np.diff(steps, axis=0)), {}
+            hessian, fresh = bfgs_matrix(np.diff(models, axis=0)[-4:-1], np.diff(steps[-4:], axis=0)), {}
             for client, update in zip(clients, updates, strict=True):
                 then, before = latest.get(client, (-9, None))
                 if number - then <= 3:
@@ -220,6 +220,9 @@ def test_fldetectors_scores_follow_the_bfgs_recursion(serve, scattered, populati
         assert_allclose(verdict.features.flatten(), [np.mean(errors[c][-3:] or 0) for c in clients], rtol=1e-4)
         assert verdict.accepted is None if number < 7 else not verdict.accepted.all()
         latest |= {client: (number, update) for client, update in zip(clients, updates, strict=True)}
+        steps.append(server.model.double().numpy() - models[-1])
+        if momentum and number > 1:
+            server.model = server.model + momentum * torch.from_numpy(models[-1] - models[-2]).float()
         models.append(server.model.double().numpy())
 
 

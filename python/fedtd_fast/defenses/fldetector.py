@@ -35,7 +35,7 @@ class FLDetector(Defense):
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         clients, width, device = setup.clients, setup.layout.size, setup.device
-        memory.require(4 * width * (clients + 4 * self.window), "FLDetector, with every client's latest update,")
+        memory.require(4 * width * (clients + 5 * self.window), "FLDetector, with every client's latest update,")
         self.state = amplifiers.score_window(clients, self.window, device) | {
             "rounds": torch.zeros((), dtype=torch.int64, device=device),
             "steps": torch.zeros(0, width, device=device),
@@ -50,6 +50,7 @@ class FLDetector(Defense):
             return combiners.mean(round, ~state["removed"][clients])
         state.setdefault("first_model", round.model.clone())
         state["rounds"] += 1
+        self._record_move(round.model)
         scores, scored = self._scores(round), state["score_counts"] > 0
         accepted = torch.ones_like(scored)
         judging = bool(state["rounds"] >= self.warm_up + self.window)
@@ -68,6 +69,16 @@ class FLDetector(Defense):
         # Rounds spent gathering scores pass no verdict, and so do not count towards the detection rates.
         return verdict if judging else replace(verdict, accepted=None)
 
+    def _record_move(self, model: Tensor) -> None:
+        """`moves` are what the model did with the aggregated `steps`. A server's optimiser makes the two differ."""
+        state = self.state
+        if "last_model" in state:
+            move = (model - state["last_model"]).nan_to_num()
+            state["moves"] = torch.cat([state["moves"][-self.window :], move[None]])
+        else:
+            state["moves"] = state["steps"].clone()
+        state["last_model"] = model.clone()
+
     def _scores(self, round: Round) -> Tensor:
         """Records the round's errors, scaled to a mean of 1, and gives every client's score."""
         state = self.state
@@ -76,7 +87,7 @@ class FLDetector(Defense):
         errors = torch.zeros_like(ages, dtype=torch.float64)
         if known.any():
             distinct, which = ages.clamp(max=len(steps)).unique(return_inverse=True)
-            drifts = _hessian_products(DenseUpdates(steps), distinct)
+            drifts = _hessian_products(state["moves"], steps, distinct)
             for rows, updates in round.updates.row_blocks():
                 predicted = state["updates"][round.clients[rows]].add_(drifts[which[rows]])
                 errors[rows] = DenseUpdates(predicted.sub_(updates).nan_to_num_()).norms()
@@ -91,23 +102,23 @@ class FLDetector(Defense):
             state["updates"][round.clients[rows]] = updates
 
 
-def _hessian_products(steps: DenseUpdates, ages: Tensor) -> Tensor:
+def _hessian_products(moves: Tensor, steps: Tensor, ages: Tensor) -> Tensor:
     """H·v for v = how far the model has moved in each of so many rounds, by compact L-BFGS (Byrd et al. 1994).
 
-    The pairs are s = a step of the model and y = the next step minus it. Every vector is thus a combination of the
-    steps, and all but the last product is done on their coefficients. A singular system has its pseudo-inverse.
+    The pairs are s = a move of the model and y = the change in the step over it. Every vector is thus a combination of
+    these rows, and all but the last product is done on their coefficients. A singular system has its pseudo-inverse.
     """
-    count = len(steps)
+    count, rows = len(steps), steps if torch.equal(moves, steps) else torch.cat([moves, steps])
     with threads.limited_to(1):
         # Successive steps are nearly parallel, so the system needs more digits than `Updates.gram` has.
-        blocks = (steps.matrix[:, some].double() for some in numerics.cache_blocks(steps.shape[1], 8 * count))
+        blocks = (rows[:, some].double() for some in numerics.cache_blocks(rows.shape[1], 8 * len(rows)))
         gram = torch.stack([block @ block.T for block in blocks]).sum(0)
-        unit = torch.eye(count, dtype=torch.float64, device=gram.device)
-        s, y = unit[:-1], unit.diff(dim=0)
-        v = (torch.arange(count, device=gram.device) >= count - ages[:, None]).double()
+        unit = torch.eye(len(rows), dtype=torch.float64, device=gram.device)
+        s, y = unit[: count - 1], unit[-count:].diff(dim=0)
+        v = (torch.arange(count, device=gram.device) >= count - ages[:, None]).double() @ unit[:count]
         ss, sy = s @ gram @ s.T, s @ gram @ y.T
         sigma, lower = numerics.ratio(sy[-1, -1], ss[-1, -1]), sy.tril(-1)
         system = torch.cat([torch.cat([sigma * ss, lower], 1), torch.cat([lower.T, -sy.diag().diag()], 1)])
         basis = torch.cat([sigma * s, y])
         coefficients = sigma * v - v @ gram @ basis.T @ torch.linalg.pinv(system, hermitian=True) @ basis
-    return steps.weighted_sum(coefficients)
+    return DenseUpdates(rows).weighted_sum(coefficients)
