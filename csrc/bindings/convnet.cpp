@@ -42,6 +42,15 @@ convnet::Plan laid_out(const py::tuple& sizes, int64_t weights, Span<float> memo
     return plan;
 }
 
+ConvNetForwardArgs forward_args(const py::tuple& sizes, Span<float> memory, Floats weights, Floats inputs,
+                                Span<float> hidden, Span<float> logits) {
+    convnet::Plan plan = laid_out(sizes, weights.size, memory, hidden, logits.size);
+    require(inputs.size == int64_t{plan.clients} * plan.samples * plan.channels * plan.height * plan.width,
+            "convnet_forward: needs a batch of images for each client");
+    plan.output.results = logits.data;
+    return {plan, weights, inputs};
+}
+
 }  // namespace
 
 FEDTD_BINDINGS(module) {
@@ -49,11 +58,19 @@ FEDTD_BINDINGS(module) {
                [](const Context&, const py::tuple& sizes) { return plan_of(sizes).lay_out(nullptr); });
     module.def("convnet_forward", [](const Context& context, const py::tuple& sizes, Span<float> memory, Floats weights,
                                      Floats inputs, Span<float> hidden, Span<float> logits) {
-        convnet::Plan plan = laid_out(sizes, weights.size, memory, hidden, logits.size);
-        require(inputs.size == int64_t{plan.clients} * plan.samples * plan.channels * plan.height * plan.width,
-                "convnet_forward: needs a batch of images for each client");
-        plan.output.results = logits.data;
-        dispatch(FEDTD_KERNEL(convnet_forward), context, {plan, weights, inputs});
+        dispatch(FEDTD_KERNEL(convnet_forward), context, forward_args(sizes, memory, weights, inputs, hidden, logits));
+    });
+    module.def("convnet_layers", [](const Context& context, const py::tuple& sizes, Span<float> memory, Floats weights,
+                                    Floats inputs, Span<float> hidden, Span<float> logits, Span<float> first_sums,
+                                    Span<float> second_sums, Span<float> hidden_sums) {
+        ConvNetForwardArgs args = forward_args(sizes, memory, weights, inputs, hidden, logits);
+        const int64_t cases = int64_t{args.clients} * args.samples;
+        require(args.height % 4 == 0 && args.width % 4 == 0, "convnet_layers: needs sides that are multiples of 4");
+        require(first_sums.size == cases * convnet::kFirstMaps * (args.height - 4) * (args.width - 4) &&
+                    second_sums.size == cases * 4 * args.hidden.inputs && hidden_sums.size == hidden.size,
+                "convnet_layers: needs room for each layer's outputs");
+        args.first_sums = first_sums.data, args.second_sums = second_sums.data, args.hidden_sums = hidden_sums.data;
+        dispatch(FEDTD_KERNEL(convnet_forward), context, args);
     });
     module.def("convnet_backward", [](const Context& context, const py::tuple& sizes, Span<float> memory,
                                       Span<float> weights, Span<float> hidden, Floats at_logits, Floats at_hidden,

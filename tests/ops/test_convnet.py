@@ -81,6 +81,15 @@ def test_gradients_at_any_size(seed):
     check("cpu", shape, draw.choice([1, 2, 5, 17]), draw.randint(1, 2), draw.choice([1, 15, 16, 33, 48]))
 
 
+@pytest.mark.parametrize(("shape", "samples"), [((1, 16, 24), 17), ((2, 28, 20), 3)])
+def test_each_layers_outputs_are_those_of_torch(device, shape, samples):
+    nets, weights, inputs, *_ = case(shape, 3, 2, samples)
+    layers = FusedConvNet(shape, 3).layers(weights.to(device), inputs.to(device))
+    for layer, end in zip(layers, (1, 4, 8, 10), strict=True):
+        expected = torch.stack([net[:end](own).flatten(1) for net, own in zip(nets, inputs, strict=True)])
+        torch.testing.assert_close(layer.cpu(), expected, atol=1e-4, rtol=0)
+
+
 def test_a_plain_background_whose_maxima_tie_counts_once():
     check("cpu", (1, 28, 28), 10, 1, 4, background=True)
 
@@ -118,6 +127,7 @@ def test_arrays_of_other_sizes_are_refused():
     fused = FusedConvNet((1, 16, 16), 3)
     for call in (
         lambda: fused.forward(weights[:, 1:], inputs),
+        lambda: FusedConvNet((1, 17, 16), 3).layers(weights, torch.zeros(1, 2, 1, 17, 16)),
         lambda: fused.forward(weights, inputs[..., 1:]),
         lambda: FusedConvNet((1, 15, 16), 3).forward(weights, inputs[..., 1:, :]),
         lambda: fused.backward(fused.forward(weights, inputs), weights, (slopes, None), weights.clone()),

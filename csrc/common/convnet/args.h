@@ -107,6 +107,10 @@ private:
 struct ConvNetForwardArgs : convnet::Plan {
     Span<const float> weights;  // clients x parameters
     Span<const float> inputs;   // clients x samples x channels x height x width
+    // On request, the layers' outputs before pooling and ReLU. The first two are clients x samples x maps x rows x
+    // columns, for sides that are multiples of 4, where pooling drops nothing. The last is laid out as
+    // `hidden.results`.
+    float *first_sums = nullptr, *second_sums = nullptr, *hidden_sums = nullptr;
 };
 
 struct ConvNetBackwardArgs : convnet::Plan {

@@ -36,7 +36,15 @@ FEDTD_ROUTINE void read_images(const Team& team, const ConvNetForwardArgs& args,
     });
 }
 
+// Writes one value of each of the group's samples, which lie `width` apart in `sums`.
+FEDTD_DEVICE void record(const ConvNetForwardArgs& args, const Group& group, float* sums, int width, int place,
+                         Lanes x) {
+    const int64_t sample = int64_t{group.client} * args.samples + group.first_sample;
+    scatter(sums + sample * width + place, width, args.samples - group.first_sample, x);
+}
+
 // With so few input channels, the plain sum is cheaper than Winograd's transforms.
+template <bool Records>
 FEDTD_ROUTINE void convolve_first(const Team& team, const ConvNetForwardArgs& args, const Group& group) {
     constexpr int kMaps = kAccumulators >= 20 ? 5 : 1;
     const float* weights = &args.weights[group.client * args.parameters];
@@ -66,12 +74,22 @@ FEDTD_ROUTINE void convolve_first(const Team& team, const ConvNetForwardArgs& ar
                 const int place = (((first + m) * args.map_rows + row) * args.map_columns + column) * kLanes;
                 store(group.maps + place, best.value);
                 if (args.trains) store(group.winners + place, best.winner);
+                if constexpr (Records) {
+                    const int rows = args.height - 4, columns = args.width - 4;
+                    if (2 * row >= rows || 2 * column >= columns) continue;
+                    const int corner = ((first + m) * rows + 2 * row) * columns + 2 * column;
+                    FEDTD_UNROLL for (int p = 0; p < 4; ++p) {
+                        record(args, group, args.first_sums, kFirstMaps * rows * columns,
+                               corner + p / 2 * columns + p % 2, sums[m][p] + weights[args.first_bias + first + m]);
+                    }
+                }
             }
         }
     });
 }
 
 // One tile at a time, so that its 64 products stay in a core's own cache.
+template <bool Records>
 FEDTD_ROUTINE void convolve_second(const Team& team, const ConvNetForwardArgs& args, const Group& group, int tile) {
     team.rows(kFirstMaps, [&](int map) FEDTD_LAMBDA {
         transform_inputs(args, group, map, tile, group.narrow + map * kLanes, kFirstStep);
@@ -92,15 +110,24 @@ FEDTD_ROUTINE void convolve_second(const Team& team, const ConvNetForwardArgs& a
             const Pooled best = pool(outputs[i][j], outputs[i][j + 1], outputs[i + 1][j], outputs[i + 1][j + 1], bias);
             store(args.hidden.units + group.features + place, best.value);
             if (args.trains) store(args.feature_winners + group.features + place, best.winner);
+            if constexpr (Records) {
+                const int row = tile / args.tile_columns * kTileOutputs + i, columns = 2 * args.columns;
+                const int corner = (map * 2 * args.rows + row) * columns + tile % args.tile_columns * kTileOutputs + j;
+                FEDTD_UNROLL for (int p = 0; p < 4; ++p) {
+                    record(args, group, args.second_sums, 4 * args.hidden.inputs, corner + p / 2 * columns + p % 2,
+                           outputs[i + p / 2][j + p % 2] + bias);
+                }
+            }
         }
     });
 }
 
+template <bool Records>
 FEDTD_DEVICE void convolve(const Team& team, int job, int seat, const ConvNetForwardArgs& args) {
     const Group group(args, job, seat);
     read_images(team, args, group);
-    convolve_first(team, args, group);
-    for (int tile = 0; tile < args.tiles; ++tile) convolve_second(team, args, group, tile);
+    convolve_first<Records>(team, args, group);
+    for (int tile = 0; tile < args.tiles; ++tile) convolve_second<Records>(team, args, group, tile);
 }
 
 FEDTD_DEVICE void apply_dense(const Team& team, int number, int, const ConvNetForwardArgs& args, const Dense& layer) {
@@ -125,7 +152,14 @@ FEDTD_DEVICE void apply_dense(const Team& team, int number, int, const ConvNetFo
 
 inline void forward(const Context& context, const ConvNetForwardArgs& args) {
     run_stage<transform_filters>(context, args.clients * kFirstMaps, kAnyTeams, args);
-    run_stage<convolve>(context, args.clients * args.groups, args.teams, args);
+    if (args.hidden_sums) {
+        run_stage<convolve<true>>(context, args.clients * args.groups, args.teams, args);
+        Dense plain = args.hidden;
+        plain.is_rectified = false, plain.results = args.hidden_sums;
+        run_stage<apply_dense>(context, DenseJob::count(args, kHidden, args.padded), kAnyTeams, args, plain);
+    } else {
+        run_stage<convolve<false>>(context, args.clients * args.groups, args.teams, args);
+    }
     for (const Dense& layer : {args.hidden, args.output})
         run_stage<apply_dense>(context, DenseJob::count(args, layer.outputs, args.padded), kAnyTeams, args, layer);
 }

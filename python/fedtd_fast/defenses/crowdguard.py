@@ -16,6 +16,7 @@ from fedtd_fast.settings import Count
 
 # The most layers that the study records, which its CNN has. Past that, the model is one of its ResNets.
 STUDY_LAYERS = 4
+CACHED_VALUES = 2**18
 
 
 @dataclass
@@ -70,13 +71,17 @@ class CrowdGuard(Defense):
 @threads.limited_to(1)
 def _distances(layers: list[Tensor], before: list[Tensor]) -> Tensor:
     """Cosine and Euclidean: 2 x models x layers x samples."""
-    apart, length, old_length = (
-        torch.stack([layer.norm(dim=2) for layer in group], 1).double()
-        for group in ((new - old for new, old in zip(layers, before, strict=True)), layers, before)
-    )
+    gaps = [_gaps(new, old) for new, old in zip(layers, before, strict=True)]
+    lengths, old_lengths = ([layer.norm(dim=2) for layer in group] for group in (layers, before))
+    apart, length, old_length = (torch.stack(group, 1).double() for group in (gaps, lengths, old_lengths))
     # 1 - cos, in a form that keeps its digits when the layer has hardly moved.
     turned = (apart.square() - (length - old_length).square()).clamp(min=0) / (2 * length * old_length)
     return torch.stack([turned.masked_fill(length * old_length == 0, 1), apart])
+
+
+def _gaps(new: Tensor, old: Tensor) -> Tensor:
+    """The differences of a few models at a time, which then stay in cache."""
+    return torch.cat([(some - old).norm(dim=2) for some in new.split(max(1, CACHED_VALUES // old.numel()))])
 
 
 def _vote(hlbim: np.ndarray, own: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.packing import LANES
 from fedtd_fast.ops.step import Pass
 
-HIDDEN = 500
+FIRST_MAPS, SECOND_MAPS, HIDDEN = 20, 50, 500
 # As in csrc/bindings/convnet.cpp.
 LONGEST_SIDE, MOST_CHANNELS, MOST_CLASSES, MOST_SAMPLES = 128, 16, 4096, 2**22
 # Each block of a GPU has about a megabyte of scratch memory.
@@ -59,6 +59,23 @@ class FusedConvNet:
 
     def forward(self, weights: Tensor, inputs: Tensor, *, trains: bool = False) -> Tape:
         """`inputs` are clients x samples x an image. Only a pass that `trains` can be taken backward."""
+        return self._pass("convnet_forward", weights, inputs, trains)
+
+    @property
+    def shows_layers(self) -> bool:
+        """At other sides pooling drops some outputs, which the kernels never compute."""
+        return not any(side % 4 for side in self._shape[1:])
+
+    def layers(self, weights: Tensor, inputs: Tensor) -> list[Tensor]:
+        """Each layer's outputs before pooling and ReLU, as clients x samples x units."""
+        (clients, samples), (height, width) = inputs.shape[:2], (side - 4 for side in self._shape[1:])
+        first = weights.new_empty(clients, samples, FIRST_MAPS * height * width)
+        second = weights.new_empty(clients, samples, SECOND_MAPS * (height // 2 - 4) * (width // 2 - 4))
+        hidden = weights.new_empty(clients, HIDDEN, samples + -samples % LANES)
+        tape = self._pass("convnet_layers", weights, inputs, False, first, second, hidden)
+        return [first, second, *(part.contiguous() for part in (hidden.mT[:, :samples], tape.outputs.logits))]
+
+    def _pass(self, kernel: str, weights: Tensor, inputs: Tensor, trains: bool, *sums: Tensor) -> Tape:
         (clients, samples), device = inputs.shape[:2], weights.device
         groups = -(-samples // LANES)
         teams = GPU_TEAMS if _extension.runs_cuda_sources(device) else torch.get_num_threads()
@@ -67,7 +84,7 @@ class FusedConvNet:
         workspace = self._workspaces.empty(floats, device=device)
         hidden, logits = (weights.new_empty(clients, units, groups * LANES) for units in (HIDDEN, self._classes))
         inputs = inputs.float().contiguous()
-        _extension.call("convnet_forward", sizes, workspace, weights.contiguous(), inputs, hidden, logits)
+        _extension.call(kernel, sizes, workspace, weights.contiguous(), inputs, hidden, logits, *sums)
         return Tape(sizes, workspace, hidden, logits, samples)
 
     def backward(

@@ -1,5 +1,6 @@
 """Iterative regression imputation: scikit-learn's `IterativeImputer`, fitting many columns in one batch."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -41,21 +42,28 @@ def bayesian_ridge(inputs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
     centred, targets = inputs - centre, targets - level
     spectrum, axes = torch.linalg.eigh(centred.mT @ centred)
     spectrum, along = spectrum.clamp(min=0), (targets[:, None] @ centred @ axes)[:, 0]
-    total, count = targets.square().sum(1, keepdim=True), targets.shape[1]
-    penalty, before = total / count + torch.finfo(targets.dtype).eps, torch.full_like(along, torch.inf)
-    settled = torch.zeros_like(total, dtype=torch.bool)
+    total = targets.square().sum(1, keepdim=True)
+    penalty = torch.from_numpy(_penalties(*(part.numpy() for part in (spectrum, axes, along, total)), targets.shape[1]))
+    return level + ((queries - centre) @ axes @ (along / (spectrum + penalty))[..., None])[..., 0]
+
+
+@np.errstate(all="ignore")
+def _penalties(spectrum: np.ndarray, axes: np.ndarray, along: np.ndarray, total: np.ndarray, count: int) -> np.ndarray:
+    """In NumPy, since these thousands of steps on small arrays cost little more than their calls."""
+    penalty, before = total / count + np.finfo(total.dtype).eps, np.full_like(along, np.inf)
+    settled = np.zeros_like(total, dtype=bool)
     for _ in range(MOST_ITERATIONS):
         damped = spectrum + penalty
-        slopes, freedom = along / damped, (spectrum / damped).sum(1, keepdim=True)
-        error = (total - (slopes * (2 * along - spectrum * slopes)).sum(1, keepdim=True)).clamp(min=0)
-        weight_precision = (freedom + 2 * PRIOR) / (slopes.square().sum(1, keepdim=True) + 2 * PRIOR)
-        noise_precision = ((count - freedom).clamp(min=0) + 2 * PRIOR) / (error + 2 * PRIOR)
-        penalty = torch.where(settled, penalty, weight_precision / noise_precision)
-        settled |= (axes @ (slopes - before)[..., None]).abs().sum(1) < TOLERANCE
+        slopes, freedom = along / damped, (spectrum / damped).sum(1, keepdims=True)
+        error = np.maximum(total - (slopes * (2 * along - spectrum * slopes)).sum(1, keepdims=True), 0)
+        weight_precision = (freedom + 2 * PRIOR) / ((slopes * slopes).sum(1, keepdims=True) + 2 * PRIOR)
+        noise_precision = (np.maximum(count - freedom, 0) + 2 * PRIOR) / (error + 2 * PRIOR)
+        penalty = np.where(settled, penalty, weight_precision / noise_precision)
+        settled |= np.abs(axes @ (slopes - before)[..., None]).sum(1) < TOLERANCE
         if settled.all():
             break
         before = slopes
-    return level + ((queries - centre) @ axes @ (along / (spectrum + penalty))[..., None])[..., 0]
+    return penalty
 
 
 def _draw_predictors(units: Tensor, start: int, width: int, count: int, generator: torch.Generator) -> Tensor:

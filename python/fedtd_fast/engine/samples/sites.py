@@ -37,7 +37,9 @@ class SampleSite:
         return torch.cat([outputs.logits for outputs in passes])
 
     def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
-        inputs = self.read()[samples]
+        inputs, fused = self.read()[samples], self.trainer.network.fused
+        if fused is not None and fused.shows_layers and len(inputs):
+            return fused.layers(models.float(), inputs.expand(len(models), *inputs.shape))
         by_model = [self.trainer.network.activations(self.complete(model), inputs) for model in models]
         return [torch.stack(layer) for layer in zip(*by_model, strict=True)]
 
