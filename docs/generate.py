@@ -16,7 +16,7 @@ from typing import Any
 
 import typer.main
 
-from docs.results import figure, tables
+from docs.results import figure, noniid, tables
 from fedtd_fast import cli
 from fedtd_fast.about.entries import KINDS, Entry, entries
 from fedtd_fast.about.fields import Setting, spelled
@@ -103,6 +103,11 @@ def results(name: str, *arguments: str) -> str:
     return table(header, rows, numbers_from=1 + (header[1] == "Graphs"))
 
 
+def noniid_results(name: str) -> str:
+    header, *rows = getattr(noniid, name)()
+    return table(header, rows, numbers_from=1)
+
+
 MAKERS: dict[str, Callable[..., str]] = {
     "settings": settings,
     "options": options,
@@ -111,6 +116,7 @@ MAKERS: dict[str, Callable[..., str]] = {
     "partitions": partitions,
     "comparisons": comparisons,
     "results": results,
+    "noniid": noniid_results,
 }
 
 

@@ -4,7 +4,7 @@ import pandas
 import pytest
 
 from docs import generate
-from docs.results import figure, tables
+from docs.results import figure, noniid, tables
 
 
 @pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
@@ -50,3 +50,14 @@ def test_a_mean_skips_seeds_that_a_rival_lacks_and_counts_each_graph_once(monkey
     monkeypatch.setattr(tables, "_runs", lambda: runs)
     means = tables.means(tables.matched(["nothing"], ["fedavg", "fedtd"]), "defense")
     assert means.B.to_dict() == {"fedavg": 40, "fedtd": 60}
+
+
+def test_a_defense_succeeds_only_with_few_backdoors_and_little_accuracy_lost(monkeypatch, tmp_path):
+    scores = {"fedavg": (98, 99), "flame": (95, 19), "freqfed": (94, 1), "multi-metrics": (98, 20)}
+    rows = [("mnist", "iid", defense, 70, *pair) for defense, pair in scores.items()]
+    pandas.DataFrame(rows, columns=[*noniid.KEY, "rounds", *noniid.SCORES[:2]]).to_csv(tmp_path / "runs.csv")
+    monkeypatch.setattr(noniid, "RUNS", tmp_path / "runs.csv")
+    monkeypatch.setattr(noniid, "COLUMNS", {"IID": ("mnist", "iid")})
+    cells = dict(noniid.outcomes())
+    expected = ["98 / 99", "**95 / 19**", "94 / 1", "98 / 20 †", "Not run"]
+    assert [cells[f"`{name}`"] for name in (*scores, "fltrust")] == expected
