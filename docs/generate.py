@@ -8,15 +8,17 @@ A page marks a block with two comments. The first names a function of `MAKERS`, 
 A test fails when a page differs from what this would write.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import typer.main
 
-from docs.results import figure, noniid, tables
+from docs.results import figure, guard, noniid, tables
 from fedtd_fast import cli
 from fedtd_fast.about.entries import KINDS, Entry, entries
 from fedtd_fast.about.fields import Setting, spelled
@@ -98,14 +100,9 @@ def comparisons() -> str:
     return table(["Data", "Attacks", "Defenses"], rows)
 
 
-def results(name: str, *arguments: str) -> str:
-    header, *rows = getattr(tables, name)(*arguments)
+def results(source: ModuleType, name: str, *arguments: str) -> str:
+    header, *rows = getattr(source, name)(*arguments)
     return table(header, rows, numbers_from=1 + (header[1] == "Graphs"))
-
-
-def noniid_results(name: str) -> str:
-    header, *rows = getattr(noniid, name)()
-    return table(header, rows, numbers_from=1)
 
 
 MAKERS: dict[str, Callable[..., str]] = {
@@ -115,8 +112,9 @@ MAKERS: dict[str, Callable[..., str]] = {
     "attacks": attacks,
     "partitions": partitions,
     "comparisons": comparisons,
-    "results": results,
-    "noniid": noniid_results,
+    "results": functools.partial(results, tables),
+    "guard": functools.partial(results, guard),
+    "noniid": functools.partial(results, noniid),
 }
 
 

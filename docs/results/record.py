@@ -1,56 +1,88 @@
-"""Adds a study's finished cells to runs.csv, in place of any that it has already:
+"""Adds a study's finished cells to the CSV file of that name, in place of any that it has already:
 
 fedtd study docs/results/runs.toml --out results/runs
-python docs/results/record.py results/runs
+python docs/results/record.py runs results/runs
 python -m docs.generate
 
-With --times, it writes times.csv instead, from a run of `fedtd-time` on an idle machine.
+`times` takes `fedtd-time` from an idle machine, `guard` takes `guard-results` and `guard-attackers`, and `noniid` takes
+`noniid-cpu` and `noniid-loan`.
 """
 
 import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas
 
+from fedtd_fast.report.published import PARTITION_SETTINGS
 from fedtd_fast.studies.results import SavedCell, SavedStudy, open_study
 
-RUNS = Path(__file__).with_name("runs.csv")
-TIMES = RUNS.with_name("times.csv")
-KEY = ["change", "dataset", "partition", "defense", "seed"]
-SCORES = ["accuracy", "failure_rate", "attacker_weight", "target_recall"]
+Row = dict[str, Any]
+FOLDER = Path(__file__).parent
 EARLY_ROUNDS = (10, 30)
 
 
-def row_of(study: SavedStudy, cell: SavedCell) -> dict[str, Any]:
-    assert cell.result
+def early_scores(study: SavedStudy, cell: SavedCell) -> Row:
     history = {record["round"]: record for record in study.details(cell)["history"]}
-    early = {f"{name}_{number}": history[number].get(name) for number in EARLY_ROUNDS for name in SCORES[:2]}
-    return {name: cell.axes[name] for name in KEY} | {name: cell.result[name] for name in SCORES} | early
+    scores = ("accuracy", "failure_rate")
+    return {f"{name}_{number}": history[number].get(name) for number in EARLY_ROUNDS for name in scores}
 
 
-def record(folders: list[str]) -> None:
-    studies = [open_study(folder) for folder in folders]
-    new = pandas.DataFrame(row_of(study, cell) for study in studies for cell in study.cells if cell.result)
-    old = pandas.read_csv(RUNS) if RUNS.exists() else None
-    runs = pandas.concat([old, new]).drop_duplicates(KEY, keep="last").sort_values(KEY)
-    runs.to_csv(RUNS, index=False, float_format="%.2f", lineterminator="\n")
+def published_partition(_: SavedStudy, cell: SavedCell) -> Row:
+    assert cell.result
+    config = cell.result["config"]
+    setting = PARTITION_SETTINGS.get(config["partition"])
+    return {"partition": f"{config['partition']} {config['set'][f'partition.{setting}']:g}"} if setting else {}
 
 
-def record_times(folders: list[str]) -> None:
-    rows = (
-        {name: cell.axes[name] for name in ("dataset", "defense", "seed")}
-        | {"seconds_per_round": cell.result["seconds_per_round"]}
-        for folder in folders
-        for cell in open_study(folder).cells
-        if cell.result
-    )
-    pandas.DataFrame(rows).to_csv(TIMES, index=False, float_format="%.4f", lineterminator="\n")
+@dataclass(frozen=True)
+class Records:
+    """The columns that name a run, those of its scores, and any that must be worked out."""
+
+    key: tuple[str, ...]
+    scores: tuple[str, ...]
+    derived: Callable[[SavedStudy, SavedCell], Row] = lambda *_: {}
+    digits: int = 2
+
+    def row(self, study: SavedStudy, cell: SavedCell) -> Row:
+        assert cell.result
+        known = cell.result | cell.result["config"] | cell.axes
+        return {name: known[name] for name in (*self.key, *self.scores)} | self.derived(study, cell)
+
+    def add(self, folders: list[str], path: Path) -> None:
+        studies = map(open_study, folders)
+        new = pandas.DataFrame(self.row(study, cell) for study in studies for cell in study.cells if cell.result)
+        old = pandas.read_csv(path) if path.exists() else None
+        runs = pandas.concat([old, new]).drop_duplicates([*self.key], keep="last").sort_values([*self.key])
+        runs.to_csv(path, index=False, float_format=f"%.{self.digits}f", lineterminator="\n")
+
+
+RECORDS = {
+    "runs": Records(
+        ("change", "dataset", "partition", "defense", "seed"),
+        ("accuracy", "failure_rate", "attacker_weight", "target_recall"),
+        early_scores,
+    ),
+    "times": Records(("dataset", "defense", "seed"), ("seconds_per_round",), digits=4),
+    "guard": Records(
+        ("threat", "dataset", "partition", "defense", "rounds", "seed"),
+        ("accuracy", "failure_rate", "certified_failure_rate", "target_recall", "tpr", "tnr"),
+    ),
+    "noniid": Records(
+        ("dataset", "partition", "defense"), ("rounds", "accuracy", "attack_success", "tpr", "tnr"), published_partition
+    ),
+}
+
+
+def recorded(name: str) -> pandas.DataFrame:
+    return pandas.read_csv(FOLDER / f"{name}.csv")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("name", choices=RECORDS)
     parser.add_argument("folders", nargs="+")
-    parser.add_argument("--times", action="store_true")
     given = parser.parse_args()
-    (record_times if given.times else record)(given.folders)
+    RECORDS[given.name].add(given.folders, FOLDER / f"{given.name}.csv")

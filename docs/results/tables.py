@@ -11,21 +11,21 @@ from pathlib import Path
 import pandas
 
 import fedtd_fast
-from docs.results.record import EARLY_ROUNDS, RUNS, TIMES
+from docs.results.record import EARLY_ROUNDS, FOLDER, recorded
 
 Rows = Iterator[list[str]]
 GRAPHS = {"cora": "Cora", "pubmed": "PubMed", "cs": "CS", "physics": "Physics", "photo": "Photo"}
 PARTITIONS = {"iid": "IID", "louvain": "Louvain"}
 NAMES = {"fedavg": "FedAvg", "fedtge": "FedTGE", "fedtd": "FedTD", "oracle": "Oracle"}
 UNCHANGED = "nothing"
-GRIDS = tomllib.loads(RUNS.with_suffix(".toml").read_text(encoding="utf-8"))["grid"]
+GRIDS = tomllib.loads((FOLDER / "runs.toml").read_text(encoding="utf-8"))["grid"]
 DEFENSES = GRIDS[0]["defense"]
 PUBLISHED = Path(fedtd_fast.__file__).parent / "report" / "papers" / "fedtd.csv"
 
 
 @functools.cache
 def _runs() -> pandas.DataFrame:
-    runs = pandas.read_csv(RUNS)
+    runs = recorded("runs")
     for when in ("", *(f"_{number}" for number in EARLY_ROUNDS)):
         runs[f"B{when}"] = (runs[f"accuracy{when}"] + runs[f"failure_rate{when}"]) / 2
     return runs
@@ -66,7 +66,7 @@ def trade() -> Rows:
                 under.target_recall.fedtd - without.target_recall.fedavg,
             ]
     rows["**Mean**"] = list(pandas.DataFrame(rows).mean(axis=1))
-    yield from ([label, *map(_figure, row)] for label, row in rows.items())
+    yield from ([label, *map(shown, row)] for label, row in rows.items())
 
 
 def clean(*first: str) -> Rows:
@@ -76,7 +76,7 @@ def clean(*first: str) -> Rows:
         runs = matched([change], ["fedavg", "fedtd"])
         accuracy = means(runs, "defense", "partition").accuracy
         where = f"{_graphs(runs)}, {' / '.join(PARTITIONS[name] for name in accuracy.fedavg.index)}"
-        yield [f"{change.removesuffix(', no attack')}: {where}", _joined(accuracy.fedavg), _joined(accuracy.fedtd)]
+        yield [f"{change.removesuffix(', no attack')}: {where}", joined(accuracy.fedavg), joined(accuracy.fedtd)]
 
 
 def main(partition: str) -> Rows:
@@ -87,8 +87,8 @@ def main(partition: str) -> Rows:
     published = paper.groupby("defense").balanced.mean()
     yield ["Defense", *(GRAPHS[dataset] for dataset in graphs), "Mean B", "Published"]
     for name in DEFENSES:
-        pairs = [_joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in graphs]
-        yield [f"`{name}`", *pairs, _figure(overall.B[name]), _figure(published[name]) if name in published else ""]
+        pairs = [joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in graphs]
+        yield [f"`{name}`", *pairs, shown(overall.B[name]), shown(published[name]) if name in published else ""]
     yield ["Seeds", *(str(runs[runs.dataset == dataset].seed.nunique()) for dataset in graphs), "", ""]
 
 
@@ -99,7 +99,7 @@ def variants() -> Rows:
             yield [change, "Not run", *[""] * (1 + len(NAMES))]
             continue
         score = means(runs, "defense", "partition").B
-        yield [change, _graphs(runs), _seeds(runs), *(_joined(score[name]) for name in NAMES)]
+        yield [change, _graphs(runs), _seeds(runs), *(joined(score[name]) for name in NAMES)]
 
 
 def own(*first: str) -> Rows:
@@ -112,7 +112,7 @@ def own(*first: str) -> Rows:
             continue
         found = means(runs, "change", "partition")
         gaps = found.loc[change] - found.loc[UNCHANGED]
-        yield [change, _graphs(runs), _seeds(runs), *(_joined(gaps[name], "+") for name in scores)]
+        yield [change, _graphs(runs), _seeds(runs), *(joined(gaps[name], "+") for name in scores)]
 
 
 def curves(dataset: str) -> Rows:
@@ -120,14 +120,14 @@ def curves(dataset: str) -> Rows:
     found = means(matched([UNCHANGED], defenses, dataset=dataset), "defense", "partition")
     yield ["Round", *(f"`{name}`" for name in defenses)]
     for number, column in [*((number, f"B_{number}") for number in EARLY_ROUNDS), (100, "B")]:
-        yield [str(number), *(_joined(found[column][name]) for name in defenses)]
+        yield [str(number), *(joined(found[column][name]) for name in defenses)]
 
 
 def times() -> Rows:
     """Seconds for 100 rounds."""
-    found = 100 * pandas.read_csv(TIMES).pivot_table("seconds_per_round", "dataset", "defense", sort=False)
+    found = 100 * recorded("times").pivot_table("seconds_per_round", "dataset", "defense")
     yield ["", *(f"`{name}`" for name in found)]
-    yield from ([GRAPHS[dataset], *map(_figure, row)] for dataset, row in found.iterrows())
+    yield from ([GRAPHS[dataset], *map(shown, row)] for dataset, row in found.iterrows())
 
 
 def _changes(starts: Sequence[str]) -> Iterator[str]:
@@ -145,9 +145,9 @@ def _seeds(runs: pandas.DataFrame) -> str:
     return str(counts.min()) if counts.min() == counts.max() else f"{counts.min()}–{counts.max()}"
 
 
-def _joined(values: pandas.Series, sign: str = "") -> str:
-    return " / ".join(_figure(value, sign) for value in values)
+def joined(values: pandas.Series, sign: str = "") -> str:
+    return " / ".join(shown(value, sign) for value in values)
 
 
-def _figure(value: float, sign: str = "") -> str:
+def shown(value: float, sign: str = "") -> str:
     return f"{value:{sign}z.1f}".replace("-", "−")

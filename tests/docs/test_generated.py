@@ -4,7 +4,7 @@ import pandas
 import pytest
 
 from docs import generate
-from docs.results import figure, noniid, tables
+from docs.results import figure, guard, noniid, tables
 
 
 @pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
@@ -52,12 +52,19 @@ def test_a_mean_skips_seeds_that_a_rival_lacks_and_counts_each_graph_once(monkey
     assert means.B.to_dict() == {"fedavg": 40, "fedtd": 60}
 
 
-def test_a_defense_succeeds_only_with_few_backdoors_and_little_accuracy_lost(monkeypatch, tmp_path):
+def test_a_defense_succeeds_only_with_few_backdoors_and_little_accuracy_lost(monkeypatch):
     scores = {"fedavg": (98, 99), "flame": (95, 19), "freqfed": (94, 1), "multi-metrics": (98, 20)}
     rows = [("mnist", "iid", defense, 70, *pair) for defense, pair in scores.items()]
-    pandas.DataFrame(rows, columns=[*noniid.KEY, "rounds", *noniid.SCORES[:2]]).to_csv(tmp_path / "runs.csv")
-    monkeypatch.setattr(noniid, "RUNS", tmp_path / "runs.csv")
+    runs = pandas.DataFrame(rows, columns=["dataset", "partition", "defense", "rounds", "accuracy", "attack_success"])
+    monkeypatch.setattr(noniid, "recorded", lambda _: runs)
     monkeypatch.setattr(noniid, "COLUMNS", {"IID": ("mnist", "iid")})
     cells = dict(noniid.outcomes())
     expected = ["98 / 99", "**95 / 19**", "94 / 1", "98 / 20 †", "Not run"]
     assert [cells[f"`{name}`"] for name in (*scores, "fltrust")] == expected
+
+
+def test_the_worst_trigger_has_the_lowest_mean_of_those_run_with_every_seed():
+    rates = {"four edges": (40, 80), "covert push": (50, 60), "pushed": (10,), "own features": (0, 0)}
+    rows = [(threat, seed, 90, rate) for threat, found in rates.items() for seed, rate in enumerate(found)]
+    runs = pandas.DataFrame(rows, columns=["threat", "seed", "accuracy", "failure_rate"])
+    assert guard.worst_attached(runs).failure_rate == 55
