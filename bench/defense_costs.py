@@ -67,8 +67,13 @@ def measure(options):
 
 
 def in_own_process(options, package=None):
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": package} if package else {})
-    command = [sys.executable, __file__, "--measure", json.dumps(options)]
+    environment, python = os.environ | {"OMP_NUM_THREADS": "1"}, [sys.executable]
+    if package:
+        assert os.path.isdir(os.path.join(package, "fedtd_fast")), f"{package} must hold the folder fedtd_fast"
+        # Without `site`, since an editable install's import hook would take precedence over PYTHONPATH.
+        python.append("-S")
+        environment["PYTHONPATH"] = os.pathsep.join([package, *sys.path])
+    command = [*python, __file__, "--measure", json.dumps(options)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 

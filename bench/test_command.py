@@ -19,6 +19,8 @@ CHANCE = 5
 OURS = Path(fedtd_fast.__file__).parents[1]
 # A folder that holds the first release's package, built.
 FIRST = Path(os.environ["FEDTD_FIRST_RELEASE"]).resolve() if os.environ.get("FEDTD_FIRST_RELEASE") else None
+# Without `site`, since an editable install's import hook would take precedence over PYTHONPATH.
+PYTHON = [sys.executable, "-S"]
 # Plays round 1 for each line that it reads, and answers with the length of the step.
 PLAYER = """
 import json, sys
@@ -37,21 +39,22 @@ def surroundings(package, folder):
     """One thread, an empty cache, and bytecode, as an installed package has it."""
     assert (package / "fedtd_fast").is_dir(), f"{package} must hold the folder fedtd_fast"
     threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    own = {"FEDTD_CACHE": folder, "PYTHONPATH": str(package), "PYTHONDONTWRITEBYTECODE": ""}
+    path = os.pathsep.join([str(package), *sys.path])
+    own = {"FEDTD_CACHE": folder, "PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": ""}
     return {"cwd": folder, "env": os.environ | threads | own}
 
 
 def python(*arguments, package=OURS):
     """Returns the saved result, if there is one."""
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([sys.executable, *arguments], check=True, capture_output=True, **surroundings(package, folder))
+        subprocess.run([*PYTHON, *arguments], check=True, capture_output=True, **surroundings(package, folder))
         saved = Path(folder, "out", "result.json")
         return json.loads(saved.read_text()) if saved.exists() else None
 
 
 @contextlib.contextmanager
 def player(package, options):
-    command, pipes = [sys.executable, "-c", PLAYER, json.dumps(options)], {"stdin": PIPE, "stdout": PIPE, "text": True}
+    command, pipes = [*PYTHON, "-c", PLAYER, json.dumps(options)], {"stdin": PIPE, "stdout": PIPE, "text": True}
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(command, **pipes, **surroundings(package, folder)) as child,
@@ -82,6 +85,7 @@ def test_run(race, capsys, data_root, dataset, goal):
 
     peers = {"importing torch": Peer(lambda: python("-c", "import torch"), check=is_whole)}
     if FIRST:
+        python("-c", f"import fedtd_fast; assert fedtd_fast.__file__.startswith({str(FIRST)!r})", package=FIRST)
         peers["first release"] = Peer(lambda: python(*command, package=FIRST), goal=goal, check=is_as_strong)
     race(lambda: python(*command), peers)
 
