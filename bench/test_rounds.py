@@ -46,6 +46,7 @@ class FirstRound:
 
     def __call__(self):
         self._federation.model, self._federation.history = self.start, []
+        self._federation.defense.state.clear()
         self._federation.step()
         return self._federation.model
 
@@ -177,16 +178,17 @@ def test_backbone_on_pubmed_1000(race, data_root, model, defense):
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])
 def test_guard_on_pubmed_1000(race, data_root, protocol):
-    ours, fedtd = (
-        FirstRound(data_root, "pubmed", 1000, defense=name, protocol=protocol) for name in ("fedtd-guard", "fedtd")
+    ours, fedavg = (
+        FirstRound(data_root, "pubmed", 1000, defense=name, protocol=protocol) for name in ("fedtd-guard", "fedavg")
     )
 
     def check(model, _):
         rows = ours.updates().rows(torch.arange(1000))
         norms = rows.norm(dim=1, keepdim=True)
-        torch.testing.assert_close(model, ours.start + (rows * (norms.quantile(0.5) / norms).clamp(max=1)).mean(0))
+        bound = norms[ours._task._sizes > 0].quantile(0.5)
+        torch.testing.assert_close(model, ours.start + (rows * (bound / norms).clamp(max=1)).mean(0))
 
-    race(ours, {"FedTD": fedtd}, check=check, goal=round(1 / 1.5, 2))
+    race(ours, {"FedAvg": fedavg}, check=check, goal=1 / 2)
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
