@@ -43,7 +43,7 @@ def bayesian_ridge(inputs: Tensor, targets: Tensor, queries: Tensor) -> Tensor:
     spectrum, axes = torch.linalg.eigh(centred.mT @ centred)
     spectrum, along = spectrum.clamp(min=0), (targets[:, None] @ centred @ axes)[:, 0]
     total = targets.square().sum(1, keepdim=True)
-    penalty = torch.from_numpy(_penalties(*(part.numpy() for part in (spectrum, axes, along, total)), targets.shape[1]))
+    penalty = torch.from_numpy(_penalties(spectrum.numpy(), axes.numpy(), along.numpy(), total.numpy(), len(targets.T)))
     return level + ((queries - centre) @ axes @ (along / (spectrum + penalty))[..., None])[..., 0]
 
 
