@@ -16,7 +16,7 @@
 // Each block has one copy of what its team knows.
 #define FEDTD_TEAM_STATE __shared__
 // Enough to hide the wait for memory, and not so much that registers spill.
-#define FEDTD_UNROLL_LOADS _Pragma("unroll 4")
+#define FEDTD_UNROLL_LOADS _Pragma("unroll 2")
 #define FEDTD_NO_UNROLL _Pragma("unroll 1")
 #define FEDTD_UNROLL _Pragma("unroll")
 

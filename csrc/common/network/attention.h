@@ -63,8 +63,8 @@ FEDTD_DEVICE Lanes message_dropout(const Attention& layer, int from, int to) {
 template <class Run>
 FEDTD_DEVICE typename Run::Number head_products(const Matrix& a, int a_row, const Matrix& b, int b_row, int heads) {
     auto total = Run::constant(0.0f);
-    for (int column = 0; column < a.width; column += kLanes)
-        total = total + Run::get(a, a_row, column) * Run::get(b, b_row, column);
+    FEDTD_NO_UNROLL for (int column = 0; column < a.width; column += kLanes) total =
+        total + Run::get(a, a_row, column) * Run::get(b, b_row, column);
     return fold(total, heads);
 }
 
@@ -75,7 +75,7 @@ FEDTD_PHASE void attend(const Team& team, const Pass& pass, int l) {
     const int width = layer.in.width;
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
         auto source = Run::constant(0.0f), target = source;
-        for (int column = 0; column < width; column += kLanes) {
+        FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes) {
             source = source + Run::get(layer.in, node, column) * load(layer.vectors + width + column);
             target = target + Run::get(layer.in, node, column) * load(layer.vectors + 2 * width + column);
         }
@@ -98,12 +98,12 @@ FEDTD_PHASE void attend(const Team& team, const Pass& pass, int l) {
         put<Run>(nodes, node, kInverseTotal, inverse_total);
 
         float* out = Run::plane(layer.out) + at(layer.out, node);
-        for (int column = 0; column < width; column += kLanes)
+        FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes)
             store(out + column, Run::part(Run::constant(load(layer.vectors + column))));
         for_self_and_neighbors(layer.graph, node, [&](int other) FEDTD_LAMBDA {
             const auto weight = Message<Run>(nodes, other, node, peak).unnormalised * inverse_total *
                                 message_dropout(layer, other, node);
-            for (int column = 0; column < width; column += kLanes)
+            FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes)
                 add_to(out + column, Run::part(weight * Run::get(layer.in, other, column)));
         });
     });
@@ -117,7 +117,7 @@ FEDTD_PHASE void attend_back(const Team& team, const Pass& pass, int l) {
     // A softmax's slope needs the weighted mean of the slopes of its weights. That is d_out . (out - bias).
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
         auto total = Run::constant(0.0f);
-        for (int column = 0; column < width; column += kLanes) {
+        FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes) {
             const auto mixed = Run::get(layer.out, node, column) - load(layer.vectors + column);
             total = total + Run::get(layer.d_out, node, column) * mixed;
         }
@@ -125,7 +125,7 @@ FEDTD_PHASE void attend_back(const Team& team, const Pass& pass, int l) {
     });
     team.rows(layer.graph.nodes, [&](int node) FEDTD_LAMBDA {
         float* d_in = Run::plane(layer.d_in) + at(layer.d_in, node);
-        for (int column = 0; column < width; column += kLanes) store(d_in + column, 0.0f);
+        FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes) store(d_in + column, 0.0f);
         auto d_source = Run::constant(0.0f), d_target = d_source;
         // Adds the slope of the message's score to `d_score`, and returns its weight.
         const auto retrace = [&](int from, int to, typename Run::Number& d_score) FEDTD_LAMBDA {
@@ -139,10 +139,10 @@ FEDTD_PHASE void attend_back(const Team& team, const Pass& pass, int l) {
         for_self_and_neighbors(layer.graph, node, [&](int other) FEDTD_LAMBDA {
             retrace(other, node, d_target);
             const auto weight = retrace(node, other, d_source);
-            for (int column = 0; column < width; column += kLanes)
+            FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes)
                 add_to(d_in + column, Run::part(weight * Run::get(layer.d_out, other, column)));
         });
-        for (int column = 0; column < width; column += kLanes) {
+        FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes) {
             add_to(d_in + column, Run::part(d_source * load(layer.vectors + width + column) +
                                             d_target * load(layer.vectors + 2 * width + column)));
         }

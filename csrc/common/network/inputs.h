@@ -60,10 +60,24 @@ FEDTD_PHASE void thin(const Team& team, Inputs& inputs, const FeatureBuffers& bu
     });
 }
 
+// What the next two capture of `Inputs`.
+struct DenseRows {
+    const float* dense;
+    const int* dense_nodes;
+    int dense_count, features, first_node;
+
+    FEDTD_DEVICE explicit DenseRows(const Inputs& x)
+        : dense(x.dense),
+          dense_nodes(x.dense_nodes),
+          dense_count(x.dense_count),
+          features(x.features),
+          first_node(x.first_node) {}
+};
+
 FEDTD_PHASE void add_dense_projection(const Team& team, const Inputs& inputs, const float* weights, int width,
                                       float* out) {
     if (inputs.has_factors()) return add_low_rank_projection(team, inputs.factors, weights, width, out);
-    const Inputs x = inputs;
+    const DenseRows x(inputs);
     team.rows(ceil_div(x.dense_count, kTileRows), [=](int band) FEDTD_LAMBDA {
         multiply_band(
             Factor{x.dense, x.dense_count, x.features, 1}, band, width, 0, x.features,
@@ -79,7 +93,7 @@ FEDTD_PHASE void add_dense_gradient(const Team& team, const Inputs& inputs, cons
                                     float* gradient) {
     if (inputs.has_factors()) return add_low_rank_gradient(team, inputs.factors, slopes, width, gradient);
     constexpr int kAhead = 2 * kLanes;
-    const Inputs x = inputs;
+    const DenseRows x(inputs);
     for (int begin = 0, end; begin < x.dense_count; begin = end) {
         end = x.dense_count - begin < kDenseRowsAtOnce ? x.dense_count : begin + kDenseRowsAtOnce;
         team.rows(ceil_div(x.features, kTileRows), [=](int band) FEDTD_LAMBDA {
@@ -100,11 +114,13 @@ FEDTD_PHASE void add_dense_gradient(const Team& team, const Inputs& inputs, cons
 template <class Value, class Emit>
 FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float* weights, int width, Value value,
                                  Emit emit) {
+    // A GPU would keep a captured copy of all of `x` on the stack.
+    const int *offsets = x.offsets, *rows = x.columns, first = x.first_entry;
     for_rows(team, x.nodes, width, [=](int node, Columns columns) FEDTD_LAMBDA {
         columns.sum_rows(
-            x.offsets[node] - x.first_entry, x.offsets[node + 1] - x.first_entry,
+            offsets[node] - first, offsets[node + 1] - first,
             [=](int p) FEDTD_LAMBDA {
-                return Summand<decltype(value(p))>{value(p), weights + int64_t{x.columns[p]} * columns.width};
+                return Summand<decltype(value(p))>{value(p), weights + int64_t{rows[p]} * columns.width};
             },
             [=](int column, auto sum) FEDTD_LAMBDA { emit(int64_t{node} * columns.width + column, sum); });
     });
@@ -113,23 +129,22 @@ FEDTD_DEVICE void project_sparse(const Team& team, const Inputs& x, const float*
 // emit(place in W1, X^T * G) over the sparse entries, where entry p, by column, meets the G that is slopes(p).
 template <bool EmptyRowsToo, class Slopes, class Emit>
 FEDTD_DEVICE void project_sparse_back(const Team& team, const Inputs& x, Slopes slopes, int width, Emit emit) {
+    const int *offsets = x.row_offsets, *nodes = x.column_nodes, first = x.first_entry;
+    const float* values = x.column_values;
     x.for_moving_rows(team, width, [=](int row, Columns columns) FEDTD_LAMBDA {
-        const int begin = x.row_offsets[row] - x.first_entry, end = x.row_offsets[row + 1] - x.first_entry;
+        const int begin = offsets[row] - first, end = offsets[row + 1] - first;
         if (!EmptyRowsToo && begin == end) return;
         columns.sum_rows(
             begin, end,
-            [=](int p) FEDTD_LAMBDA {
-                return Summand<>{x.column_values[p], slopes(p) + int64_t{x.column_nodes[p]} * columns.width};
-            },
+            [=](int p) FEDTD_LAMBDA { return Summand<>{values[p], slopes(p) + int64_t{nodes[p]} * columns.width}; },
             [=](int column, Strip sum) FEDTD_LAMBDA { emit(int64_t{row} * columns.width + column, sum); });
     });
 }
 
 FEDTD_PHASE void sparse_projection(const Team& team, const Inputs& inputs, const float* weights, int width,
                                    float* out) {
-    const Inputs x = inputs;
     project_sparse(
-        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return x.values[p]; },
+        team, inputs, weights, width, [values = inputs.values](int p) FEDTD_LAMBDA { return values[p]; },
         [=](int64_t place, Strip sum) FEDTD_LAMBDA { store_strip(out + place, sum); });
 }
 
@@ -147,9 +162,8 @@ FEDTD_DEVICE void project(const Team& team, const Inputs& x, const float* weight
 
 FEDTD_PHASE void sparse_projection_back(const Team& team, const Inputs& inputs, const float* slopes, int width,
                                         float* gradient) {
-    const Inputs x = inputs;
     project_sparse_back<false>(
-        team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
+        team, inputs, [=](int) FEDTD_LAMBDA { return slopes; }, width,
         [=](int64_t place, Strip sum)
             FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
 }

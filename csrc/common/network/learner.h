@@ -29,6 +29,7 @@ struct Learner : Client<TrainArgs> {
     int training_samples;
     int step, earlier_steps;  // taken in this round, and in those before by a kept optimiser
     int epoch, taken;         // training graphs so far in this epoch
+    int turn;                 // of a term's own loop, which a GPU has no register left to count
     int best_hits;            // -1 until a validation
     bool chooses;             // the best epoch
     bool is_projected;        // the own pass holds X * W1 as the next step will see it
@@ -217,7 +218,7 @@ struct Learner : Client<TrainArgs> {
     // row's sum is made saves the trips through memory that bound a small client.
     FEDTD_PHASE void step_by_sparse_product(const Team& team, const float* slopes) const {
         const Descent how = descent;
-        const Inputs x = own.graph.x;
+        const Inputs& x = own.graph.x;
         float *weights = work.parameters, *means = work.mean, *variances = work.variance;
         float* rest = x.dense_count ? work.first_gradient : nullptr;
         project_sparse_back<true>(

@@ -44,10 +44,8 @@ FEDTD_PHASE void pick_rows(const Team& team, const Learner& learner) {
     });
 }
 
-// The gradient of the rows that count gains `left`, which has a row for each, times `depth` rows of `right`.
-FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, const Factor& left, const float* right,
-                                int depth) {
-    const Factor rows = left;
+// The gradient of the rows that count gains `rows`, which has one for each, times `depth` rows of `right`.
+FEDTD_PHASE void add_rows_times(const Team& team, const Learner& learner, Factor rows, const float* right, int depth) {
     const int* features = holds_other_rows(learner) ? learner.touched : nullptr;
     const int width = learner.width;
     float* gradient = learner.work.first_gradient;
@@ -90,7 +88,8 @@ FEDTD_PHASE void move_few_nodes(const Team& team, const Learner& learner) {
 }
 
 // Forward on one perturbed copy, and with the first on the client's own graph too.
-FEDTD_ROUTINE void run_both(const Team& team, Learner& learner, int copy) {
+FEDTD_ROUTINE void run_both(const Team& team, Learner& learner) {
+    const int& copy = learner.turn;
     const Perturbation& how = learner.terms().energy_shift.perturbation;
     const Pass &own = learner.own, &perturbed = learner.perturbed;
     if (learner.step == 0 || how.copies > 1) {
@@ -114,7 +113,7 @@ FEDTD_ROUTINE void run_both(const Team& team, Learner& learner, int copy) {
 FEDTD_ROUTINE void move_along_slopes(const Team& team, const Learner& learner) {
     const auto& memory = learner.work.terms.energy_shift;
     const Stage &own = learner.own.stage(0), &perturbed = learner.perturbed.stage(0);
-    const int nodes = learner.own.graph.edges.nodes;
+    const int& nodes = learner.own.graph.edges.nodes;
     add_floats(team, own.d_projected.value, perturbed.d_projected.value, memory.slope, at(own.projected, nodes));
     if (has_few_nodes(learner)) {
         move_few_nodes(team, learner);
@@ -151,15 +150,17 @@ FEDTD_ROUTINE void energy_shift_step(const Team& team, Learner& learner) {
     if (!has_few_nodes(learner))
         gram(team, rows.data, rows.data, rows.rows, learner.width, slope_factor(learner), grams.partial,
              grams.results[0]);
-    for (int copy = 0; copy < term().perturbation.copies; ++copy) {
-        run_both(team, learner, copy);
+    team.update([&]() FEDTD_LAMBDA { learner.turn = 0; });
+    while (learner.turn < term().perturbation.copies) {
+        run_both(team, learner);
         find_slopes(team, learner, term().softening, true);
         move_along_slopes(team, learner);
         follow_tangents(team, learner, term().weight, term().softening, true);
-        if (copy == 0) cross_entropy_slopes<true>(team, learner, learner.own.last_stage().d_output.tangent);
+        if (learner.turn == 0) cross_entropy_slopes<true>(team, learner, learner.own.last_stage().d_output.tangent);
         learner.add_tail<Tangent>(team, learner.own);
         learner.add_tail<Tangent>(team, learner.perturbed);
         project_both_back(team, learner);
+        team.update([&]() FEDTD_LAMBDA { ++learner.turn; });
     }
     learner.descend(team, nullptr);
 }

@@ -57,16 +57,16 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
         Schedule faster = learner.schedule();
         faster.learning_rate *= term().stride;
         learner.descent = Descent::of(faster, 1, true);
-        learner.own.graph = learner.whole, learner.is_projected = false;
+        learner.own.graph = learner.whole, learner.is_projected = false, learner.turn = 0;
     });
     learner.perturb(team, derive(term().key, learner.args->jobs.numbers[learner.job]), 1,
                     size.nodes ? size.neighbors / size.nodes * size.nodes : 0, 0);
     gram(team, learner.work.parameters, learner.work.parameters, size.rows, learner.width, 2 * per_sample(learner),
          grams.partial, grams.results[0]);
-    for (int step = 0; int64_t{step} * size.rows < term().shuffles.size; ++step) {
-        shuffle_weights(team, learner, step);
-        learner.begin_pass(team, learner.own, learner.whole, learner.step + 1 + step, 0);
-        learner.begin_pass(team, learner.perturbed, learner.copy, learner.step + 1 + step, 1);
+    while (int64_t{learner.turn} * size.rows < term().shuffles.size) {
+        shuffle_weights(team, learner, learner.turn);
+        learner.begin_pass(team, learner.own, learner.whole, learner.step + 1 + learner.turn, 0);
+        learner.begin_pass(team, learner.perturbed, learner.copy, learner.step + 1 + learner.turn, 1);
         learner.run_own(team);
         team.update([&]() FEDTD_LAMBDA { learner.is_projected = !learner.shape().drops_inputs(); });
         learner.run(team, learner.perturbed, learner.work.terms.norm_calibration.shuffled);
@@ -74,6 +74,7 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
         move_along_shuffled_slopes(team, learner);
         follow_tangents(team, learner, 1, term().softening, term().bracketed);
         step_norms(team, learner);
+        team.update([&]() FEDTD_LAMBDA { ++learner.turn; });
     }
     team.update([&]() FEDTD_LAMBDA { learner.descent = Descent::of(learner.schedule(), 1, true); });
     cross_entropy_step(team, learner);
