@@ -20,7 +20,7 @@ PAIR = ["accuracy", "failure_rate"]
 
 def cells() -> Rows:
     yield [
-        *("", "Seeds", "No attack: guard / FedAvg", "At 300 rounds", "`no-edges`"),
+        *("", "No attack: guard / FedAvg", "At 300 rounds", "`no-edges`"),
         *("Worst attached", "Its certified rate", "`own-features`", "Its change in recall"),
     ]
     runs = recorded("guard")
@@ -30,20 +30,19 @@ def cells() -> Rows:
             for dataset, graph in graphs.items()
             for partition, split in PARTITIONS.items()
         }
-        yield from ([label, f"{cell.seeds:.0f}", *_texts(cell)] for label, cell in found.items())
+        yield from ([label, *_texts(cell)] for label, cell in found.items())
         if graphs is GRAPHS:
-            yield ["**Mean**", "", *_texts(pandas.DataFrame(found).mean(axis=1))]
+            yield ["**Mean**", *_texts(pandas.DataFrame(found).mean(axis=1))]
 
 
 def attackers(*datasets: str) -> Rows:
     """Seed 0 of `guard-attackers`, as means over the graphs."""
-    yield ["Threat", *PARTITIONS.values(), "Certified", "Attackers left out"]
+    yield ["Threat", *PARTITIONS.values(), "Attackers left out"]
     runs = recorded("guard").query("seed == 0 and dataset in @datasets")
     found = means(runs, "threat", "partition")
     for level in tomllib.loads((PRESETS / "guard-attackers.toml").read_text(encoding="utf-8"))["grid"]["threat"]:
         own = found.loc[level["label"]]
-        certified = "" if own.certified_failure_rate.isna().any() else joined(own.certified_failure_rate)
-        yield [level["label"], *(joined(own.loc[name, PAIR]) for name in PARTITIONS), certified, joined(own.tpr)]
+        yield [level["label"], *(joined(own.loc[name, PAIR]) for name in PARTITIONS), joined(own.tpr)]
 
 
 def worst_attached(runs: pandas.DataFrame) -> pandas.Series:
@@ -58,7 +57,6 @@ def _cell(runs: pandas.DataFrame) -> pandas.Series:
     clean, own, worst = found.loc["no attack"], found.loc["own features", 100, GUARD], worst_attached(runs)
     return pandas.Series(
         {
-            "seeds": runs.seed.nunique(),
             **{f"{name} {rounds}": score for (rounds, name), score in clean.accuracy.items()},
             "no-edges": runs.accuracy[runs.defense == "no-edges"].mean(),
             **{f"worst {name}": worst[name] for name in (*PAIR, "certified_failure_rate")},

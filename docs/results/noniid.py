@@ -37,13 +37,15 @@ def outcomes() -> Rows:
 
     def cell(setting: tuple[str, str], defense: str) -> str:
         run, undefended = ours[*setting, defense], (*setting, "fedavg")
-        text = f"{run['accuracy']:.0f} / {run['attack_success']:.0f}"
+        text = f"{run['attack_success']:.0f}"
         if defense == "fedavg":
             return text
         mark = "" if succeeds(theirs[*setting, defense], theirs[undefended]) else " †"
         return (f"**{text}**" if succeeds(run, ours[undefended]) else text) + mark
 
-    yield from _grid("Accuracy / BA", ("fedavg", *DEFENSES), ours, cell)
+    yield from _grid("BA", ("fedavg", *DEFENSES), ours, cell)
+    accuracies = recorded("noniid").groupby(["dataset", "partition"]).accuracy.agg(["min", "max"])
+    yield ["Accuracies", *("{min:.1f}–{max:.1f}".format(**accuracies.loc[setting]) for setting in COLUMNS.values())]
     yield ["Attacked rounds", *(str(ours[*setting, "fedavg"]["rounds"]) for setting in COLUMNS.values())]
 
 

@@ -124,10 +124,10 @@ def curves(dataset: str) -> Rows:
 
 
 def times() -> Rows:
-    """Seconds for 100 rounds."""
-    found = 100 * recorded("times").pivot_table("seconds_per_round", "dataset", "defense")
+    """Milliseconds a round."""
+    found = 1000 * recorded("times").pivot_table("seconds_per_round", "dataset", "defense")
     yield ["", *(f"`{name}`" for name in found)]
-    yield from ([GRAPHS[dataset], *map(shown, row)] for dataset, row in found.iterrows())
+    yield from ([GRAPHS[dataset], *(f"{value:,.0f}" for value in row)] for dataset, row in found.iterrows())
 
 
 def _changes(starts: Sequence[str]) -> Iterator[str]:
