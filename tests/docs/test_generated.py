@@ -59,8 +59,9 @@ def test_a_defense_succeeds_only_with_few_backdoors_and_little_accuracy_lost(mon
     monkeypatch.setattr(noniid, "recorded", lambda _: runs)
     monkeypatch.setattr(noniid, "COLUMNS", {"IID": ("mnist", "iid")})
     cells = dict(noniid.outcomes())
-    expected = ["98 / 99", "**95 / 19**", "94 / 1", "98 / 20 †", "Not run"]
+    expected = ["99", "**19**", "1", "20 †", "Not run"]
     assert [cells[f"`{name}`"] for name in (*scores, "fltrust")] == expected
+    assert cells["Accuracies"] == "94.0–98.0"
 
 
 def test_the_worst_trigger_has_the_lowest_mean_of_those_run_with_every_seed():
