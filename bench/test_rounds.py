@@ -185,8 +185,7 @@ def test_guard_on_pubmed_1000(race, data_root, protocol):
     def check(model, _):
         rows = ours.updates().rows(torch.arange(1000))
         norms = rows.norm(dim=1, keepdim=True)
-        bound = norms[ours._task._sizes > 0].quantile(0.5)
-        torch.testing.assert_close(model, ours.start + (rows * (bound / norms).clamp(max=1)).mean(0))
+        torch.testing.assert_close(model, ours.start + (rows * (norms.quantile(0.5) / norms).clamp(max=1)).mean(0))
 
     race(ours, {"FedAvg": fedavg}, check=check, goal=1 / 2)
 
