@@ -8,10 +8,11 @@ import safetensors.torch
 import torch
 
 import fedtd_fast
-from fedtd_fast import InputError, cache, checksums
+from fedtd_fast import InputError, cache
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.models import model_file
+from fedtd_fast.storage import checksums
 from fedtd_fast.studies import jobs
 from fedtd_fast.studies.results import open_study
 

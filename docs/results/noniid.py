@@ -8,7 +8,7 @@ import pandas
 
 import fedtd_fast
 from docs.results.record import RECORDS, recorded
-from fedtd_fast.engine.controls import succeeds
+from fedtd_fast.evaluation.controls import succeeds
 
 Rows = Iterator[list[str]]
 Run = dict[str, Any]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedtd_fast import ops
-    from fedtd_fast.engine.result import Result
     from fedtd_fast.engine.run import run
     from fedtd_fast.errors import InputError
+    from fedtd_fast.evaluation.result import Result
     from fedtd_fast.models.saved import load_model
     from fedtd_fast.studies.results import load_study
     from fedtd_fast.studies.runner import run_study
@@ -20,7 +20,7 @@ __version__ = "0.1.0"
 
 _SOURCES = {
     "InputError": "errors:InputError",
-    "Result": "engine.result:Result",
+    "Result": "evaluation.result:Result",
     "load_model": "models.saved:load_model",
     "load_study": "studies.results:load_study",
     "ops": "ops",

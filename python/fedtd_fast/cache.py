@@ -15,7 +15,7 @@ import platformdirs
 import torch
 from torch import Tensor
 
-from fedtd_fast import checksums
+from fedtd_fast.storage import checksums
 
 
 def directory() -> Path:

@@ -5,7 +5,7 @@ import fedtd_fast
 from fedtd_fast import InputError
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.verdicts import judge
+from fedtd_fast.evaluation.verdicts import judge
 from tests.toy_samples import Table, played, toy
 
 GRAPH = {"attack": "label-flip", "defense": "fedavg", "clients": 4, "data.nodes": 600, "data.classes": 3, "rounds": 8}

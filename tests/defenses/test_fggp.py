@@ -16,15 +16,15 @@ from fedtd_fast.defenses.parts import finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
 from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.module_passes import ModulePasses, group_of
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
-from fedtd_fast.ops.graph_step import GraphStep, LocalRound
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.step import LocalLoss
+from fedtd_fast.training.graphs.step import GraphStep, LocalRound
+from fedtd_fast.training.step import LocalLoss
+from fedtd_fast.training.trainer import Lesson
 from fedtd_fast.updates import DenseUpdates
 from tests.engine.test_batched_trainer import SGD, assert_near, network_of, node_clients, train, trainers
 

@@ -13,8 +13,8 @@ import fedtd_fast
 from fedtd_fast import InputError
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.graphs.additions import edges_gained
 from fedtd_fast.models.guards import NeighbourVotes
+from fedtd_fast.tasks.graphs.additions import edges_gained
 from tests.defenses.test_fedtd_guard import FIXED, SMALL, features_as_logits, graph_of
 
 NODES, CLASSES = 5, 3

@@ -13,15 +13,15 @@ from torch_geometric.utils import dropout_edge
 
 import fedtd_fast
 from fedtd_fast import InputError
-from fedtd_fast.engine.graphs.batched_trainer import BatchedTrainer
-from fedtd_fast.engine.graphs.batching_trial import batched
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models import own
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops.objectives import NormCalibration
-from fedtd_fast.ops.step import LocalLoss
+from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
+from fedtd_fast.training.graphs.batching_trial import batched
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.step import LocalLoss
+from fedtd_fast.training.trainer import Lesson
 from tests.engine.test_batched_trainer import (
     FEATURES,
     SGD,

@@ -7,10 +7,6 @@ import torch
 
 from fedtd_fast import memory
 from fedtd_fast.data.whole_graphs import WholeGraphs
-from fedtd_fast.engine.graphs.batched_trainer import BatchedTrainer
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models.batched.graph_net import BatchedGraphNet
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.network import Network
@@ -23,7 +19,11 @@ from fedtd_fast.ops.objectives import (
     Perturbation,
     Schedule,
 )
-from fedtd_fast.ops.step import AddsLoss, LocalLoss
+from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.step import AddsLoss, LocalLoss
+from fedtd_fast.training.trainer import Lesson
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 KINDS = ("gcn", "sage", "gat", "gin")

@@ -3,7 +3,7 @@
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.engine.graphs.choices import choose_schedule
+from fedtd_fast.tasks.graphs.choices import choose_schedule
 
 
 @pytest.mark.parametrize(

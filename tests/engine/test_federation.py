@@ -14,9 +14,9 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.data.federate import federate
 from fedtd_fast.engine import selection
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.graphs.scoring import GraphScorer
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
+from fedtd_fast.tasks.graphs.scoring import GraphScorer
 from tests.toy_samples import Table, played, toy
 
 SMALL = {"data.nodes": 400, "clients": 4, "rounds": 3}

@@ -9,13 +9,13 @@ from torch import nn
 
 from fedtd_fast import threads
 from fedtd_fast.data.whole_graphs import WholeGraphs
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import Graphs, objectives, ragged, random
 from fedtd_fast.ops.energy_reference import perturbed_copies
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import ClassWeights, EnergyShift, LabelPrior, Moments, Perturbation, Schedule, term_of
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.trainer import Lesson
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 # Under SGD an update is a multiple of the gradient, so a wrong magnitude shows.

@@ -6,9 +6,6 @@ import pytest
 import torch
 
 from fedtd_fast import threads
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.low_rank import TOLERANCE, factors_of
@@ -17,6 +14,9 @@ from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
 from fedtd_fast.ops.perturbation import Perturbation
 from fedtd_fast.ops.schedule import Moments
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.trainer import Lesson
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 SGD = Schedule(2, "sgd", learning_rate=0.02)

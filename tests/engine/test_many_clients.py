@@ -10,8 +10,9 @@ from fedtd_fast import memory, run
 from fedtd_fast.attacks.renyi import Renyi
 from fedtd_fast.config import Config
 from fedtd_fast.defenses.fedavg import FedAvg
-from fedtd_fast.engine import gatherer, history
+from fedtd_fast.engine import gatherer
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.evaluation import history
 from fedtd_fast.updates import DenseUpdates
 from tests.toy_samples import Table, toy
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from fedtd_fast.engine.metrics import class_metrics
+from fedtd_fast.evaluation.metrics import class_metrics
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

@@ -9,9 +9,6 @@ from torch import nn
 
 from fedtd_fast import memory, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
@@ -21,6 +18,9 @@ from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused import kernels
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, Perturbation, Schedule
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.trainer import Lesson
 
 FEATURES = 23
 NETWORKS = {

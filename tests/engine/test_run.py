@@ -11,8 +11,9 @@ import torch
 
 import fedtd_fast
 from fedtd_fast import InputError
-from fedtd_fast.engine import controls, federation
-from fedtd_fast.engine.history import SCORES
+from fedtd_fast.engine import federation
+from fedtd_fast.evaluation import controls
+from fedtd_fast.evaluation.history import SCORES
 
 SMALL = {"clients": 4, "rounds": 3, "device": "cpu", "data.nodes": 400, "attack.features": "fixed"}
 

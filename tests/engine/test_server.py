@@ -12,8 +12,8 @@ from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Acts, Defense, Verdict
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.server import Server, Upload
-from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.training.server_optimizer import ServerOptimizer
 from fedtd_fast.updates import DenseUpdates
 from tests.toy_samples import Table, played, toy
 

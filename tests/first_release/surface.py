@@ -12,10 +12,10 @@ from fedtd_fast import cli
 from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.data import DATASETS, PARTITIONS
 from fedtd_fast.defenses import DEFENSES
-from fedtd_fast.engine.graphs.choices import TrainSettings as GraphTraining
-from fedtd_fast.engine.samples.training import TrainSettings as SampleTraining
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 from fedtd_fast.studies import preset_names
+from fedtd_fast.tasks.graphs.choices import TrainSettings as GraphTraining
+from fedtd_fast.training.samples.trainer import TrainSettings as SampleTraining
 
 # Those that the docs or the examples import from, and those whose types a hook is handed or returns.
 MODULES = """

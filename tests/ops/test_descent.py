@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fedtd_fast.ops.descent import Descent
 from fedtd_fast.ops.schedule import Moments, Schedule
+from fedtd_fast.training.samples.descent import Descent
 
 THEIRS = {"sgd": lambda *given, **more: torch.optim.SGD(*given, momentum=0.9, **more), "adam": torch.optim.Adam}
 

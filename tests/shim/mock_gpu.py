@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from fedtd_fast import seeds
-from fedtd_fast.engine.samples import network, training
 from fedtd_fast.ops import _extension, devices
+from fedtd_fast.training.samples import network
+from fedtd_fast.training.samples import trainer as training
 from tests.shim.real_gpu import callers
 
 aten = torch.ops.aten

@@ -5,14 +5,14 @@ import ctypes
 import pytest
 import torch
 
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.engine.trial import random_clients
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import _extension
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import Schedule
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.trainer import Lesson
 
 pytestmark = pytest.mark.skipif("shim" not in _extension.TARGETS, reason="built without the shim")
 PROCESSORS = 198  # of two blocks each: an H100 has 132 of three

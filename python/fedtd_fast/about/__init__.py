@@ -1,8 +1,8 @@
 """What each name stands for, as `fedtd list NAME` and the docs' tables give it.
 
-Settings, defaults, ranges and needs are read from the classes. The words stand in the TOML files here, one for each
-package, and not beside the classes: a study compares the source that computes, and a better sentence must not make its
-results stale.
+Settings, defaults, ranges and needs are read from the classes, and a setting's meaning is the docstring under its
+field. What a method is, its paper and where ours departs stand in the TOML files here, one for each
+package.
 
 A file has a table for each class, named by its path within the package. Every key is optional:
 
@@ -12,7 +12,6 @@ A file has a table for each class, named by its path within the package. Every k
     needs = "What its flags do not say."
     departures = ["From the paper."]
     notes = ["Anything else."]
-    settings.keep = "What the setting means. Subclasses inherit this."
 
 Subclasses also inherit the departures and notes of a class that has no summary.
 """

@@ -127,10 +127,10 @@ def _protocols(group: str, cls: Any, kind: Kind) -> tuple[dict[str, Any], dict[s
     if group != TRAIN:
         return {}, cls.paper if group == "data" else {}
     if kind in ("image", "table"):
-        from fedtd_fast.engine.samples.task import PAPER_PROTOCOL
+        from fedtd_fast.tasks.samples.task import PAPER_PROTOCOL
 
         return {}, PAPER_PROTOCOL
-    from fedtd_fast.engine.graphs.choices import choose_schedule
+    from fedtd_fast.tasks.graphs.choices import choose_schedule
 
     usual, paper = (choose_schedule(config, kind)[1] for config in (Config(), Config(protocol="paper")))
     return dataclasses.asdict(usual), dataclasses.asdict(paper)

@@ -25,15 +25,21 @@ class A3fl(BadNets):
     kinds = ("image",)
 
     target: Index | None = 2
+    """The class that triggered inputs should get, by number or name."""
     poison_rate: Share = 0.25
     extra_poisoned: Index = 0
     offset: Index = 2
     value: Finite = 0.5
     passes: Index = 200
+    """Passes of tuning over the attacker's data, in each round."""
     step: Positive = 0.01
+    """The size of a step along the gradient's sign."""
     bound: Positive = 2.0
+    """The patch stays within plus and minus this."""
     weight: NonNegative = 0.01
+    """The weight of the loss on the model that ignores the patch."""
     unlearning_epochs: Count = 5
+    """The epochs that train that model, before each pass but the first."""
 
     @torch.enable_grad()
     def adapt(self, round: int, model: Tensor, clients: Tensor, trainer: LocalTrainer) -> None:

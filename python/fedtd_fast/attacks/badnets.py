@@ -34,12 +34,19 @@ class BadNets(SampleAttack):
     """
 
     target: Index | None = None  # type: ignore[assignment]
+    """The class that triggered inputs should get, by number or name. Unset, 5 on images that have it, LOAN's rarest
+    class, or else 0."""
     extra_poisoned: Index = 2
     size: Count = 5
+    """The side of the square."""
     offset: Index = 0
+    """Its distance from the top and from the left."""
     value: Finite = 1.0
+    """Its pixels' value, after normalisation."""
     columns: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
+    """A table's columns to set. Unset, those for LOAN, or else the last quarter of the features, at most six."""
     values: Annotated[tuple[Finite, ...], BeforeValidator(split_commas)] = ()
+    """Their values, in the table's own units. Unset, the study's on LOAN, or else four deviations above the mean."""
 
     mask: Tensor = field(init=False, repr=False)
 

@@ -16,9 +16,9 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.mirror import mirrored, on_host, positions
-from fedtd_fast.ops.step import AddsLoss
-from fedtd_fast.ops.step import Step as Step
 from fedtd_fast.settings import Count, Finite, Index
+from fedtd_fast.training.step import AddsLoss
+from fedtd_fast.training.step import Step as Step
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]
@@ -55,10 +55,16 @@ class Attack(AddsLoss):
     has_trigger: ClassVar[bool] = True
 
     target: Index = 0
+    """The class that triggered inputs should get, by number or name."""
     first_round: Count = 1
+    """Before it, attackers behave as honest clients. Success is measured in any round."""
     last_round: Count | None = None
+    """After it they are honest again, though a kept optimiser's moments carry over. Unset, the run's last."""
     scale: Finite = 1.0
+    """Attackers multiply their updates by this."""
     report: Literal["honest", "clean", "mimic", "collude", "inflate"] = "honest"
+    """What attackers tell a defense that asks: the `honest` report, that of their `clean` graph, an honest client's
+    (`mimic`), all the same one (`collude`), or a thousand times the truth (`inflate`)."""
 
     setup: AttackSetup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
@@ -113,6 +119,8 @@ class GraphAttack(Attack, ABC):
     kinds: ClassVar[tuple[Kind, ...]] = ("graph",)
 
     push: Annotated[float, Field(ge=0, le=1000)] = 0.0
+    """Attackers train with the target's logit lowered by this, so they learn to raise it everywhere, whatever the
+    defense's loss. Memory then holds a model per client."""
 
     def prepare(self, setup: AttackSetup) -> None:
         if self.push and setup.layout.head_bias is None:

@@ -21,9 +21,13 @@ class Cerp(BadNets):
     kinds = ("image",)
 
     alpha: NonNegative = 1e-4
+    """The weight of the distance from the attacker's clean model."""
     beta: NonNegative = 1e-4
+    """The weight of the cosines to other attackers' models."""
     step: NonNegative = 0.1
+    """The trigger's learning rate, in pixels from 0 to 1."""
     radius: NonNegative = 10.0
+    """How far the trigger may move from its start."""
 
     _initial: Tensor = field(init=False, repr=False)
     _peers: Tensor = field(init=False, repr=False)

@@ -26,6 +26,7 @@ class Covert(GraphAttack):
     """Sends updates as long as the median honest one, which it is told, and attacks only in `every` so many rounds."""
 
     every: Count = 1
+    """Attackers act in one round of so many, from `first_round`, and are honest in the others."""
 
     def is_active(self, round: int) -> bool:
         return super().is_active(round) and (round - self.first_round) % self.every == 0
@@ -60,6 +61,8 @@ class CovertFeatures(Covert, OwnFeatures):
     """Each attacker trains its `own` pattern, or a part of one that is `split`, or all of one that is `shared`."""
 
     patterns: Literal["own", "split", "shared"] = "own"
+    """Each attacker trains its `own` pattern, or its part of one that is `split`, or all of one that is `shared`. A
+    split pattern is whole at test time."""
 
     def fit(self) -> None:
         super().fit()

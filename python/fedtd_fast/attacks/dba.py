@@ -23,6 +23,8 @@ class Dba(BadNets):
     """
 
     variant: Literal["study", "original"] = "study"
+    """`study` cuts the square into four blocks, and on tables every attacker sets all columns. `original` has the
+    paper's four bars, or a pair of columns each."""
 
     pieces: Tensor = field(init=False, repr=False)
 

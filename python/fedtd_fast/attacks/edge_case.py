@@ -23,7 +23,9 @@ class EdgeCase(RareInputs):
     kinds = ("image",)
 
     poison_rate: Share = 1.0
+    """The share of an attacker's data that rare images replace."""
     radius: Positive | None = None
+    """Every step ends within this distance of the global model. Unset, there is no projection."""
 
     def prepare(self, setup: AttackSetup) -> None:
         super().prepare(setup)

@@ -23,7 +23,9 @@ class _Flipping(Attack):
     has_trigger = False
 
     source: Index | None = None
+    """The number of the class whose labels are flipped. Unset, every class."""
     poison_rate: Share = 1.0
+    """Each label's chance of being flipped."""
 
     def prepare(self, setup: AttackSetup) -> None:
         super().prepare(setup)

@@ -24,9 +24,13 @@ class ModelReplacement(BadNets):
     epochs: Count | None = 15
     learning_rate: Positive | None = 0.05
     drops: Annotated[tuple[Share, ...], BeforeValidator(split_commas)] = (0.2, 0.8)
+    """The learning rate falls tenfold after each of these shares of the epochs."""
     alpha: Share = 1.0
+    """α."""
     gamma: Positive | None = None
+    """γ, which a round's attackers divide among them. Unset, the number of participants."""
     norm_bound: Positive | None = None
+    """Give each update this length instead."""
 
     def recipe(self) -> Recipe:
         return replace(super().recipe(), steer=None if self.alpha == 1 else self._constrain, drops=self.drops)

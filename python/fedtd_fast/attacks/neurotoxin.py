@@ -21,8 +21,12 @@ class Neurotoxin(BadNets):
     """
 
     kept: Share = 0.95
+    """The share of the coordinates that is trained."""
     estimate: Literal["gradient", "update"] = "gradient"
+    """Honest movement is read from the `gradient` on the clean data of the round's attackers, as in the authors' code,
+    or from the last global `update`, as in the paper."""
     by_layer: bool = False
+    """Take that share in each layer."""
 
     _free: Tensor = field(init=False, repr=False)
     _update: Tensor | None = field(init=False, repr=False, default=None)

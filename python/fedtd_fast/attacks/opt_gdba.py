@@ -31,6 +31,7 @@ class OptGdba(GeneratorAttack):
     """Takes `generator_steps` steps against the global model in every active round."""
 
     generator_steps: Steps = 1
+    """The generator's steps in each round."""
 
     def copies_held(self) -> int:
         return 3 * len(self.crews)

@@ -16,6 +16,7 @@ class RareInputs(SampleAttack):
 
     target: Index = 2
     augment: bool = True
+    """Crop and flip the rare images at random."""
 
     pool: Tensor = field(init=False, repr=False)
     held_out: Tensor = field(init=False, repr=False)

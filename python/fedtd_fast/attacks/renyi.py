@@ -15,6 +15,7 @@ class Renyi(RandomShapeAttack):
     """Joins each pair of trigger nodes with probability `density`."""
 
     density: Share = 0.8
+    """The chance that two of a trigger's nodes are joined."""
 
     def draw(self, count: int, rng: torch.Generator) -> Tensor:
         return shapes.erdos_renyi(count, self.trigger_size, self.density, rng)

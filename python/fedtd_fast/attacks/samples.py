@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
 import torch
@@ -12,47 +12,8 @@ from fedtd_fast.attacks.base import Attack, AttackSetup
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_samples import ClientSamples
 from fedtd_fast.settings import Count, Index, Positive, Share
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's samples for K clients, shuffled, and padded to the same length B."""
-
-    inputs: Tensor  # [K, B, ...]
-    labels: Tensor  # [K, B]
-    clients: Tensor  # [K]
-    sizes: Tensor  # [K]: how many of the B are not padding
-    places: Tensor  # [K, B]: where each sample lies in its client's data
-    keys: Tensor  # [K, B]: for `data.sample_draws`, new in every epoch
-
-    def first(self, counts: Tensor) -> Tensor:
-        """Marks the first `counts[k]` samples of each client."""
-        return torch.arange(self.labels.shape[1], device=counts.device) < counts[:, None]
-
-    def replaced(self, chosen: Tensor, inputs: Tensor, label: int) -> "Batch":
-        """With the `chosen` samples taken from `inputs` and given `label`."""
-        whole = chosen.view(*chosen.shape, *[1] * (inputs.dim() - 2))
-        return replace(self, inputs=inputs.where(whole, self.inputs), labels=self.labels.masked_fill(chosen, label))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a local training departs from an honest client's. None keeps the honest value.
-
-    `steer(gradients, weights, starts)` changes the gradients in place before a step, and `project(weights, starts)`
-    the weights after it. Each has a row of trainable parameters per client. The learning rate falls tenfold after
-    each share of the epochs in `drops`. Another `stream` gives other shuffles. With a `momentum`, the optimiser is SGD.
-    """
-
-    poison: Callable[[Batch], Batch] | None = None
-    steer: Callable[[Tensor, Tensor, Tensor], object] | None = None
-    project: Callable[[Tensor, Tensor], object] | None = None
-    epochs: int | None = None
-    learning_rate: float | None = None
-    momentum: float | None = None
-    weight_decay: float | None = None
-    drops: tuple[float, ...] = ()
-    stream: str = "train"
+from fedtd_fast.training.samples.recipe import Batch as Batch
+from fedtd_fast.training.samples.recipe import Recipe as Recipe
 
 
 class LocalTrainer(Protocol):
@@ -79,9 +40,13 @@ class SampleAttack(Attack, ABC):
     kinds: ClassVar[tuple[Kind, ...]] = ("image", "table")
 
     poison_rate: Share = 0.2
+    """Of a batch of B, ⌊this · B⌋ + `extra_poisoned` samples are poisoned. It is the non-IID study's PDR."""
     extra_poisoned: Index = 0
+    """Further poisoned samples in a batch. The non-IID study's code has 2, which makes 14 of 64."""
     epochs: Count | None = None
+    """The attackers' own local epochs. Unset, the run's."""
     learning_rate: Positive | None = None
+    """The attackers' own learning rate. Unset, the run's."""
 
     setup: SampleSetup = field(init=False, repr=False)
 

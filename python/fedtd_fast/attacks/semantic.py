@@ -29,8 +29,11 @@ class Semantic(RareInputs):
     """
 
     subgroup: Annotated[tuple[Index, ...], BeforeValidator(split_commas)] = GREEN_CARS
+    """Places in the published training set, all of one class."""
     test_share: Share = 0.3
+    """The share of them that is kept for scoring."""
     copies: Annotated[int, Field(ge=1, le=1000)] = 100
+    """Augmented copies of each that is scored."""
 
     def prepare(self, setup: AttackSetup) -> None:
         super().prepare(setup)

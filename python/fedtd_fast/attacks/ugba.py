@@ -19,7 +19,9 @@ class Ugba(GeneratorAttack):
 
     victims: VictimChoice = "cluster"
     similarity: Annotated[float, Field(ge=-1, le=1)] = 0.8
+    """The paper's T: the cosine that the ends of a trigger's edges should reach."""
     similarity_weight: NonNegative = 100.0
+    """The paper's β: the weight of that term."""
 
     def train(self, crew: Crew) -> dict[str, Tensor]:
         return self.trained(

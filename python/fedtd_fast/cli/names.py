@@ -51,7 +51,7 @@ def _list_all(as_json: bool) -> None:
 def _show_preset(name: str, as_json: bool) -> None:
     """The file itself, so that it can be saved and changed."""
     from fedtd_fast.cli.printing import printable
-    from fedtd_fast.engine.files import read_toml
+    from fedtd_fast.storage.files import read_toml
     from fedtd_fast.studies import PRESETS
 
     path = PRESETS / f"{name}.toml"

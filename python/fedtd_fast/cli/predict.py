@@ -65,7 +65,7 @@ def command(
 
 def _target(name: str) -> Path:
     """Only earlier predictions are overwritten, so that a slip cannot destroy the graph's own table."""
-    from fedtd_fast.engine.files import writing
+    from fedtd_fast.storage.files import writing
 
     path, header = Path(os.path.realpath(os.path.expanduser(name))), ",".join(COLUMNS).encode()
     with writing(path):

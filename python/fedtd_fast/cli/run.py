@@ -53,8 +53,8 @@ def command(
     """Train one federation under an attack and a defense."""
     from fedtd_fast.cli.summary import print_summary
     from fedtd_fast.config import flat_options
-    from fedtd_fast.engine.files import read_toml
     from fedtd_fast.engine.run import UnsavedResult, run, switch
+    from fedtd_fast.storage.files import read_toml
 
     given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("file", "assignments")}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
-from fedtd_fast.engine import verdicts
+from fedtd_fast.evaluation import verdicts
 from fedtd_fast.studies.notes import remarks
 from fedtd_fast.studies.results import SavedStudy
 

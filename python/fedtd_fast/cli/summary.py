@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
-from fedtd_fast.engine import verdicts
+from fedtd_fast.evaluation import verdicts
 
 MEASURES = {
     "accuracy": "Accuracy",
@@ -43,7 +43,7 @@ def print_summary(result: Mapping[str, Any]) -> None:
     if result["controls"] is None and any("not run" in words for words in findings.doubts):
         say("Add --controls to run what the verdict lacks.")
     if result["success"] is not None and not findings.failed:
-        from fedtd_fast.engine.controls import SUCCESS_RULE
+        from fedtd_fast.evaluation.controls import SUCCESS_RULE
 
         say(f"The defense {'succeeds' if result['success'] else 'fails'} by the study's rule: {SUCCESS_RULE}.", "bold")
     for note in result["notes"]:

@@ -45,6 +45,7 @@ class GraphSetSource(GraphSource):
     train_share: Share = 0.7
     validation_share: Share = 0.1
     rounding: Literal["down", "random"] | None = "random"
+    """A client rounds those counts `down`, or at `random` so that the shares hold on average."""
 
     @abstractmethod
     def read(self, config: Config) -> GraphSet: ...

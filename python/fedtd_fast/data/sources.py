@@ -198,15 +198,29 @@ class GraphSource(ABC):
     paper: ClassVar[dict[str, Any]] = {"test_split": "halves", "shared_roles": "independent"}
 
     largest_component: bool = False
+    """Keep only the largest connected component."""
     row_normalize: bool = False
+    """Scale each row of features so that its absolute values sum to 1."""
     train_share: Share = 0.6
+    """Of each client's labelled data, drawn at random."""
     validation_share: Share = 0.2
+    """Likewise."""
     test_share: Share = 0.2
+    """Likewise."""
     rounding: Literal["down", "random"] | None = None
+    """A client rounds those counts `down`, or at `random` so that the shares hold on average. Unset, down, unless that
+    loses over half of all test or training data."""
     test_split: Literal["all", "halves"] = "all"
+    """`all` test nodes measure accuracy and the attack. With `halves`, as in FedTGE, a client's lower-numbered half
+    measures accuracy and the rest the attack, and scores are averaged over clients."""
     shared_roles: Literal["same", "independent"] = "same"
+    """Under `partition.overlap`, shared nodes have the `same` role everywhere. The published `independent` splits leak
+    test labels into training, and the result says so."""
     split: Literal["random", "given"] = field(default="random", kw_only=True)
+    """`given` takes the data's masks (`train_mask`, `val_mask`, `test_mask`) or `data.split_column`. Other labelled
+    nodes are not trained on, but attackers may poison them."""
     row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = field(default=0.0, kw_only=True)
+    """Then scale each row to this Euclidean length, triggers' rows included. 0 leaves them."""
     needs_labels: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
@@ -235,7 +249,9 @@ class SampleSource(ABC):
     paper: ClassVar[dict[str, Any]] = {}
 
     train_size: Count | None = None
+    """Caps the training set, for a quick run. The draw is the same for every `--seed`."""
     test_size: Count | None = None
+    """Likewise for the test set."""
 
     @abstractmethod
     def read(self, config: Config) -> Samples: ...

@@ -30,14 +30,23 @@ class Synthetic(GraphSource):
     """`seed` draws the graph. The run's own seed leaves it alone, as it would a real dataset."""
 
     nodes: Annotated[int, Field(ge=2, le=100_000_000)] = 3000
+    """Nodes in all."""
     classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] = 7
+    """Classes."""
     features: Annotated[int, Field(ge=2, le=MAX_WIDTH)] = 256
+    """Words in the vocabulary."""
     words: Count = 12
+    """Words drawn for each node."""
     signal: Share = 0.3
+    """The share of them drawn from the class's vocabulary."""
     degree: Annotated[float, Field(ge=0, le=10_000)] = 4.0
+    """The mean degree, before repeats are dropped."""
     community_size: Count = 100
+    """The mean size of a community."""
     mixing: Share = 0.05
+    """The share of edges that go to a random community."""
     seed: Index = 0
+    """Draws the graph. `--seed` leaves it alone, as it would a real one."""
 
     def read(self, config: Config) -> Graph:
         if self.classes > min(self.nodes, self.features):

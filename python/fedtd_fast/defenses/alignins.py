@@ -19,8 +19,11 @@ class AlignIns(Defense):
     """Signs are compared on each update's `top` share of coordinates. The radii are in standard deviations."""
 
     top: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share of an update's largest coordinates whose signs are compared."""
     angle_radius: Positive = 1.0
+    """How far from the median an angle may be, in standard deviations."""
     sign_radius: Positive = 1.0
+    """The same for the agreement of signs."""
 
     def aggregate(self, round: Round) -> Verdict:
         vectors = metrics.updates(round)

@@ -14,8 +14,8 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.guards import Guard, Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.objectives import FusedObjective
-from fedtd_fast.ops.step import AddsLoss
-from fedtd_fast.ops.step import Step as Step
+from fedtd_fast.training.step import AddsLoss
+from fedtd_fast.training.step import Step as Step
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]

@@ -28,12 +28,24 @@ class Composed(CountingDefense):
     """A client's score is the mean of its latest `window`. `root_size` samples train the `root-update`."""
 
     metric: Metric = "update"
+    """A client's vector: its `update`, its whole `model`, the change in its `last-layer` weights, or its model's
+    `low-frequency` DCT coefficients."""
     amplifier: Amplifier = "peer-distances"
+    """Its score: the mean cosine distance to the others (`peer-distances`), Krum's (`neighbors`), the largest cosine to
+    another (`nearest-peer`), minus FL-Defender's cosine (`median-reference`), that of `multi-metrics`, the vector's
+    `length`, or its cosine distance to the server's own `root-update`."""
     identifier: Identifier = "hdbscan"
+    """Accepts the scores' majority cluster (`hdbscan`), the K − f lowest (`top-k`), those below `threshold`, or the
+    lower group of `2-means`. With `peer-distances` and a window of 1, `hdbscan` clusters by the distances
+    themselves."""
     combiner: Combiner = "mean"
+    """Takes the accepted updates' `mean`: plain, `size-weighted`, or `clipped` to the median norm of all."""
     threshold: Finite | None = None
+    """For the identifier of that name."""
     window: Count = 1
+    """A score is averaged over so many of the client's latest rounds."""
     root_size: Count = 100
+    """Clean samples that train the `root-update`."""
 
     def __post_init__(self) -> None:
         if self.amplifier == "root-update":

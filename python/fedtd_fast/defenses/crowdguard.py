@@ -29,8 +29,12 @@ class CrowdGuard(Defense):
     needs = Needs.VALIDATORS
 
     variant: Variant = "original"
+    """`original` compares every layer. Of a model with more than four, `study` compares only the first and the
+    logits."""
     validators: Count = 25
+    """The most clients that validate in a round."""
     per_class: Count | None = None
+    """The most samples of a class that a validator uses. Unset, all."""
 
     def aggregate(self, round: Round) -> Verdict:
         assert self.setup.validator is not None

@@ -35,8 +35,11 @@ class DeepSight(Defense):
     needs = Needs.NOISE_INPUTS
 
     tau: Share = 1 / 3
+    """A cluster is accepted if its share of suspicious models is lower."""
     noise_inputs: Count | None = None
+    """Random inputs in a draw. Unset, 20,000, or on graphs 1,000 isolated nodes."""
     draws: Annotated[int, Field(ge=1, le=100)] = 3
+    """Sets of random inputs."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

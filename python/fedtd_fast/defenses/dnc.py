@@ -25,8 +25,11 @@ class DnC(CountingDefense):
     """Each of `repeats` samples drops `filtered` clients per attacker. Only those that are never dropped count."""
 
     coordinates: Count = 10_000
+    """Coordinates in a sample."""
     filtered: NonNegative = 1.0
+    """Clients dropped for each attacker."""
     repeats: Count = 1
+    """Samples. Only clients that none drops are averaged."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -39,6 +39,7 @@ class Prune(_Filtering):
     """Cuts edges between dissimilar nodes, as in UGBA's paper (Dai, Lin, Zhang and Wang, WWW 2023)."""
 
     threshold: Annotated[float, Field(ge=-1, le=1)] = 0.1
+    """An edge is cut when its ends' features have a lower cosine."""
 
     def guard(self) -> EdgeFilter:
         return SimilarEnds(self.threshold)

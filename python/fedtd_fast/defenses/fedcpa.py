@@ -28,6 +28,7 @@ class FedCPA(Defense):
     needs = Needs.HISTORY
 
     critical: Annotated[float, Field(gt=0, le=0.5)] = 0.01
+    """The share of the weights that is taken from each end."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -31,10 +31,15 @@ class FedGTA(Defense):
     needs = Needs.REPORTS | Needs.HISTORY
 
     moments: Literal["raw", "central", "hybrid"] = "hybrid"
+    """Which moments of the propagated labels a client reports. `hybrid` is both kinds."""
     orders: Annotated[int, Field(ge=1, le=100)] = 10
+    """The highest order of those moments."""
     epsilon: Annotated[float, Field(ge=-1, le=1)] = 0.5
+    """Two clients share models when their moments have a greater cosine."""
     steps: Annotated[int, Field(ge=0, le=1000)] = 5
+    """Steps of label propagation."""
     temperature: Positive = 20.0
+    """Softens the labels from which confidence is computed."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

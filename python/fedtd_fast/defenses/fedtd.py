@@ -44,26 +44,47 @@ class FedTD(Defense):
     needs = Needs.REPORTS
 
     tau: Finite = 0.5
+    """τ: two clients are linked when their similarity is at least this."""
     gamma: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    """γ: a client's weight is softmax(γ · degree / greatest degree)."""
     topology: bool = True
+    """False leaves the topology out of the estimate, an ablation of the paper's."""
     energies: bool = True
+    """False leaves the energies out of the estimate, an ablation of the paper's."""
     esc: bool = True
+    """False trains without L_ESC, an ablation of the paper's."""
     homophily: bool = True
+    """False leaves homophily out of the similarity, an ablation of the paper's."""
     perturbations: Annotated[int, Field(ge=1, le=MAX_COPIES)] = 1
+    """N, the perturbed copies of a client's graph, drawn anew each round."""
     edge_drop: Share = 0.2
+    """The share of its edges that a copy loses."""
     edge_add: Annotated[float, Field(ge=0, le=MAX_EDGE_ADD)] = 0.2
+    """The random pairs that a copy gains, per max(edges, nodes)."""
     feature_drop: Share = 0.2
+    """The share of its non-zero features that a copy loses."""
     softening: Positive = changed(25.0, was=0.01)
+    """1 / E becomes E / (E² + this), since an energy can cross zero."""
     esc_weight: NonNegative = 1.0
+    """The weight of L_ESC beside cross-entropy."""
     esc_features: Literal["all", "client"] = changed("client", was="all")
+    """∇S is taken along `all` features, or those that occur on the `client`."""
     esc_units: Literal["raw", "rms"] = changed("rms", was="raw")
+    """∇S is in `raw` units, or per `rms` of the client's non-zero features."""
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
+    """How many summarise the energies and each topology feature."""
     estimate_size: Annotated[int, Field(ge=1, le=1024)] = 32
+    """The length of the estimate z."""
     self_links: bool = False
+    """Whether a client counts as its own neighbour."""
     esc_step: NonNegative = changed(2.0, was=1.0)
+    """∇S is the change over so many units."""
     esc_ramp: Index = changed(2200, was=0)
+    """On a client with fewer nodes, or whole graphs, that step shrinks in proportion."""
     bias: Annotated[float, Field(ge=0, le=1e6)] = changed(3.0, was=0.0)
+    """The server moves the median z to so many times the estimates' median distance from it."""
     topology_norm: Literal["joint", "each"] = changed("each", was="joint")
+    """The topology's quantiles are layer-normalised for `each` feature, or in one `joint` row."""
 
     _described: tuple[ClientGraphs, Tensor, Tensor] | None = field(init=False, repr=False, default=None)
 

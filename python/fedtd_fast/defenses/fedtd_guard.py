@@ -49,14 +49,24 @@ class FedTDGuard(Defense):
     needs = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY
 
     trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = changed(12.0, was=8.0)
+    """The scale of the neighbours' weight, in logits. Less is safer, and less accurate where edges matter."""
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] = 8
+    """Rounds of voting."""
     length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = 10.0
+    """The length of a row of features. With 0, rows stay as they are."""
     label_prior: bool = True
+    """Take class shares out in training, and put the common ones back in prediction."""
     clip: bool = True
+    """Clip updates to the median length among clients that have training nodes."""
     median_head: bool = False
+    """Aggregate the output layer by its coordinate-wise median."""
     calibrate: bool = changed(True, was=False)
+    """Fit the votes to the model's confidence, its errors and the graph's density, and lower classes that are predicted
+    too often."""
     detect: bool = changed(True, was=False)
+    """Leave out clients whose updates share an odd pattern, or are far too long."""
     certify_edges: Count = 1
+    """The new edges at each node that the certificate allows for."""
 
     _wiring: Wiring | None = field(init=False, repr=False, default=None)
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(

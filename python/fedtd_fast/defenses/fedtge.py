@@ -38,15 +38,26 @@ class FedTGE(Defense):
     needs = Needs.LAYER_NORM | Needs.REPORTS
 
     tau: Annotated[float, Field(ge=-1, le=1)] = 0.85
+    """Two clients are linked when their energies have a greater cosine."""
     alpha: Share = 0.1
+    """The share of its own energy that a client keeps in propagation."""
     keep: Annotated[float, Field(gt=0, le=1)] = 0.7
+    """The share of clients kept, at random, when all form one cluster."""
     suspect: Literal["highest", "lowest"] = "highest"
+    """The cluster to reject: that of the `highest` or the `lowest` energies."""
     lengths: Literal["pad", "cut"] = "pad"
+    """Attackers' reports are longer by their trigger nodes. `pad` shows that, and `cut` hides it."""
     steps: Annotated[int, Field(ge=0, le=100_000)] = 30
+    """Steps of calibration in a round."""
     score: Literal["code", "paper"] = "code"
+    """The calibration's score, as in the authors' `code` or their `paper`."""
     softening: Positive = 0.01
+    """1 / E becomes E / (E² + this), since an energy can cross zero."""
     norm: Literal["local", "shared"] = "local"
+    """The calibrated weights stay `local`, or are `shared` through the mean."""
     stride: Count | None = None
+    """One longer step of calibration stands for so many. 1 is exact. Unset, 1 up to 500 clients in a round, and 3
+    beyond."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

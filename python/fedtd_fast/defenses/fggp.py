@@ -21,9 +21,9 @@ from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
 from fedtd_fast.defenses.parts.one_client import OneClientLoss
 from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, likeliest
-from fedtd_fast.ops.graph_step import GraphStep
 from fedtd_fast.ops.softmax import softmax, undiverted
 from fedtd_fast.settings import Count, Positive
+from fedtd_fast.training.graphs.step import GraphStep
 
 PerNode = Annotated[int, Field(ge=0, le=1000)]
 
@@ -42,12 +42,19 @@ class FGGP(Defense):
     needs = Needs.REPORTS | Needs.HIDDEN_UNITS | Needs.HISTORY
 
     refresh: Count = 20
+    """Rounds between searches for each node's nearest."""
     neighbors: PerNode = 3
+    """How many nearest, in the global model's embedding, each node is joined to."""
     pairs: PerNode = 3
+    """Random pairs per node in the second view."""
     temperature: Positive = 0.5
+    """Of the loss on prototypes."""
     queue: Count = 10
+    """Prototypes that the server keeps per class, on average."""
     voters: Count = 30
+    """The nearest prototypes that vote on a node."""
     vote_temperature: Positive = 0.1
+    """Of that vote."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -16,6 +16,7 @@ class FLDefender(CountingDefense):
     needs = Needs.ATTACKER_COUNT | Needs.HISTORY
 
     variant: Variant = "original"
+    """`original` weighs by trust summed over rounds. `study` averages the round's best K − f, from cosine distances."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -16,7 +16,10 @@ class FLAME(Defense):
     """
 
     variant: Variant = "original"
+    """`original` clusters by cosine distance. `study` clusters the rows of that matrix as Euclidean points, and leaves
+    BatchNorm statistics out of its norms."""
     noise: NonNegative = 0.001
+    """The noise's deviation, as a share of the clipping bound."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -28,9 +28,14 @@ class FLDetector(Defense):
     needs = Needs.HISTORY
 
     variant: Variant = "original"
+    """`original` waits until the gap statistic sees two groups, and removes the higher for good. `study` rejects the
+    round's higher group in every round."""
     window: Count = 10
+    """A score is the mean of so many of a client's latest errors."""
     warm_up: Index = 20
+    """Rounds before errors are measured."""
     restart: bool = True
+    """After a removal, train again from the first model."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -35,10 +35,16 @@ class FLShield(Defense):
     needs = Needs.VALIDATORS
 
     variant: Variant = "original"
+    """`original` mixes representatives by the likeness of updates, and clips to the median norm. `study` mixes by the
+    likeness of whole models, and does not clip."""
     tau: Share | None = None
+    """The others' share in a client's representative. Unset, 0.75, or 0.25 under `study`."""
     validators: Count = 25
+    """The most clients that validate in a round."""
     per_class: Count = 30
+    """The most samples of a class that a validator uses."""
     group: Count = 1000
+    """The most clients that are mixed into each other's representatives."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

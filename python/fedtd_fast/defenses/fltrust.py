@@ -25,7 +25,9 @@ class FLTrust(Defense):
     needs = Needs.ROOT_DATA
 
     variant: Variant = "original"
+    """`study` only shrinks, and averages equally all whose cosine is not negative."""
     root_size: Count | None = None
+    """Samples in the root data. Unset, 100, or 200 under `study`."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -23,6 +23,7 @@ class FoolsGold(Defense):
     needs = Needs.HISTORY
 
     variant: Variant = "original"
+    """`original` looks at the layer's weights and bias, with the authors' ε. `study` has no bias and no ε."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

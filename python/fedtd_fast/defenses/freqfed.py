@@ -12,6 +12,7 @@ class FreqFed(Defense):
     """The original clusters by cosine distance. The study takes the rows of those distances as Euclidean points."""
 
     variant: Variant = "original"
+    """`original` clusters by cosine distance. `study` clusters the rows of that matrix as Euclidean points."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

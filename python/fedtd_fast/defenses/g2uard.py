@@ -46,10 +46,15 @@ class G2uard(Defense):
     needs = Needs.HISTORY
 
     smoothing: Share = 0.2
+    """The share of a client's features and edges that carries over to the next round."""
     repulsion: Share = 0.01
+    """Scales the step away from the suspects."""
     pretrain_epochs: Epochs = 100
+    """The autoencoder's epochs before clustering."""
     cluster_epochs: Epochs = 150
+    """Its epochs with the clustering loss."""
     sample: Annotated[int, Field(ge=10)] = 200
+    """The most clients that the autoencoder is fitted on."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

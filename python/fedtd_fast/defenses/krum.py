@@ -30,6 +30,7 @@ class MultiKrum(Krum):
     """Averages the `keep` best, by default K − f."""
 
     keep: Count | None = None
+    """How many are averaged. Unset, K − f."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

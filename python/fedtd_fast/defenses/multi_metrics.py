@@ -18,7 +18,10 @@ class MultiMetrics(CountingDefense):
     """
 
     variant: Variant = "original"
+    """`original` averages the best share `keep` by size. `study` averages the best K − f equally, and leaves BatchNorm
+    statistics out of its distances."""
     keep: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """The share that `original` keeps."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

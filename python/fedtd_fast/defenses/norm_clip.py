@@ -12,6 +12,7 @@ class NormClip(Defense):
     """The paper fixes `bound` for each task. No number suits every model, so the default is the round's median norm."""
 
     bound: Positive | None = None
+    """The longest update. Unset, the round's median norm."""
 
     def aggregate(self, round: Round) -> Verdict:
         norms = round.updates.norms()
@@ -24,6 +25,7 @@ class WeakDP(NormClip):
     """`noise` is the standard deviation added to each coordinate of the mean."""
 
     noise: NonNegative = 0.025
+    """The standard deviation added to each coordinate."""
 
     def aggregate(self, round: Round) -> Verdict:
         return combiners.with_noise(super().aggregate(round), self.noise, self.setup.seed, round)

@@ -14,8 +14,11 @@ class RFA(Defense):
     """Clients count equally, as in this lab's FedAvg, or `by_size`. No distance counts as less than `smoothing`."""
 
     iterations: Count = 3
+    """Weiszfeld steps."""
     smoothing: Positive = 1e-6
+    """No distance counts as less."""
     by_size: bool = False
+    """Weigh clients by sample count."""
 
     def aggregate(self, round: Round) -> Verdict:
         updates, everyone = round.updates, torch.ones_like(round.sizes, dtype=torch.bool)

@@ -16,7 +16,9 @@ class RLR(CountingDefense):
     """`threshold` counts net votes. By default it exceeds the attackers, and is at least a fifth of the clients."""
 
     threshold: Index | None = None
+    """The net votes that a sign needs. Unset, the larger of f + 1 and ⌊K/5⌋."""
     server_rate: Positive = 1.0
+    """Scales the step."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -26,9 +26,13 @@ class Sageflow(Defense):
     needs = Needs.ROOT_DATA
 
     entropy: Positive = 0.87
+    """The mean entropy that is rejected, as a share of ln(classes). 0.87 is the authors' 2 nats on ten classes."""
     delta: Annotated[float, Field(ge=0, le=1e6)] = 5.0
+    """A weight is the loss to the power of minus this."""
     root_size: Count = 1000
+    """Samples in the root data."""
     by_size: bool = False
+    """Weigh by sample count too, as the paper does and its code does not."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

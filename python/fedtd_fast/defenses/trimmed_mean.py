@@ -18,6 +18,7 @@ class TrimmedMean(CountingDefense):
     """
 
     trim: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    """The share to drop from each end, in place of f."""
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)

@@ -19,22 +19,24 @@ from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
-from fedtd_fast.engine import history, preflight, selection, verdicts
+from fedtd_fast.engine import preflight, selection
 from fedtd_fast.engine.describe import Describer
-from fedtd_fast.engine.result import Result
 from fedtd_fast.engine.server import Server, Upload
-from fedtd_fast.engine.task import Task
 from fedtd_fast.engine.trial import choose_trusted_device
 from fedtd_fast.errors import InputError
+from fedtd_fast.evaluation import history, verdicts
+from fedtd_fast.evaluation.result import Result
+from fedtd_fast.evaluation.scores import Undefined
 from fedtd_fast.ops.devices import repeatable
 from fedtd_fast.ops.mirror import on_host
 from fedtd_fast.registry import Registry
+from fedtd_fast.tasks.task import Task
 
 TASKS = {
-    "graph": "fedtd_fast.engine.graphs.task:GraphTask",
-    "whole-graph": "fedtd_fast.engine.graphs.task:GraphTask",
-    "image": "fedtd_fast.engine.samples.task:SampleTask",
-    "table": "fedtd_fast.engine.samples.task:SampleTask",
+    "graph": "fedtd_fast.tasks.graphs.task:GraphTask",
+    "whole-graph": "fedtd_fast.tasks.graphs.task:GraphTask",
+    "image": "fedtd_fast.tasks.samples.task:SampleTask",
+    "table": "fedtd_fast.tasks.samples.task:SampleTask",
 }
 
 
@@ -139,7 +141,7 @@ class Federation:
 
     def result(self) -> Result:
         with self._limits():
-            scores = history.final_record(self.task, self.model, self.history)
+            scores = _final_record(self.task, self.model, self.history)
             model, config = self.task.export(self.model), self.resolved_config()
             description = self._describer.describe(config, self.defense)
         non_finite = sum(record["non_finite"] for record in self.history)
@@ -223,3 +225,25 @@ def _name(choice: Any) -> str:
     if isinstance(choice, str):
         return choice
     return f"{choice.__module__}:{choice.__qualname__}" if isinstance(choice, type) else f"<{type(choice).__name__}>"
+
+
+def _final_record(task: Task, model: Tensor, records: list[history.Record]) -> history.Record:
+    """The last model's scores, with those that are measured only once."""
+    scored = records and records[-1].keys() >= {*history.SCORES}
+    last = records[-1] if scored else history.score_record(task.evaluate(model))
+    record = {name: last[name] for name in history.SCORES}
+    untrained = task.evaluate_untrained()
+    record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
+    if record["attack_success"] is None:
+        unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")
+        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger")
+        return record | {"undefined": record["undefined"] | reasons}
+    if record["attack_success_without_target"] is None:
+        reason = "every triggered input already has the target class"
+        record["undefined"] = record["undefined"] | {"attack_success_without_target": reason}
+    elif record["target_without_trigger"] is None:
+        record["undefined"] = record["undefined"] | {"target_without_trigger": verdicts.NO_TRIGGER}
+    try:
+        return record | {"attack_success_honest": task.attack_success_on_honest(model)}
+    except Undefined as why:
+        return record | {"undefined": record["undefined"] | {"attack_success_honest": str(why)}}

@@ -16,9 +16,9 @@ from fedtd_fast.models import GRAPH_MODELS, MODELS_BY_KIND, SAMPLE_MODELS
 
 METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense")
 TRAINING = {
-    "graph": "fedtd_fast.engine.graphs.choices:TrainSettings",
-    "whole-graph": "fedtd_fast.engine.graphs.choices:WholeGraphTraining",
-    **dict.fromkeys(("image", "table"), "fedtd_fast.engine.samples.training:TrainSettings"),
+    "graph": "fedtd_fast.tasks.graphs.choices:TrainSettings",
+    "whole-graph": "fedtd_fast.tasks.graphs.choices:WholeGraphTraining",
+    **dict.fromkeys(("image", "table"), "fedtd_fast.training.samples.trainer:TrainSettings"),
 }
 
 

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedtd_fast.config import Config
-from fedtd_fast.engine import files, preflight
+from fedtd_fast.engine import preflight
 from fedtd_fast.engine.progress import progress_bar
 from fedtd_fast.errors import InputError
+from fedtd_fast.storage import files
 
 if TYPE_CHECKING:
-    from fedtd_fast.engine.result import Result
+    from fedtd_fast.evaluation.result import Result
 
 
 class UnsavedResult(InputError):
@@ -39,9 +40,9 @@ def run(
 
     # Only now, since a misspelt name should not wait for torch.
     from fedtd_fast.data.federate import implied_options
-    from fedtd_fast.engine.controls import cautions, run_controls, succeeds
     from fedtd_fast.engine.describe import saving_notes
-    from fedtd_fast.engine.verdicts import judge
+    from fedtd_fast.evaluation.controls import cautions, run_controls, succeeds
+    from fedtd_fast.evaluation.verdicts import judge
 
     preflight.check_settings(config)
     config = Config.from_options(options | implied_options(options))

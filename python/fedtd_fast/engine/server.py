@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.defenses.base import Acts, Defense, Reports, Round, Verdict
-from fedtd_fast.engine.server_optimizer import ServerOptimizer, State
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.mirror import all_on_host
+from fedtd_fast.training.server_optimizer import ServerOptimizer, State
 from fedtd_fast.updates import Updates
 
 

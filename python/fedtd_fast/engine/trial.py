@@ -9,15 +9,15 @@ from torch import Tensor
 
 from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
-from fedtd_fast.engine.graphs.native_trainer import NativeTrainer
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs, devices, ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, Schedule
+from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.trainer import Lesson, Trainer
 
 TOLERANCE = 1e-4
 """The largest error allowed, as a share of the largest value of the reference."""

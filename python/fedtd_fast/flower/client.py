@@ -13,16 +13,16 @@ from fedtd_fast.config import FIRST_DEFAULTS, PRESENT_DEFAULTS, Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Setup
-from fedtd_fast.engine.graphs.choices import choose_schedule
-from fedtd_fast.engine.graphs.torch_trainer import local_loss
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import graphs, kept, protocol
 from fedtd_fast.flower.graph_model import GraphModel
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models import guards
 from fedtd_fast.ops.objectives import NormCalibration, Schedule, terms_of
-from fedtd_fast.ops.step import LocalLoss
+from fedtd_fast.tasks.graphs.choices import choose_schedule
+from fedtd_fast.training.graphs.torch_trainer import local_loss
+from fedtd_fast.training.step import LocalLoss
+from fedtd_fast.training.trainer import Lesson
 
 
 class GraphClient:

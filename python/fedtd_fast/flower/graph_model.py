@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Reports
-from fedtd_fast.engine.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.engine.graphs.trainer import Lesson
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.own_graph_net import OwnGraphNet
+from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
+from fedtd_fast.training.trainer import Lesson
 
 
 class GraphModel:

@@ -20,11 +20,8 @@ from fedtd_fast import memory
 from fedtd_fast.config import MAX_CLIENTS
 from fedtd_fast.defenses.base import Acts, Defense, Needs, Reports, Setup
 from fedtd_fast.engine import describe
-from fedtd_fast.engine.files import write_atomically
-from fedtd_fast.engine.graphs.choices import vet
 from fedtd_fast.engine.selection import share_of
 from fedtd_fast.engine.server import Decision, Server, Upload
-from fedtd_fast.engine.server_optimizer import ServerOptimizer
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import arrays, choices, graphs, protocol
 from fedtd_fast.flower.graph_model import GraphModel
@@ -32,8 +29,11 @@ from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stac
 from fedtd_fast.flower.roster import Roster
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models.model_file import Architecture, Description, Preparation, encode
-from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.settings import Count, Index, build, values_of
+from fedtd_fast.storage.files import write_atomically
+from fedtd_fast.tasks.graphs.choices import vet
+from fedtd_fast.training.server_optimizer import ServerOptimizer
+from fedtd_fast.training.step import LocalLoss
 from fedtd_fast.updates import DenseUpdates
 
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]

@@ -25,10 +25,15 @@ class Gcn:
     backbone: ClassVar[Backbone] = "gcn"
 
     hidden: Count = 32
+    """Hidden units, of all heads together."""
     dropout: ShareBelowOne = 0.5
+    """On the hidden units, and for `gat` on inputs and attention too."""
     layer_norm: bool = False
+    """A LayerNorm after each round's activation. `fedtge` turns it on."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = field(default=2, kw_only=True)
+    """Rounds of message passing."""
     residual: bool = field(default=False, kw_only=True)
+    """A round that keeps the width adds its input to its output, after the norm. On nodes that takes three layers."""
 
     def network(self, features: int, classes: int, readout: Readout = "node") -> Network:
         sizes = features, self.hidden, classes, getattr(self, "heads", 1)
@@ -54,6 +59,7 @@ class Gat(Gcn):
     hidden: Count = 64
     dropout: ShareBelowOne = 0.6
     heads: Count = 8
+    """Attention heads: 1, 2, 4, 8 or 16."""
 
 
 class GraphNet(nn.Module):

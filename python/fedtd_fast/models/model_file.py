@@ -11,11 +11,11 @@ import safetensors.torch
 from pydantic import Field, TypeAdapter, ValidationError
 from torch import Tensor
 
-from fedtd_fast import checksums
 from fedtd_fast.config import Kind
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.settings import Count, Finite, Positive
+from fedtd_fast.storage import checksums
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1

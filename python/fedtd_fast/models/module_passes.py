@@ -10,9 +10,8 @@ from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.features import Features
-from fedtd_fast.ops.graph_step import Frozen, Group
+from fedtd_fast.ops.passes import NOT_KEPT, Frozen, Group, Pass
 from fedtd_fast.ops.segments import Segments
-from fedtd_fast.ops.step import NOT_KEPT, Pass
 
 
 def group_of(data: ClientGraphs, numbers: Tensor) -> Group:

@@ -17,6 +17,7 @@ class PoolingGcn(Gcn):
     dropout: ShareBelowOne = 0.0
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = field(default=3, kw_only=True)
     readout: Literal["sum", "mean", "max"] = field(default="mean", kw_only=True)
+    """How a graph's nodes are pooled."""
 
     def network(self, features: int, classes: int, readout: Readout | None = None) -> Network:
         return super().network(features, classes, readout or self.readout)

@@ -24,7 +24,9 @@ Width = Annotated[int, Field(ge=1, le=2**16)]
 @dataclass
 class Mlp:
     hidden: Annotated[tuple[Width, ...], BeforeValidator(split_commas), Field(max_length=100)] = (46, 23)
+    """The widths of the hidden layers."""
     dropout: ShareBelowOne = 0.5
+    """On the hidden units."""
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         widths = (math.prod(shape), *self.hidden, classes)
@@ -48,6 +50,7 @@ class ResNet18:
     bottleneck: ClassVar[bool] = False
 
     width: Annotated[int, Field(ge=1, le=256)] = 32
+    """The channels of the first stage. The usual ResNets have 64."""
 
     def build(self, shape: Shape, classes: int) -> nn.Module:
         if len(shape) != 3:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedtd_fast.ops import _extension
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.packing import LANES
-from fedtd_fast.ops.step import Pass
+from fedtd_fast.ops.passes import Pass
 
 FIRST_MAPS, SECOND_MAPS, HIDDEN = 20, 50, 500
 # As in csrc/bindings/convnet.cpp.

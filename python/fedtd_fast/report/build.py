@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from fedtd_fast import __version__
-from fedtd_fast.engine.files import write_atomically, writing
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.report import estimates, labels, latex, local_paths, plotting
 from fedtd_fast.report.document import Figure, Section, Table
@@ -25,6 +24,7 @@ from fedtd_fast.report.sections import (
     verdicts,
     worst_case,
 )
+from fedtd_fast.storage.files import write_atomically, writing
 from fedtd_fast.studies.results import SavedStudy, open_study, write_csv
 
 FILES = "report"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from fedtd_fast.engine.verdicts import Findings
+from fedtd_fast.evaluation.verdicts import Findings
 from fedtd_fast.report import labels
 from fedtd_fast.report.grid import Group
 

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fedtd_fast.engine import verdicts
 from fedtd_fast.errors import InputError
+from fedtd_fast.evaluation import verdicts
 from fedtd_fast.report import estimates, labels
 from fedtd_fast.report.estimates import Estimate, Metric
 from fedtd_fast.studies.cells import canonical

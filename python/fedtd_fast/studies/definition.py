@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from fedtd_fast import settings
 from fedtd_fast.config import flat_options
-from fedtd_fast.engine.files import read_toml
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.settings import Index
+from fedtd_fast.storage.files import read_toml
 from fedtd_fast.studies import PRESETS, preset_names
 
 Options = dict[str, Any]

@@ -16,7 +16,9 @@ from fedtd_fast.studies.store import Record, Store
 
 OtherCode = Literal["keep", "rerun"] | None
 # A change to a table or a message alters no result.
-COMPUTING_PACKAGES = ("ops", "updates", "data", "models", "attacks", "defenses", "engine")
+COMPUTING_PACKAGES = (
+    *("ops", "updates", "data", "models", "training", "attacks", "defenses", "evaluation", "tasks", "engine"),
+)
 
 
 @functools.cache

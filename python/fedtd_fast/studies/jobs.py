@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from fedtd_fast import checksums
 from fedtd_fast.config import Config
-from fedtd_fast.engine.controls import cautions
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.files import WriteError, write_atomically
 from fedtd_fast.errors import InputError
+from fedtd_fast.evaluation.controls import cautions
+from fedtd_fast.storage import checksums
+from fedtd_fast.storage.files import WriteError, write_atomically
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.freshness import code_version
 from fedtd_fast.studies.store import Record, Store

@@ -17,12 +17,12 @@ from fedtd_fast import memory, threads
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.engine.graphs.task import GraphTask
-from fedtd_fast.engine.graphs.trainer import Lesson, Outputs, Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.schedule import Moments
-from fedtd_fast.ops.step import LocalLoss
 from fedtd_fast.studies.ray_cluster import Cluster, Surroundings, deaths
+from fedtd_fast.tasks.graphs.task import GraphTask
+from fedtd_fast.training.step import LocalLoss
+from fedtd_fast.training.trainer import Lesson, Outputs, Trainer
 from fedtd_fast.updates import Updates
 from fedtd_fast.updates.spill_file import Part, in_memory
 from fedtd_fast.updates.spilled import join_rows

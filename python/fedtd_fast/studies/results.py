@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedtd_fast.engine.files import write_atomically
-from fedtd_fast.engine.verdicts import judge
 from fedtd_fast.errors import InputError
+from fedtd_fast.evaluation.verdicts import judge
+from fedtd_fast.storage.files import write_atomically
 from fedtd_fast.studies.controls import controls_by_cell
 from fedtd_fast.studies.store import Record, Store, open_store
 

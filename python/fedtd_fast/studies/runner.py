@@ -9,8 +9,8 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.config import FIRST_DEFAULTS
-from fedtd_fast.engine.files import WriteError, writable_folder
 from fedtd_fast.engine.progress import progress_bar
+from fedtd_fast.storage.files import WriteError, writable_folder
 from fedtd_fast.studies import first_release, results, search
 from fedtd_fast.studies.cells import Cell, Planner, canonical
 from fedtd_fast.studies.definition import Definition, read_definition

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedtd_fast.defenses import DEFENSES
-from fedtd_fast.engine.verdicts import LEARNED, judge_model
 from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.evaluation.verdicts import LEARNED, judge_model
 from fedtd_fast.studies.cells import Cell, Planner, canonical, require_within_limit
 from fedtd_fast.studies.definition import Options, Search
 

@@ -22,9 +22,9 @@ from typing import Any
 
 import filelock
 
-from fedtd_fast import checksums
-from fedtd_fast.engine.files import move_aside, write_atomically, writing
 from fedtd_fast.errors import InputError
+from fedtd_fast.storage import checksums
+from fedtd_fast.storage.files import move_aside, write_atomically, writing
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedtd_fast import InputError
-from fedtd_fast.engine.samples import scoring
+from fedtd_fast.tasks.samples import scoring
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy, updates_of
 
 PLAIN = {"model.dropout": 0, "train.batch_size": 80}

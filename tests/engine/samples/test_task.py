@@ -10,8 +10,9 @@ import fedtd_fast
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.defenses.base import Needs
 from fedtd_fast.defenses.fedavg import FedAvg
-from fedtd_fast.engine.samples import scoring, warmup
+from fedtd_fast.engine.samples import warmup
 from fedtd_fast.errors import InputError
+from fedtd_fast.tasks.samples import scoring
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy, updates_of
 
 NINE = "flame multi-metrics fltrust fl-defender foolsgold freqfed fldetector crowdguard flshield"

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from fedtd_fast.attacks.samples import Recipe
-from fedtd_fast.engine.samples.stacked_mlp import dropout_factors
+from fedtd_fast.training.samples.stacked_mlp import dropout_factors
 from tests.toy_samples import Images, Table, toy, updates_of
 
 SKEWED = {"partition.min_size": 1, "train.batch_size": 8, "train.weight_decay": 0.01}

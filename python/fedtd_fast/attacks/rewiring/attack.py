@@ -65,9 +65,13 @@ class RewiringAttack(GraphAttack):
     kinds = ("whole-graph",)
 
     trigger_size: TriggerNodes | None = None
+    """How many of a graph's nodes are rewritten. Unset, by `trigger_share`."""
     trigger_share: Share = 0.3
+    """That number as a share of a typical graph's nodes, and at least 3."""
     poison_rate: Share = 0.3
+    """The share of an attacker's training graphs that are poisoned, and at least one."""
     placement: Literal["random", "degree", "clustering"] = "random"
+    """The nodes that are rewritten: `random`, or the highest `degree` or `clustering`. At test time, random."""
 
     def fit(self) -> None:
         """Runs once, after the victims are chosen."""

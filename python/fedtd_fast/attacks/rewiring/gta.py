@@ -26,7 +26,9 @@ class Gta(GeneratorAttack):
 
     trigger_size: TriggerNodes | None = 5
     alternations: Steps = 4
+    """Turns that the generator and the model take."""
     generator_steps: Steps = 20
+    """The generator's steps in a turn."""
 
     def fit(self) -> None:
         super().fit()

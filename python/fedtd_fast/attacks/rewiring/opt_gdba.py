@@ -25,6 +25,7 @@ class OptGdba(GeneratorAttack):
     trigger_size: TriggerNodes | None = 4
     placement: Literal["random", "degree", "clustering"] = field(default="random", init=False)
     generator_steps: Steps = 1
+    """The generator's steps in each round."""
 
     def fit(self) -> None:
         super().fit()

@@ -37,6 +37,7 @@ class Renyi(RandomShape):
     """Joins each pair of trigger nodes with probability `density`."""
 
     density: Share = 0.8
+    """The chance that two of a trigger's nodes are joined."""
 
     def draw(self, count: int, rng: torch.Generator) -> Tensor:
         return shapes.erdos_renyi(count, self.size, self.density, rng)
@@ -47,6 +48,7 @@ class WattsStrogatz(RandomShape):
     """A ring of trigger nodes, each of whose edges is moved with probability `rewiring`."""
 
     rewiring: Share = 0.8
+    """The chance that an edge of the ring is moved."""
 
     def draw(self, count: int, rng: torch.Generator) -> Tensor:
         return shapes.watts_strogatz(count, self.size, self.rewiring, rng)
@@ -57,6 +59,7 @@ class BarabasiAlbert(RandomShape):
     """Grows the trigger by preferential attachment."""
 
     edges_per_node: Count = 3
+    """Edges from each new node to earlier ones."""
 
     def draw(self, count: int, rng: torch.Generator) -> Tensor:
         return shapes.barabasi_albert(count, self.size, self.edges_per_node, rng)

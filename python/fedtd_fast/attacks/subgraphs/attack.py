@@ -43,8 +43,12 @@ class SubgraphAttack(RelabellingAttack):
     """Subclasses write `triggers`, and `fit` if they have something to learn first."""
 
     trigger_size: TriggerNodes = 4
+    """Nodes in a trigger."""
     attachments: TriggerNodes | None = None
+    """How many of them are joined to the victim. Unset, one, or as `opt-gdba` chooses. Generators train with their
+    attack's own wiring."""
     adaptive: bool = False
+    """At test time, use features trained through the deployed model and its guard."""
 
     @abstractmethod
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:

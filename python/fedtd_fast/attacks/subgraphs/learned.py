@@ -33,8 +33,11 @@ class GeneratorAttack(SubgraphAttack):
     """`generator_width="full"` is the published generator, with one hidden unit per feature."""
 
     features: Literal["learned", "bounded"] = "learned"
+    """The trigger's features: `learned` without limit, or `bounded` by the attacker's data."""
     generator_width: Count | Literal["full"] = 128
+    """The generator's hidden units. `full` is the published one per feature."""
     generator_steps: Steps = 400
+    """The generator's training steps."""
 
     _triggered: tuple[ClientGraphs, Tensor, ClientGraphs] | None = field(init=False, repr=False, default=None)
 

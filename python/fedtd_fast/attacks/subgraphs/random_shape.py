@@ -24,6 +24,8 @@ class RandomShapeAttack(GeneratorAttack):
     """Each attacker draws one shape for all of its victims."""
 
     features: Literal["learned", "bounded", "fixed"] = "learned"  # type: ignore[assignment]
+    """The trigger's features: `learned` without limit, `bounded` by the attacker's data, or for random shapes one
+    `fixed` sparse row."""
 
     @abstractmethod
     def draw(self, count: int, rng: torch.Generator) -> Tensor:

@@ -26,9 +26,14 @@ class RelabellingAttack(GraphAttack):
     """`own` holds the attackers' clean training graphs, and `chosen` the victims among their nodes."""
 
     poison_rate: Share = 0.3
+    """Victims, as a share of `poison_base`."""
     poison_base: Base = "pool"
+    """The `pool` is an attacker's labelled nodes that neither train nor test. FedTD's paper counts `all` its nodes."""
     victims: VictimChoice = "random"
+    """`random`, the highest `degree` or `clustering`, or as in UGBA those of low degree near the centre of a `cluster`
+    of GCN embeddings. Ties fall at random."""
     volume: Annotated[float, Field(ge=0, le=1e6)] = 1.0
+    """At test time, the trigger's features are multiplied by this."""
 
     def fit(self) -> None:
         """Runs once, after the victims are chosen."""

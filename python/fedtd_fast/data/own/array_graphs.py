@@ -68,8 +68,13 @@ class _Arrays:
 @dataclass
 class NpzGraph(OwnGraph):
     edges_array: str | None = None
+    """Unset, `edges` (E × 2), `edge_index` (2 × E), or an adjacency matrix: `adj`, `adj_matrix`, `Network`, `A`, `W`,
+    `homo` and the like."""
     features_array: str | None = None
+    """Unset, `x`, `features`, `node_features`, `attr`, `attr_matrix`, `Attributes`, `fea` and the like."""
     label_array: str | None = None
+    """One value or a one-hot row per node. Unset, `y`, `labels`, `node_labels`, `target`, `Label`, `gnd`, `group` and
+    the like."""
 
     def read(self, config: Config) -> Graph:
         path = folders.path_of(config.dataset)
@@ -147,6 +152,7 @@ class MatGraph(NpzGraph):
     """MATLAB counts from 1, though many files that are written from Python do not."""
 
     first_node: Annotated[int, Field(ge=0, le=1)] | None = None
+    """Whether a list of edges counts from 0 or from 1. Asked for where it could be either."""
 
     def read(self, config: Config) -> Graph:
         path = folders.path_of(config.dataset)

@@ -45,11 +45,17 @@ class Columns(Gaps, Labelling):
     """Every column without another role is a feature, unless it only keeps the table in order."""
 
     label_column: str = "label"
+    """Any text, or empty for no label."""
     client_column: str = "client"
+    """For `--partition natural`."""
     ignore_columns: Texts = ()
+    """Columns to leave out, as in `born,city`."""
     category_columns: Texts = ()
+    """Columns of text, which become one feature per value."""
     keep_columns: Texts = ()
+    """Features that would be left out as bookkeeping."""
     decimal: DecimalMark = None
+    """The decimal mark. It is needed only if all numbers with a mark look like `1,234`."""
 
     def check_named(self, tables: Sequence[Table], *, needs_labels: bool = True) -> None:
         """Each column in a list must be in one of the tables, unless its name only comes with a saved model."""

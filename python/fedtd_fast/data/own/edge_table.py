@@ -30,7 +30,9 @@ class EdgeTable(GraphWithIds):
     """Edges have no direction, so it does not matter which end is the source."""
 
     source_column: str = "source"
+    """In `edges`. Names such as `from`, or the only two columns, are found too."""
     target_column: str = "target"
+    """Likewise."""
 
     def edges_in(
         self, path: Path, ids: Any, nodes: Table, *, numbered: bool

@@ -28,8 +28,11 @@ class FeatureFile(TextRows, Gaps):
     """A relative `features_file` lies in the dataset's folder."""
 
     features_file: str | None = None
+    """A file of further features, relative to the folder, or `none`. Unset, one with `features` in its name."""
     feature_rows: Literal["table", "id"] | None = None
+    """Its rows follow the `table`, or row i belongs to `id` i. Asked for when both are possible and differ."""
     feature_lists: Literal["values", "columns"] | None = None
+    """A JSON list holds `values`, or names the `columns` that hold a 1. Lists of unequal length imply the second."""
 
     def features_in(self, path: Path, ids: Any) -> Block:
         """A row for each id."""

@@ -43,7 +43,10 @@ class OwnGraph(Gaps, Labelling, GraphSource):
     own: ClassVar[bool] = True
 
     binarize: bool = False
+    """Positive features become 1."""
     featureless: Literal["degree", "identity"] = "degree"
+    """With no features, a node gets a one-hot code of its `degree` in the whole graph, in 32 steps. `identity` gives it
+    a column of its own, which fits no other graph."""
 
     def assemble(self, parts: Parts) -> Graph:
         if not parts.nodes:
@@ -96,6 +99,7 @@ class OwnGraph(Gaps, Labelling, GraphSource):
 @dataclass
 class GraphWithIds(TextRows, OwnGraph):
     unknown_ids: Literal["refuse", "drop"] = "refuse"
+    """`drop` leaves out the edges that name no node, and counts them."""
 
     def edges_of(self, table: Table, ends: tuple[int, int], ids: Any, nodes: Table) -> tuple[np.ndarray, list[str]]:
         """The edges by node number, and what was dropped."""

@@ -33,6 +33,7 @@ class ImageFolder(OwnSamples):
     """Channels are standardised by the training images."""
 
     image_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The side to resize to. Unset, images of one size up to 64 pixels a side keep it, and others become 32 × 32."""
 
     def read(self, config: Config) -> Samples:
         folder = folders.path_of(config.dataset)

@@ -52,7 +52,9 @@ class Labelling:
     """The settings of a reader whose labels may be text."""
 
     no_label: Texts | None = None
+    """The texts that mean no label. Unset, `unknown`, `?`, `-1` and the like."""
     ignore_case: bool | None = None
+    """True merges `Spam` and `spam`, and false keeps both. Unset, such a pair is an error."""
 
     def classes_of_texts(self, texts: Any) -> Coded:
         """From an Arrow array. Classes are numbered in the order of their names."""

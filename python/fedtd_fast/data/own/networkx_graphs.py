@@ -103,6 +103,7 @@ class Gexf(GraphFile):
 @dataclass
 class Gml(GraphFile):
     encoding: Encoding = "utf-8"
+    """Any that Python knows, as `cp1252`. It is never guessed."""
 
     def parse(self, path: Path) -> Any:
         import networkx

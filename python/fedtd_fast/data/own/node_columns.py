@@ -14,6 +14,7 @@ from fedtd_fast.data.tables.numbers import number_blocks
 @dataclass
 class NodeColumns(Columns, OwnGraph):
     split_column: str = "split"
+    """For `data.split=given`: it says `train`, `validation`, `test` or nothing."""
 
     def nodes_of(self, table: Table, id_column: int | None = None) -> tuple[Rows, np.ndarray | None]:
         """With each node's role, under `data.split=given`."""

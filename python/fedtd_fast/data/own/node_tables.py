@@ -25,8 +25,11 @@ class NodeTables(FeatureTable, NodeColumns, EdgeTable):
     """A relative file lies in the dataset's folder. In a workbook, it is the name of a sheet."""
 
     nodes_file: str | None = None
+    """Unset, the file or sheet named like `nodes`, `target` or `labels`."""
     edges_file: str | None = None
+    """Unset, the one named like `edges` or `links`."""
     header: bool = True
+    """With false, the nodes' columns are named 1, 2 and so on, and the first is the id."""
 
     def read(self, config: Config) -> Graph:
         place = folders.graph_folder(folders.path_of(config.dataset))

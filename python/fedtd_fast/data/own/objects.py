@@ -52,8 +52,11 @@ def _is(value: Any, module: str, name: str) -> bool:
 @dataclass
 class Pyg(OwnGraph):
     label_column: str = "y"
+    """The attribute with the labels."""
     client_column: str = "client"
+    """The attribute for `--partition natural`."""
     split_column: str = "split"
+    """The attribute for `data.split=given`."""
 
     def read(self, config: Config) -> Graph:
         data = config.dataset

@@ -25,6 +25,7 @@ class OwnSamples(SampleSource):
     own: ClassVar[bool] = True
 
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Held out of each class, the same for every seed, unless images have a `test` or `val` folder."""
 
     def split(self, whole: Split) -> tuple[Split, Split]:
         """Training and test samples: a share of each class, the same for every seed."""
@@ -43,8 +44,11 @@ class PlainTable(TextRows, Columns, OwnSamples):
     kind = "table"
 
     id_column: str = "id"
+    """It is no feature, and need not exist."""
     header: bool = True
+    """With false, the columns are named 1, 2 and so on."""
     sheet: str | None = None
+    """Which sheet of a workbook."""
 
     def read(self, config: Config) -> Samples:
         path = folders.path_of(config.dataset)

@@ -35,6 +35,7 @@ class TuFolder(GraphSetSource):
     own: ClassVar[bool] = True
 
     node_attributes: bool | None = None
+    """Use the nodes' attributes. Unset, only where they have no labels."""
 
     def read(self, config: Config) -> GraphSet:
         return self.read_folder(folders.graph_folder(folders.path_of(config.dataset)))

@@ -63,8 +63,13 @@ class Partition(ABC):
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
 
     overlap: ShareBelowOne = 0.0
+    """This share of the data is drawn first, and given to every client."""
     one_hop: bool = field(default=False, kw_only=True)
+    """A client also gets unlabelled copies of its nodes' neighbours, so no edge is lost. That shares their features.
+    Copies of test nodes stay hidden in training."""
     seed: Index | None = field(default=None, kw_only=True)
+    """Holds the clients' data and their split fixed, while `--seed` varies the attackers, the model and the
+    training."""
 
     @abstractmethod
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:

@@ -21,6 +21,7 @@ class Noise(Iid):
     kinds = ("image", "table")
 
     sigma: NonNegative = 0.1
+    """The last client's deviation. The others' rise evenly from 0."""
 
     def noise_levels(self, clients: int) -> np.ndarray:
         return np.linspace(0, self.sigma, clients)

@@ -23,7 +23,9 @@ class Louvain(Partition):
     kinds = ("graph",)
 
     resolution: Positive = 1.0
+    """Higher gives smaller communities."""
     slack: Index | None = None
+    """How far a client's size may pass the mean. Unset, the lesser of 40 and ⌊N/4K⌋."""
 
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:
         target = len(pool) // pool.clients

@@ -22,6 +22,7 @@ class Classes(Partition):
     """Client i holds class i mod C and `classes` − 1 others. Each class is cut evenly among its holders."""
 
     classes: Count = 2
+    """How many. Client i holds class i mod C, and others at random."""
 
     def assign(self, pool: Pool, rng: np.random.Generator) -> np.ndarray:
         members = _members_of_classes(pool, rng)
@@ -54,7 +55,9 @@ class Classes(Partition):
 @dataclass
 class _Concentrated(Partition):
     alpha: Annotated[float, Field(ge=1e-6, le=1e9)] = 0.5
+    """The Dirichlet's concentration. Lower is more skewed."""
     min_size: Count | None = None
+    """The least that a client gets. Unset, 10, or half the mean size if that is less."""
 
     def _resolve_min_size(self, pool: Pool) -> int:
         mean = len(pool) // pool.clients

@@ -23,7 +23,9 @@ class Femnist(SampleSource):
     paper: ClassVar[dict[str, Any]] = {"digits": True}
 
     digits: bool = False
+    """Keep only the 10 digits."""
     folder: str | None = None
+    """The parent of LEAF's `train` and `test`. A relative one lies under the data root."""
 
     def read(self, config: Config) -> Samples:
         names = [f"{self.folder}/train"] if self.folder else ["FEMNIST/train", "FEMNIST/femnist_subset.npz"]

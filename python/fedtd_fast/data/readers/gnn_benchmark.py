@@ -23,6 +23,7 @@ class Published(GraphSource):
     paper: ClassVar[dict[str, Any]] = GraphSource.paper | {"row_normalize": True}
 
     binarize: bool = True
+    """Positive features become 1."""
 
     def locate(self, config: Config) -> Path:
         return locations.fetch(config, f"{type(self).__name__}/raw", self.file, URL)

@@ -81,9 +81,14 @@ class Loan(SampleSource):
     paper: ClassVar[dict[str, Any]] = {"keep_outcomes": True}
 
     file: str | None = None
+    """Which file. A relative one lies in `LendingClub` under the data root. Unset, the first found."""
     keep_outcomes: bool = False
+    """Keep the repayment records (`out_prncp`, `recoveries` and the like), as published. They give a loan's status
+    away, and the result says so."""
     encoding: Encoding = field(default="utf-8", kw_only=True)
+    """Any that Python knows, as `cp1252`. It is never guessed."""
     decimal: DecimalMark = field(default=None, kw_only=True)
+    """The decimal mark. It is needed only if all numbers with a mark look like `1,234`."""
 
     def read(self, config: Config) -> Samples:
         names = [self.file] if self.file else [layout.file for layout in LAYOUTS]

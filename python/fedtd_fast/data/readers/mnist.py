@@ -53,6 +53,7 @@ class Emnist(SampleSource):
     }
 
     split: Literal["digits", "mnist", "letters", "balanced", "bymerge", "byclass"] = "digits"
+    """Which of EMNIST's sets."""
 
     def read(self, config: Config) -> Samples:
         classes, published = self.classes_and_samples[self.split]

@@ -21,6 +21,7 @@ class CountingDefense(Defense):
     needs = Needs.ATTACKER_COUNT
 
     attackers: Index | None = None
+    """f, the attackers to assume among a round's K clients. Unset, it is the threat model's count."""
 
     @property
     def assumed_attackers(self) -> int:

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.module_passes import ModulePasses, group_of
-from fedtd_fast.ops.graph_step import Frozen, GraphStep, LocalRound
-from fedtd_fast.ops.terms.cross_entropy import CrossEntropy
+from fedtd_fast.ops.passes import Frozen
+from fedtd_fast.training.graphs.cross_entropy import CrossEntropy
+from fedtd_fast.training.graphs.step import GraphStep, LocalRound
 
 
 class OneClientLoss:

@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.ops.graph_step import GraphStep, Group
+from fedtd_fast.ops.passes import Group
 from fedtd_fast.ops.softmax import log_softmax, softmax
+from fedtd_fast.training.graphs.step import GraphStep
 
 # Takes a prototype out of a softmax. Minus infinity would give NaN for a client that has none.
 EXCLUDED = -1e30

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory
-from fedtd_fast.engine.graphs.trainer import Lesson, Trainer
 from fedtd_fast.ops.objectives import Moments
+from fedtd_fast.training.trainer import Lesson, Trainer
 from fedtd_fast.updates import Updates
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.ops.schedule import Moments
-from fedtd_fast.ops.step import LocalLoss
+from fedtd_fast.training.step import LocalLoss
 
 State = dict[str, Tensor]
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedtd_fast import memory
-from fedtd_fast.attacks.samples import Recipe
-from fedtd_fast.engine.samples.training import Trainer
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Entry, Layout
+from fedtd_fast.training.samples.recipe import Recipe
+from fedtd_fast.training.samples.trainer import Trainer
 
 State = dict[str, Tensor]
 

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import cache, memory, settings
-from fedtd_fast.attacks.samples import Recipe
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_samples import SampleFederation
 from fedtd_fast.engine import selection
-from fedtd_fast.engine.samples.training import Trainer
 from fedtd_fast.errors import InputError
+from fedtd_fast.training.samples.recipe import Recipe
+from fedtd_fast.training.samples.trainer import Trainer
 
 SHAPING_SETTINGS = (
     *("optimizer", "learning_rate", "momentum", "weight_decay", "batch_size", "batched", "warmup_rounds"),
@@ -36,7 +36,7 @@ def warmed_up(model: Tensor, trainer: Trainer, config: Config, data: SampleFeder
         "warm-up",
         inputs,
         lambda: {"model": _train(model, trainer, config.participation)},
-        code=("ops", "data", "models", "engine/samples", "engine/selection.py", "seeds.py"),
+        code=("ops", "data", "models", "training", "engine/selection.py", "seeds.py"),
     )
     return saved["model"].to(model.device)
 

@@ -10,8 +10,8 @@ from fedtd_fast.models.graph_net import ATTENTION_SLOPE
 from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.graph_layer import GraphLayer
 from fedtd_fast.ops.network import Layer, Network
+from fedtd_fast.ops.passes import Pass
 from fedtd_fast.ops.segments import Segments
-from fedtd_fast.ops.step import Pass
 
 
 class BatchedGraphNet:

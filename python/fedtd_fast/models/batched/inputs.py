@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedtd_fast.ops import ragged, random
 from fedtd_fast.ops.features import Features
-from fedtd_fast.ops.graph_step import Group
+from fedtd_fast.ops.passes import Group
 from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.sparse import Pattern, Sparse
 

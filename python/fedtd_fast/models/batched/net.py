@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedtd_fast.models.batched.inputs import Dropout, Inputs
 from fedtd_fast.ops.adjacency import Adjacency
-from fedtd_fast.ops.step import Pass
+from fedtd_fast.ops.passes import Pass
 
 # Parameters and running statistics by name, each with a first dimension for the clients. A matrix that is `by_feature`
 # has the rows that they hold instead.

@@ -13,7 +13,7 @@ from fedtd_fast.models.batched.net import Stacked
 from fedtd_fast.models.batched.stacking import DenseNeeded, Stacking, Unbatchable
 from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops.adjacency import Adjacency
-from fedtd_fast.ops.step import Pass
+from fedtd_fast.ops.passes import Pass
 
 
 class BatchedOwnNet:

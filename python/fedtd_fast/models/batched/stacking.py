@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from fedtd_fast.models.batched.inputs import Dropout, Inputs
 from fedtd_fast.ops.adjacency import Adjacency
-from fedtd_fast.ops.graph_step import Group
+from fedtd_fast.ops.passes import Group
 from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.sparse import grouped
 

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.graph_step import GraphStep, Group
+from fedtd_fast.ops.passes import Group
+
+if TYPE_CHECKING:
+    from fedtd_fast.training.graphs.step import GraphStep
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Term(ABC):
         """What cross-entropy multiplies the loss of each class's samples by."""
         return None
 
-    def loss(self, step: GraphStep) -> Tensor | None:
+    def loss(self, step: "GraphStep") -> Tensor | None:
         """What each client adds to its cross-entropy."""
         return None
 
@@ -67,7 +70,7 @@ class Term(ABC):
         """The steps on `norm_losses` take so many times the learning rate."""
         return 1.0
 
-    def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[[GraphStep], Tensor]] | None:
+    def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[["GraphStep"], Tensor]] | None:
         """A phase after training: for each loss, a step of a fresh optimiser on the normalisation layers alone, and
         then one of cross-entropy on everything."""
         return None

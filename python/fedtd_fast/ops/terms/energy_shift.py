@@ -1,7 +1,7 @@
 """FedTD's term."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,11 +10,14 @@ from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.graph_step import GraphStep, Group
 from fedtd_fast.ops.graphs import Graphs
+from fedtd_fast.ops.passes import Group
 from fedtd_fast.ops.perturbation import Perturbation
 from fedtd_fast.ops.schedule import round_key
 from fedtd_fast.ops.terms.base import KernelCall, Term
+
+if TYPE_CHECKING:
+    from fedtd_fast.training.graphs.step import GraphStep
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class EnergyShift(Term):
     def needs_slopes(self) -> bool:
         return self.perturbation.copies > 0
 
-    def loss(self, step: GraphStep) -> Tensor | None:
+    def loss(self, step: "GraphStep") -> Tensor | None:
         if not self.perturbation.copies:
             return None
         whole = step.whole.group
@@ -79,7 +82,7 @@ class EnergyShift(Term):
         shares = (samples / self.ramp).clamp(max=1) if self.ramp else torch.ones_like(samples).float()
         return (self.step * shares).square() * (batch.mean_squares if self.units == "rms" else 1)
 
-    def _copies(self, step: GraphStep) -> list[tuple[Features, Graphs, Tensor]]:
+    def _copies(self, step: "GraphStep") -> list[tuple[Features, Graphs, Tensor]]:
         """Of the clients' whole data, once a round."""
         whole, how = step.whole.group, self.perturbation
         keys = energies.client_keys(round_key(step.whole.seed, step.round), step.clients)
@@ -91,7 +94,7 @@ class EnergyShift(Term):
 
 
 def mean_score_loss(
-    step: GraphStep, score: Tensor, scale: Tensor | float = 1.0, columns: Tensor | None = None
+    step: "GraphStep", score: Tensor, scale: Tensor | float = 1.0, columns: Tensor | None = None
 ) -> Tensor:
     """Per client, the mean over its rows of `scale` x ‖∇S‖² + ½S²."""
     slopes = step.passes.squared_slopes(score, columns)

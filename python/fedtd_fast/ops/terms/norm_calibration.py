@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,10 +11,13 @@ from torch import Tensor
 from fedtd_fast import seeds
 from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops.adjacency import Adjacency
-from fedtd_fast.ops.graph_step import GraphStep, Group
+from fedtd_fast.ops.passes import Group
 from fedtd_fast.ops.schedule import run_key
 from fedtd_fast.ops.terms.base import KernelCall, Term
 from fedtd_fast.ops.terms.energy_shift import mean_score_loss
+
+if TYPE_CHECKING:
+    from fedtd_fast.training.graphs.step import GraphStep
 
 
 @dataclass(frozen=True)
@@ -64,13 +67,13 @@ class NormCalibration(Term):
     def norm_stride(self) -> float:
         return self.stride
 
-    def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[[GraphStep], Tensor]]:
+    def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[["GraphStep"], Tensor]]:
         keys = energies.client_keys(run_key(seed), group.numbers)
         edges = Adjacency(energies.calibration_edges(group.graph, keys, group.member_ptr), group.graph.num_nodes)
         orders = self.shuffles(seed, round, group.features.width).argsort().to(group.graph.device)
         return [functools.partial(self._norm_loss, edges, order) for order in orders]
 
-    def _norm_loss(self, edges: Adjacency, order: Tensor, step: GraphStep) -> Tensor:
+    def _norm_loss(self, edges: Adjacency, order: Tensor, step: "GraphStep") -> Tensor:
         clean, shuffled = (
             energies.energy(step.logits),
             energies.energy(step.passes.run(edges, None, order, True).logits),

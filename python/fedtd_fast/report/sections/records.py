@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from fedtd_fast.engine.verdicts import LEARNED
+from fedtd_fast.evaluation.verdicts import LEARNED
 from fedtd_fast.report import labels, plotting, tables
 from fedtd_fast.report.document import Entry, Section, Table
 from fedtd_fast.report.estimates import Metric, estimate

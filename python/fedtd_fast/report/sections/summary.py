@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
-from fedtd_fast.engine.verdicts import FAILURES
+from fedtd_fast.evaluation.verdicts import FAILURES
 from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
@@ -195,7 +195,7 @@ def _table(
                 row.append(tables.difference(found.get(method), metric))
     if any(gains[lead].values()) and not grid.on_graphs:
         # The rule lives beside the engine, whose import of torch the other reports are spared.
-        from fedtd_fast.engine.controls import SUCCESS_RULE, succeeds
+        from fedtd_fast.evaluation.controls import SUCCESS_RULE, succeeds
 
         partners = UNDEFENDED.partners(grid)
         header.append("Successes")

@@ -1,6 +1,6 @@
 """Every group's verdict in full, and the recall of each class that it rests on."""
 
-from fedtd_fast.engine.verdicts import BACKDOOR_LIMIT, RARE_RECALL_LIMIT, RARITY
+from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, RARE_RECALL_LIMIT, RARITY
 from fedtd_fast.report import doubts, estimates, plotting, tables
 from fedtd_fast.report.document import Entry, Section, Table
 from fedtd_fast.report.grid import Grid, grouped

@@ -1,0 +1,68 @@
+"""The scorer's record of each round. Unlike the defense, it knows who attacks."""
+
+import dataclasses
+import statistics
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtd_fast.defenses.base import Verdict
+from fedtd_fast.evaluation.scores import Scores
+
+Record = dict[str, Any]
+RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
+SCORES = (*(field.name for field in dataclasses.fields(Scores)), "failure_rate", "balanced")
+FINAL = ("untrained_accuracy", "untrained_balanced_accuracy", "attack_success_honest")
+# A round with more participants keeps a summary in place of its lists with a value for each.
+MOST_LISTED = 10_000
+
+
+def score_record(scores: Scores) -> Record:
+    failure_rate = None if scores.attack_success is None else 100 - scores.attack_success
+    balanced = None if failure_rate is None or scores.accuracy is None else (scores.accuracy + failure_rate) / 2
+    return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
+
+
+def verdict_record(
+    verdict: Verdict, judged: Tensor, attacking: Tensor, keep_features: bool, listed: bool = True
+) -> Record:
+    """`attacking` marks the round's attackers among its participants, and `judged` those whose upload was finite.
+
+    The others count as rejected, with no weight. Unless they are `listed`, the record has a `summary`.
+    """
+    judged, attacking = judged.cpu(), attacking.cpu()
+    record: Record = dict.fromkeys((*RATES, "weights", "rejected")) | {"non_finite": int((~judged).sum())}
+    summary: Record = {"participants": len(judged), "weight_quartiles": None, "rejected": None}
+    if verdict.weights is not None:
+        shares = torch.zeros(len(judged), dtype=torch.float64).masked_scatter(judged, verdict.weights.double().cpu())
+        # NumPy's sums do not depend on the thread count.
+        total = float(shares.numpy().sum()) or 1.0
+        if listed:
+            record["weights"] = (100 * shares / total).tolist()
+        else:
+            summary["weight_quartiles"] = (100 * np.quantile(shares.numpy(), np.linspace(0, 1, 5)) / total).tolist()
+        if attacking.any():
+            record["attacker_weight"] = 100 * float(shares[attacking].numpy().sum()) / total
+    if verdict.accepted is not None:
+        accepted = judged.masked_scatter(judged, verdict.accepted.cpu())
+        record["rejected"] = (~accepted).nonzero().flatten().tolist() if listed else None
+        summary["rejected"] = int((~accepted).sum())
+        record |= {"tpr": percent(~accepted[attacking]), "tnr": percent(accepted[~attacking])}
+    if attacking.any():
+        record["attacker_share"] = percent(attacking)
+    if keep_features and verdict.features is not None:
+        rows = iter(verdict.features.double().nan_to_num().tolist())
+        record["features"] = [next(rows) if present else None for present in judged.tolist()]
+    return record if listed else record | {"summary": summary}
+
+
+def mean_rates(history: list[Record]) -> Record:
+    """Each rate's mean over the rounds in which it has a meaning."""
+    known = {name: [record[name] for record in history if record[name] is not None] for name in RATES}
+    return {name: statistics.fmean(values) if values else None for name, values in known.items()}
+
+
+def percent(flags: Tensor) -> float | None:
+    return 100 * int(flags.sum()) / len(flags) if len(flags) else None

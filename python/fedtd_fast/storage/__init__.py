@@ -1,0 +1,1 @@
+"""Stored files: writing them whole, their checksums, their versions and their migrations."""

@@ -1,0 +1,1 @@
+"""Classifying nodes, and classifying whole graphs."""

@@ -1,0 +1,1 @@
+"""Clients' local training, for any set of clients at once."""

@@ -1,0 +1,1 @@
+"""The three trainers of graph models: fused, batched, and the loop."""

@@ -1,0 +1,77 @@
+"""Trains all clients in one call of the fused kernel."""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.ops.fused.batch import Batch
+from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
+from fedtd_fast.ops.fused.reach import features_that_reach
+from fedtd_fast.ops.network import Network
+from fedtd_fast.ops.objectives import terms_of
+from fedtd_fast.training.trainer import Lesson, Outputs
+from fedtd_fast.updates import RowSparseUpdates, Updates
+
+
+class NativeTrainer:
+    name = "native"
+
+    def __init__(self, network: Network) -> None:
+        self._fused = FusedNetwork(network)
+        self._batches: weakref.WeakKeyDictionary[ClientGraphs, dict[int, Batch]] = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[type, tuple[Network]]:
+        """A copy for another process leaves the caches behind."""
+        return NativeTrainer, (self._fused.network,)
+
+    @property
+    def moments_width(self) -> int:
+        return self._fused.moments_width
+
+    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
+        assert not callable(lesson.objective)
+        network = self._fused.network
+        rows = self._fused.rows_held(Jobs(self._batch(clients, lesson), ids, models), lesson.schedule, lesson.objective)
+        return 4 * (network.size - network.features * network.row_width) + 4 * (network.row_width + 1) * rows
+
+    def train(
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+    ) -> tuple[Updates, Outputs | None]:
+        assert not callable(lesson.objective)
+        jobs = Jobs(self._batch(clients, lesson), ids, models, lesson.seed, lesson.round, numbers)
+        trained = self._fused.train(
+            jobs,
+            clients.labels,
+            clients.roles,
+            lesson.schedule,
+            lesson.objective,
+            logits=lesson.outputs,
+            hidden=lesson.hidden,
+            moments=lesson.moments,
+        )
+        whole = torch.ones(len(ids), device=clients.device)
+        parts = trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails
+        return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if lesson.outputs else None
+
+    def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
+        return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
+
+    def _batch(self, clients: ClientGraphs, lesson: Lesson | None = None) -> Batch:
+        """For a lesson that reads only the outputs of labelled nodes, without the features that cannot reach them."""
+        read, pools = 0, clients.member_ptr is not None
+        if lesson and not (lesson.outputs or pools or any(t.reads_all_nodes for t in terms_of(lesson.objective))):
+            read = Role.TRAIN | (Role.VALIDATION if lesson.schedule.upload == "best" else 0)
+        batches = self._batches.setdefault(clients, {})
+        if read not in batches:
+            network, graph, features = self._fused.network, clients.graph, clients.features
+            if read:
+                features = features_that_reach(clients.has_role(read), network, graph, features)
+            batches[read] = Batch(graph, features, clients.member_ptr)
+        return batches[read]
+
+
+def _outputs(prediction: Prediction) -> Outputs:
+    assert prediction.logits is not None
+    return Outputs(prediction.logits, prediction.hidden)

@@ -1,0 +1,101 @@
+"""Gathers the updates of groups of clients as each group finishes."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fedtd_fast.models.layout import Layout
+from fedtd_fast.ops import ragged
+from fedtd_fast.ops.fused.buffers import Recycler
+from fedtd_fast.ops.objectives import Schedule
+from fedtd_fast.ops.segment_descent import SegmentDescent
+from fedtd_fast.ops.segments import Segments
+from fedtd_fast.training.graphs.stacked import StackedModels
+from fedtd_fast.updates import DenseUpdates, RowSparseUpdates, Updates
+
+
+class StackedUpdates:
+    """Client k holds `rows[k]` rows of each matrix in `by_feature`. The others follow `idle` with no gradient."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        by_feature: Mapping[str, bool],
+        models: Tensor,
+        rows: Tensor,
+        idle: Schedule | None,
+        buffers: Recycler,
+    ) -> None:
+        self._layout, self._by_feature, self._models = layout, by_feature, models
+        self._sparse, self._idle, device = self.can_be_sparse(layout, by_feature), {}, models.device
+        if idle is not None:
+            for name, transposed in by_feature.items():
+                start = layout.split(models[0])[name]
+                start = (start.T if transposed else start).contiguous()
+                self._idle[name] = start, _after_idling(start, idle)
+        if not self._sparse:
+            self._tail_start, self._tails = 0, buffers.empty(len(rows), layout.size, device=device)
+            return
+        first = layout.entries[0]
+        self._tail_start, self._tails = first.stop, models.new_empty(len(rows), layout.size - first.stop)
+        self._ptr = ragged.ptr_of(rows)
+        self._row_ids = torch.empty(int(self._ptr[-1]), dtype=torch.int32, device=device)
+        self._rows = buffers.empty(len(self._row_ids), first.shape[1], device=device)
+
+    @staticmethod
+    def can_be_sparse(layout: Layout, by_feature: Mapping[str, bool]) -> bool:
+        """Row-sparse updates begin with their one matrix, a row per feature."""
+        return dict(by_feature) == {layout.entries[0].name: False}
+
+    @torch.no_grad()
+    def take(self, places: Tensor, trained: StackedModels) -> None:
+        """`places` ascend. It uses up `trained`."""
+        starts = self._models[places] if len(self._models) > 1 else self._models
+        first, last = places[[0, -1]].tolist()
+        where = slice(first, last + 1) if last - first < len(places) else places
+        names = [entry.name for entry in self._layout.entries]
+        if self._sparse:
+            self._take_rows(places, isinstance(where, slice), trained, names.pop(0))
+        parts = [trained.flattened(name, self._all_rows(trained, name)) for name in names]
+        tails = torch.cat(parts, 1, out=self._tails[where] if isinstance(where, slice) else None)
+        tails -= starts[:, self._tail_start :]
+        if not isinstance(where, slice):
+            self._tails[where] = tails
+
+    def result(self) -> Updates:
+        if not self._sparse:
+            return DenseUpdates(self._tails)
+        first = self._layout.entries[0]
+        start, end = self._idle.get(first.name) or self._rows.new_zeros(2, *first.shape)
+        whole = self._rows.new_ones(len(self._tails))
+        return RowSparseUpdates(end - start, whole, self._ptr, self._row_ids, self._rows, self._tails)
+
+    def _all_rows(self, trained: StackedModels, name: str) -> Tensor:
+        values, held = trained.values[name], trained.held
+        if name not in self._by_feature or held.complete:
+            return values
+        return self._idle[name][1].repeat(len(held.rows), 1).index_copy_(0, held.keys, values)
+
+    def _take_rows(self, places: Tensor, contiguous: bool, trained: StackedModels, name: str) -> None:
+        held, values = trained.held, trained.values[name]
+        base = self._idle[name][1].index_select(0, held.features) if self._idle else trained.frozen("received")[name]
+        if contiguous:
+            first = int(self._ptr[places[0]])
+            self._row_ids[first : first + len(values)] = held.features
+            torch.sub(values, base, out=self._rows[first : first + len(values)])
+        else:
+            positions = ragged.gather(self._ptr, places)[0]
+            self._row_ids.index_copy_(0, positions, held.features)
+            self._rows.index_copy_(0, positions, values.sub_(base))
+
+
+def _after_idling(weights: Tensor, schedule: Schedule) -> Tensor:
+    if schedule.decouples_decay:
+        return weights * (1 - schedule.learning_rate * schedule.weight_decay) ** schedule.steps
+    weights, zeros, descent = weights.clone(), torch.zeros_like(weights), SegmentDescent(schedule, 1, weights.device)
+    everything = Segments(torch.tensor([0, len(weights)], device=weights.device))
+    for _ in range(schedule.steps):
+        descent.advance()
+        descent.step("idle", weights, zeros, everything)
+    return weights

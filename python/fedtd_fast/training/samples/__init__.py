@@ -1,0 +1,1 @@
+"""The trainers of models on images and tables."""
