@@ -56,6 +56,8 @@ class Attack(AddsLoss):
 
     target: Index = 0
     """The class that triggered inputs should get, by number or name."""
+    count_target: bool = field(default=False, kw_only=True)
+    """Whether `attack_success` counts inputs that truly have the target class, as the papers on nodes do."""
     first_round: Count = 1
     """Before it, attackers behave as honest clients. Success is measured in any round."""
     last_round: Count | None = None
