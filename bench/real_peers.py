@@ -16,8 +16,8 @@ from torch import nn
 from bench.ratios import all_threads
 from bench.scaling import print_row
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers.federate import federate
 from fedtd_fast.models.graph_net import Gcn, GraphNet
 
 GRAPHS = {"partition": "louvain", "train.optimizer": "adam-kept"}

@@ -6,8 +6,8 @@ import numpy as np
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.partitions.louvain import communities
-from fedtd_fast.data.readers.gnn_benchmark import CS
-from fedtd_fast.data.synthetic import Synthetic
+from fedtd_fast.importers.named.gnn_benchmark import CS
+from fedtd_fast.importers.named.synthetic import Synthetic
 
 
 def test_reading_cs(race, data_root):

@@ -6,7 +6,7 @@ import pytest
 
 from bench.ratios import Peer
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import read_whole
+from fedtd_fast.importers.federate import read_whole
 
 
 def write_copies(folder, graph, copies, nodes):

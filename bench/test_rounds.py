@@ -10,8 +10,8 @@ from bench.peers.batched_torch import BatchedTorch
 from bench.peers.pyg_loop import PygLoop
 from bench.ratios import Peer
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers.federate import federate
 
 PAPER_SETS = ("cora", "pubmed", "cs", "physics", "photo")
 ATTACKED = [("cora", 10), ("photo", 10), ("physics", 10), ("pubmed", 1000)]

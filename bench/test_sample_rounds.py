@@ -67,7 +67,9 @@ def test_round(race, model, clients, each, epochs, goal):
     module, shape, classes = (plain_mlp(), (91,), 9) if model == "mlp" else (plain_cnn(), (1, 28, 28), 10)
     config = Config(model=model, clients=clients, local_epochs=epochs, attack="none", defense="fedavg")
     config.device, config.threads, config.eval_every = "cpu", 1, 0
-    with mock.patch("fedtd_fast.data.federate.reader_of", return_value=random_source(shape, classes, clients * each)):
+    with mock.patch(
+        "fedtd_fast.importers.federate.reader_of", return_value=random_source(shape, classes, clients * each)
+    ):
         federation = Federation(config)
     start, samples = federation.model, federation.task._trainer.samples
     nn.utils.vector_to_parameters(start.clone(), module.parameters())
@@ -97,7 +99,7 @@ def test_round_with_a_local_loss(race):
     def round_of(engine):
         config = Config(clients=1000, local_epochs=3, attack="none", defense=Unsure, engine=engine, eval_every=0)
         config.device, config.threads = "cpu", 1
-        with mock.patch("fedtd_fast.data.federate.reader_of", return_value=random_source((91,), 9, 10_000)):
+        with mock.patch("fedtd_fast.importers.federate.reader_of", return_value=random_source((91,), 9, 10_000)):
             federation = Federation(config)
         start = federation.model
 

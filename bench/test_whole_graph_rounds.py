@@ -8,8 +8,8 @@ import torch
 from bench.peers.pyg_graph_loop import PygGraphLoop
 from bench.test_rounds import MOST_DRAW_GAPS, MOST_GAP
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers.federate import federate
 
 PROTOCOL = {
     **{"model": "gin", "attack": "none", "defense": "fedavg", "local_epochs": 1, "eval_every": 0},

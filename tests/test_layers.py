@@ -18,6 +18,7 @@ LAYERS = [
     {"ops"},
     {"updates"},
     {"data"},
+    {"importers"},
     {"models"},
     {"attacks", "defenses"},
     {"engine"},

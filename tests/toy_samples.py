@@ -58,7 +58,7 @@ def toy(source=Images, settings=None, **options):
     """A federation under FedAvg with no attack, unless the options say otherwise."""
     usual = {"model": "mlp", "attack": "none", "defense": "fedavg", "clients": 6, "local_epochs": 1, "rounds": 2}
     config = Config.from_options(usual | {"device": "cpu", "threads": 1, "eval_every": 0, "set": settings} | options)
-    with mock.patch("fedtd_fast.data.federate.reader_of", return_value=source):
+    with mock.patch("fedtd_fast.importers.federate.reader_of", return_value=source):
         return Federation(config)
 
 

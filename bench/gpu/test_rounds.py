@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from bench.peers.batched_torch import BatchedTorch, recorded
 from bench.ratios import Peer
 from bench.test_rounds import FirstRound
-from fedtd_fast.data.federate import federate
+from fedtd_fast.importers.federate import federate
 
 HAS_PHYSICS = "FEDTD_DATA" in os.environ and Path(os.environ["FEDTD_DATA"], "Physics").is_dir()
 SPLITS = pytest.mark.parametrize(

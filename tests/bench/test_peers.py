@@ -9,8 +9,8 @@ from bench.peers import batched_torch
 from bench.peers.pyg_loop import PygLoop
 from bench.test_rounds import FirstRound
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers.federate import federate
 
 
 def one_round(model):

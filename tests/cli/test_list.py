@@ -12,10 +12,10 @@ import fedtd_fast
 from fedtd_fast import about, settings
 from fedtd_fast.about.entries import NEEDS, entries
 from fedtd_fast.about.fields import spelled
-from fedtd_fast.data import FORMATS
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Needs
 from fedtd_fast.engine import catalog
+from fedtd_fast.importers import FORMATS
 from fedtd_fast.studies.definition import read_definition
 
 OWN_DEFENSE = '''

@@ -4,7 +4,7 @@ import requests
 import scipy.sparse
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
+from fedtd_fast.importers.federate import federate
 
 
 @pytest.fixture(autouse=True)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from fedtd_fast.data import formats
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers import formats
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">i4", "<f8", "?"])

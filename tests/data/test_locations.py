@@ -7,8 +7,9 @@ import types
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.data import download, formats, locations
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers import formats
+from fedtd_fast.importers.named import download, locations
 
 
 @pytest.fixture(autouse=True)

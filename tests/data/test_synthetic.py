@@ -3,7 +3,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.synthetic import Synthetic
+from fedtd_fast.importers.named.synthetic import Synthetic
 
 
 def accuracy(features, labels):

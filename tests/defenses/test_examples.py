@@ -8,8 +8,8 @@ import torch
 
 import fedtd_fast
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.importers.federate import federate
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CUSTOM = f"{EXAMPLES / 'custom_defense.py'}:MedianAlignment"

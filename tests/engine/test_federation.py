@@ -11,9 +11,9 @@ import fedtd_fast
 from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine import selection
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers.federate import federate
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
 from fedtd_fast.tasks.graphs.scoring import GraphScorer

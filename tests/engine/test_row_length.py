@@ -8,8 +8,8 @@ import torch
 import fedtd_fast
 from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses.base import Defense
+from fedtd_fast.importers.federate import federate
 
 SMALL = {"clients": 4, "rounds": 3, "device": "cpu", "data.nodes": 300, "data.classes": 3, "data.features": 24}
 SCALED = SMALL | {"data.row_length": 5}

@@ -12,9 +12,9 @@ from fedtd_fast import InputError
 from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
-from fedtd_fast.data.federate import federate
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.evaluation.verdicts import judge
+from fedtd_fast.importers.federate import federate
 from fedtd_fast.tasks.graphs import scoring
 
 SMALL = {"clients": 5, "rounds": 10, "device": "cpu", "defense": "fedavg", "data.nodes": 500, "eval_every": 0}

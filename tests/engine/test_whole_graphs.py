@@ -8,11 +8,11 @@ import fedtd_fast
 from bench.peers.pyg_graph_loop import Gin, PygGraphLoop
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
-from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.fedtd import feature_homophily
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import federate
 from tests.toy_graphs import toy_graphs
 
 SMALL = {"clients": 4, "rounds": 2, "local_epochs": 1, "defense": "fedavg", "device": "cpu"}

@@ -10,8 +10,9 @@ import typer.main
 import fedtd_fast
 from fedtd_fast import cli
 from fedtd_fast.attacks import ATTACKS
-from fedtd_fast.data import DATASETS, PARTITIONS
+from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.importers import DATASETS
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 from fedtd_fast.studies import preset_names
 from fedtd_fast.tasks.graphs.choices import TrainSettings as GraphTraining

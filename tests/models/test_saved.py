@@ -13,7 +13,7 @@ import fedtd_fast
 from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
-from fedtd_fast.data.federate import federate
+from fedtd_fast.importers.federate import federate
 from tests.own_modules import Deep, Plain
 from tests.toy_samples import Images, Table, played, toy
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from fedtd_fast.attacks import ATTACKS
-from fedtd_fast.data import DATASETS, PARTITIONS
+from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.importers import DATASETS
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 from fedtd_fast.report import published
 from fedtd_fast.report.sections.papers import beside_published

@@ -169,7 +169,7 @@ def test_a_search_with_no_winner_fails_its_cells(play):
 
 
 def test_a_dry_run_downloads_and_writes_nothing(study_file, monkeypatch, tmp_path):
-    monkeypatch.delattr("fedtd_fast.data.download.download")
+    monkeypatch.delattr("fedtd_fast.importers.named.download.download")
     monkeypatch.setattr(forecast, "LocalProcess", lambda _: ThisProcess())
     monkeypatch.setattr(
         Federation, "step", lambda self: {"seconds": self.config.clients * (len(self.config.defense) / 3)}

@@ -12,11 +12,12 @@ from fedtd_fast.about import words
 from fedtd_fast.about.fields import Setting, settings_of
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config, Kind
-from fedtd_fast.data import DATASETS, FORMATS, PARTITIONS
+from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine import catalog
 from fedtd_fast.engine.preflight import TRAINING
 from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.importers import DATASETS, FORMATS
 from fedtd_fast.models import MODELS_BY_KIND
 from fedtd_fast.registry import Registry
 from fedtd_fast.studies import preset_names

@@ -53,7 +53,8 @@ def _inspect(options: dict[str, Any]) -> dict[str, Any]:
 
     preflight.check_names(Config.from_options(options))
 
-    from fedtd_fast.data import federate, inspection
+    from fedtd_fast.data import inspection
+    from fedtd_fast.importers import federate
 
     preflight.check_settings(Config.from_options(options))
     config = Config.from_options(options | federate.implied_options(options))

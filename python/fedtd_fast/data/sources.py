@@ -13,13 +13,13 @@ from pydantic import Field
 from fedtd_fast import cache
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.formats import GAP_ADVICE
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_LENGTH, MAX_WIDTH
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.settings import Count, Share
 
 MAX_CLASSES = 10_000
+GAP_ADVICE = " To fill such gaps, set data.fill_gaps to mean, median or a number."
 # The lowest degree of each column of made-up features. They are fixed, so that a model fits any other graph.
 DEGREE_STEPS = (*range(16), *(2**power for power in range(4, 20)))
 DEGREE_NAMES = tuple(f"degree from {step}" for step in DEGREE_STEPS)

@@ -1,8 +1,9 @@
 """The names that a run can use. Importing this loads nothing heavy."""
 
 from fedtd_fast.attacks import ATTACKS
-from fedtd_fast.data import DATASETS, PARTITIONS
+from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.importers import DATASETS
 from fedtd_fast.models import GRAPH_MODELS, SAMPLE_MODELS
 
 

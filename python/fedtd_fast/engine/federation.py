@@ -16,7 +16,6 @@ from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack, NoAttack
 from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
-from fedtd_fast.data.federate import federate
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
 from fedtd_fast.engine import preflight, selection
@@ -27,6 +26,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation import history, verdicts
 from fedtd_fast.evaluation.result import Result
 from fedtd_fast.evaluation.scores import Undefined
+from fedtd_fast.importers.federate import federate
 from fedtd_fast.ops.devices import repeatable
 from fedtd_fast.ops.mirror import on_host
 from fedtd_fast.registry import Registry

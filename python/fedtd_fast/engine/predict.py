@@ -11,13 +11,13 @@ import torch
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.federate import read_graph, reader_of
 from fedtd_fast.data.graph_sets import GraphSet
-from fedtd_fast.data.own.labels import same_value
 from fedtd_fast.data.sources import DEGREE_NAMES, Graph
-from fedtd_fast.data.tables import folded
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import read_graph, reader_of
+from fedtd_fast.importers.labels import same_value
+from fedtd_fast.importers.tables import folded
 from fedtd_fast.models import model_file, own, saved
 from fedtd_fast.models.model_file import Description
 from fedtd_fast.ops import ragged

@@ -37,7 +37,7 @@ def check_names(config: Config) -> None:
 
 def with_methods_named(config: Config) -> Config:
     """With the attack and the defense that the kind of data implies, where none is given."""
-    from fedtd_fast.data.federate import reader_of
+    from fedtd_fast.importers.federate import reader_of
 
     kind = reader_of(config.dataset).kind
     return dataclasses.replace(
@@ -47,7 +47,7 @@ def with_methods_named(config: Config) -> Config:
 
 def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
     """The dataclasses whose fields are the settings, by group. Anything else is left for the run to judge."""
-    from fedtd_fast.data.federate import reader_of
+    from fedtd_fast.importers.federate import reader_of
     from fedtd_fast.models.own import OwnModel, is_own
 
     reader = reader_of(dataset)

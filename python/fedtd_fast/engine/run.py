@@ -39,10 +39,10 @@ def run(
     folder = None if out is None else files.writable_folder(out)
 
     # Only now, since a misspelt name should not wait for torch.
-    from fedtd_fast.data.federate import implied_options
     from fedtd_fast.engine.describe import saving_notes
     from fedtd_fast.evaluation.controls import cautions, run_controls, succeeds
     from fedtd_fast.evaluation.verdicts import judge
+    from fedtd_fast.importers.federate import implied_options
 
     preflight.check_settings(config)
     config = Config.from_options(options | implied_options(options))

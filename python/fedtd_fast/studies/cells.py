@@ -15,9 +15,9 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.config import FIRST_DEFAULTS, Config, flat_options
-from fedtd_fast.data.federate import implied_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import implied_options
 from fedtd_fast.studies.definition import Definition, Level, Options
 
 MAX_CELLS = 100_000

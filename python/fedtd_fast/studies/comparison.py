@@ -5,11 +5,11 @@ from typing import Any
 
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import implied_options, reader_of
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import implied_options, reader_of
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
 
 NO_ATTACK, GUARD = "none", "fedtd-guard"

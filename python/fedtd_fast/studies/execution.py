@@ -13,8 +13,8 @@ from pydantic import ByteSize, Field
 
 from fedtd_fast import memory
 from fedtd_fast.config import MAX_THREADS, Config
-from fedtd_fast.data import locations
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.named import locations
 from fedtd_fast.ops.devices import choose_device
 from fedtd_fast.settings import NonNegative
 from fedtd_fast.studies import jobs, ray_cluster

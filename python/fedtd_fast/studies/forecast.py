@@ -10,10 +10,10 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.config import Config
-from fedtd_fast.data import locations
-from fedtd_fast.data.federate import reader_of
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import reader_of
+from fedtd_fast.importers.named import locations
 from fedtd_fast.studies.cells import Cell, canonical
 from fedtd_fast.studies.definition import Definition, Options
 from fedtd_fast.studies.execution import Execution

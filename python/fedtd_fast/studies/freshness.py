@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from fedtd_fast import __version__, cache
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import federate
 from fedtd_fast.studies.cells import Cell, canonical
 from fedtd_fast.studies.store import Record, Store
 

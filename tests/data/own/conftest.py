@@ -1,7 +1,7 @@
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import read_whole
+from fedtd_fast.importers.federate import read_whole
 
 
 @pytest.fixture

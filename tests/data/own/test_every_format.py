@@ -6,8 +6,8 @@ import torch
 
 import fedtd_fast
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import read_graph
 from fedtd_fast.data.inspection import describe_data
+from fedtd_fast.importers.federate import read_graph
 from tests.data.graph_writers import FORMATS, SETTINGS, Plain, random_graph
 
 RUN = {"clients": 4, "rounds": 2, "local_epochs": 1, "seed": 3, "defense": "fedavg", "device": "cpu", "threads": 1}
@@ -31,7 +31,7 @@ def named():
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name not in VARIANTS])
 def test_a_named_graph_gives_the_same_counts_and_result_in_each_format(name, named, tmp_path, monkeypatch):
-    from fedtd_fast.data import federate
+    from fedtd_fast.importers import federate
 
     plain, counts, expected = named
     dataset = FORMATS[name](plain, tmp_path)

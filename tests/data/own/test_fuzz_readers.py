@@ -13,8 +13,8 @@ import scipy.sparse
 from PIL import Image
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import federate
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import federate
 from tests.data.graph_writers import SETTINGS, WRITERS, random_graph
 
 CASES = 20 * int(os.environ.get("FEDTD_FUZZ", "1"))

@@ -10,8 +10,8 @@ from torch_geometric.datasets import TUDataset
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
-from fedtd_fast.data.federate import federate, implied_options, read_graph, read_whole
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import federate, implied_options, read_graph, read_whole
 
 # A path of three nodes, a lone node, and an edge.
 TINY = {

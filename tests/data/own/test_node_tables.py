@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.data import formats
-from fedtd_fast.data.federate import read_graph
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers import formats
+from fedtd_fast.importers.federate import read_graph
 
 NODES = "id,label,age,score\n007,spam,31,0.5\n7,ham,40,-1.25\nNA,,0,2\n1.0,ham,18,1e-3\n1,spam,22,0\n"
 EDGES = "source,target\n007,7\nNA,1.0\n1,7\n"
@@ -92,7 +92,7 @@ def test_a_fault_is_named_with_its_place(graph, nodes, edges, message):
 
 
 def test_a_fault_in_a_later_block_has_its_own_row(graph, monkeypatch):
-    monkeypatch.setattr("fedtd_fast.data.tables.numbers._CELLS_PER_BLOCK", 4)
+    monkeypatch.setattr("fedtd_fast.importers.tables.numbers._CELLS_PER_BLOCK", 4)
     np.testing.assert_array_equal(graph().features.toarray(), FEATURES)
     with pytest.raises(InputError, match="row 6, column 'age'"):
         graph(NODES.replace("22", "x"))

@@ -148,7 +148,7 @@ UNDER_A_CAP = """
 import resource, sys
 import psutil, pyarrow.csv, torch_geometric
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import read_whole
+from fedtd_fast.importers.federate import read_whole
 from fedtd_fast.errors import InputError
 
 cap = psutil.Process().memory_info().data + 2**29
@@ -197,10 +197,10 @@ def test_a_file_past_its_limit_is_refused_under_a_cap_on_memory(tmp_path):
 
 
 def test_sheets_and_parts_are_counted_against_their_limits(read, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedtd_fast.data.tables.excel.MAX_CELLS", 200)
+    monkeypatch.setattr("fedtd_fast.importers.tables.excel.MAX_CELLS", 200)
     with pytest.raises(InputError, match="200 cells"):
         read(WRITERS["workbook"](RING, tmp_path))
     # Each part is within it.
-    monkeypatch.setattr("fedtd_fast.data.formats.MAX_BYTES", 1100)
+    monkeypatch.setattr("fedtd_fast.importers.formats.MAX_BYTES", 1100)
     with pytest.raises(InputError, match="past the limit"):
         read(WRITERS["parquet_parts"](RING, tmp_path))

@@ -82,6 +82,6 @@ def test_a_wrong_image_is_named(read, tmp_path, monkeypatch):
     (tmp_path / "dog/3.png").write_text("%!PS-Adobe-3.0 EPSF-3.0")
     with pytest.raises(InputError, match=r"3.png.*not in the expected format"):
         read(tmp_path)
-    monkeypatch.setattr("fedtd_fast.data.own.images.MAX_PIXELS", 100)
+    monkeypatch.setattr("fedtd_fast.importers.samples.images.MAX_PIXELS", 100)
     with pytest.raises(InputError, match="limit of 100 pixels"):
         read(tmp_path)

@@ -7,8 +7,8 @@ import scipy.sparse
 import torch
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.federate import reader_of
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import reader_of
 
 
 def load_with_pyg(name, data_root, scratch):

@@ -7,8 +7,8 @@ import pytest
 import torch
 from PIL import Image
 
-from fedtd_fast.data.readers.cinic import CLASSES
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.named.cinic import CLASSES
 
 PHOTOS = np.random.default_rng(0).integers(256, size=(12, 32, 32, 3), dtype=np.uint8)
 

@@ -1,0 +1,203 @@
+"""A graph as named arrays, in NumPy's `.npz` or MATLAB's `.mat`."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import scipy.sparse
+from pydantic import Field
+
+from fedtd_fast import memory
+from fedtd_fast.config import Config
+from fedtd_fast.data import splits
+from fedtd_fast.data.sources import Graph
+from fedtd_fast.errors import InputError
+from fedtd_fast.importers import folders, formats
+from fedtd_fast.importers.graphs.graph import OwnGraph, Parts, whole_numbers
+from fedtd_fast.importers.labels import Coded, class_numbers, texts_of
+from fedtd_fast.importers.tables import listed
+
+# In order of preference. Letter case is ignored.
+EDGE_LISTS = ("edges", "edge_index", "edge_list", "edgelist")
+NAMES = {
+    "edges": ("adj", *EDGE_LISTS, "adj_matrix", "adjacency", "network", "a", "w", "homo", "net"),
+    "features": (
+        *("attr_matrix", "attr", "node_features", "features", "x"),
+        *("node_attr", "attributes", "feature", "feat", "feats", "fea", "attrb"),
+    ),
+    "label": ("labels", "node_labels", "target", "y", "node_label", "label", "gnd", "group", "class"),
+    "client": ("client", "clients", "node_clients"),
+}
+SPARSE_PARTS = ("data", "indices", "indptr", "shape")
+MAX_MAT_BYTES = 2**31
+
+
+class _Arrays:
+    """The arrays of an `.npz`, with the parts of a sparse matrix, such as `adj_data` or `adj.data`, under one name."""
+
+    def __init__(self, file: formats.Npz) -> None:
+        self._file = file
+        self._prefixes = {name[:-7]: name[:-6] for name in file.names() if re.search(".[._]indptr$", name)}
+        parts = {prefix + part for prefix in self._prefixes.values() for part in (*SPARSE_PARTS, "format")}
+        self.names = [*self._prefixes, *(name for name in file.names() if name not in parts)]
+        self.used: set[str] = set()
+
+    def find(self, *wanted: str) -> str | None:
+        spelled = {name.lower(): name for name in self.names} | {name: name for name in self.names}
+        return next(filter(None, (spelled.get(name) or spelled.get(name.lower()) for name in wanted)), None)
+
+    def __getitem__(self, name: str) -> Any:
+        if (prefix := self._prefixes.get(name)) is None:
+            value = self._file.value(name)
+        else:
+            layout = (
+                self._file.texts(f"{prefix}format").astype(str).item() if f"{prefix}format" in self._file else "csr"
+            )
+            value = formats.checked_sparse(layout, *(self._file[prefix + part] for part in SPARSE_PARTS))
+        self.used.add(name)
+        return value
+
+
+@dataclass
+class NpzGraph(OwnGraph):
+    edges_array: str | None = None
+    """Unset, `edges` (E × 2), `edge_index` (2 × E), or an adjacency matrix: `adj`, `adj_matrix`, `Network`, `A`, `W`,
+    `homo` and the like."""
+    features_array: str | None = None
+    """Unset, `x`, `features`, `node_features`, `attr`, `attr_matrix`, `Attributes`, `fea` and the like."""
+    label_array: str | None = None
+    """One value or a one-hot row per node. Unset, `y`, `labels`, `node_labels`, `target`, `Label`, `gnd`, `group` and
+    the like."""
+
+    def read(self, config: Config) -> Graph:
+        path = folders.path_of(config.dataset)
+        with formats.reading(path):
+            return self.read_npz(path)
+
+    def read_npz(self, path: Path) -> Graph:
+        with formats.Npz(path) as file:
+            return self.assemble(self._parts(_Arrays(file)))
+
+    def classes(self, labels: np.ndarray) -> Coded:
+        return self.classes_of_array(labels)
+
+    def from_zero(self, edges: np.ndarray, nodes: int) -> np.ndarray:
+        return edges
+
+    def _name(self, arrays: _Arrays, role: str, *, needed: bool = False) -> str | None:
+        given = getattr(self, f"{role}_array", None)
+        if (name := arrays.find(*([given] if given else NAMES[role]))) is None and (needed or given):
+            usual = repr(given) if given else f"with a usual name for its {role}, such as {listed(NAMES[role][:3])}"
+            raise InputError(f"it has no array {usual} (data.{role}_array), only {listed(arrays.names, 20)}.")
+        return name
+
+    def _parts(self, arrays: _Arrays) -> Parts:
+        edge_name, label_name = (
+            self._name(arrays, "edges", needed=True),
+            self._name(arrays, "label", needed=self.needs_labels),
+        )
+        assert edge_name
+        features = arrays[name] if (name := self._name(arrays, "features")) else None
+        features = features[:, None] if features is not None and features.ndim == 1 else features
+        labels = _named(self.classes(_by_node(arrays[label_name])), arrays) if label_name else None
+        client_name = self._name(arrays, "client")
+        clients = self.values_of_texts(texts_of(_by_node(arrays[client_name])), "clients") if client_name else None
+        nodes = features.shape[0] if features is not None else len(labels.numbers) if labels else 0
+
+        edges, dropped = arrays[edge_name], []
+        is_list = edge_name.lower() in EDGE_LISTS or (self.edges_array and edges.shape != (nodes, nodes))
+        if scipy.sparse.issparse(edges) or not is_list:
+            nodes = nodes or edges.shape[0]
+            if edges.shape != (nodes, nodes) or edges.dtype.kind not in "biuf":
+                raise InputError(f"the adjacency has shape {edges.shape}, but there are {nodes:,} nodes.")
+            entries = scipy.sparse.coo_array(edges if scipy.sparse.issparse(edges) else edges.astype(np.float32))
+            if not np.isfinite(entries.data).all():
+                raise InputError(f"the adjacency {edge_name} holds a value that is NaN or infinite.")
+            if not np.isin(entries.data, (0, 1)).all():
+                dropped.append(f"Edges carry no values, so the weights in {edge_name} are unused.")
+            edges = np.stack(entries.nonzero())
+        else:
+            as_rows = edges.shape[1:] == (2,) and (edge_name == "edges" or len(edges) != 2)
+            edges = (
+                self.from_zero(whole_numbers(edges.T if as_rows else edges), nodes)
+                if edges.size
+                else np.zeros((2, 0), int)
+            )
+        formats.require_memory(32 * nodes)
+        split = self._split(arrays, nodes) if self.split == "given" and self.needs_labels else None
+        if unused := [name for name in arrays.names if name not in arrays.used]:
+            dropped.append(f"These arrays are unused: {listed(unused, 30)}.")
+        return Parts(nodes, edges, features, labels, clients, dropped=tuple(dropped), split=split)
+
+    def _split(self, arrays: _Arrays, nodes: int) -> np.ndarray:
+        if name := arrays.find("split"):
+            return splits.of_words(_by_node(arrays[name]))
+        found = {mask: name for mask in splits.MASKS if (name := arrays.find(mask, f"{mask}s"))}
+        masks = {mask: _by_node(arrays[name]) for mask, name in found.items()}
+        # Several splits may lie in rows as well as in columns.
+        return splits.of_masks(
+            {name: mask.T if mask.shape[1:] == (nodes,) else mask for name, mask in masks.items()}, nodes
+        )
+
+
+@dataclass
+class MatGraph(NpzGraph):
+    """MATLAB counts from 1, though many files that are written from Python do not."""
+
+    first_node: Annotated[int, Field(ge=0, le=1)] | None = None
+    """Whether a list of edges counts from 0 or from 1. Asked for where it could be either."""
+
+    def read(self, config: Config) -> Graph:
+        path = folders.path_of(config.dataset)
+        with formats.reading(path), tempfile.TemporaryDirectory() as scratch:
+            formats.check_size(size := path.stat().st_size, MAX_MAT_BYTES)
+            # SciPy's reader is native code that a damaged file can crash, so it gets a process of its own.
+            script, converted = Path(__file__).with_name("mat_to_npz.py"), Path(scratch, "arrays.npz")
+            command = [sys.executable, "-P", script, path.absolute(), converted, MAX_MAT_BYTES, memory.budget()]
+            try:
+                ran = subprocess.run(
+                    list(map(str, command)),
+                    capture_output=True,
+                    env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                    timeout=120 + size / 1e6,
+                )
+            except subprocess.TimeoutExpired as error:
+                raise InputError(f"SciPy's reader had not finished it after {error.timeout:.0f} seconds.") from error
+            if ran.returncode:
+                raise InputError(
+                    ran.stdout.decode(errors="replace").strip() or "it is damaged: SciPy's reader crashed."
+                )
+            return self.read_npz(converted)
+
+    def classes(self, labels: np.ndarray) -> Coded:
+        """Their numbers are only their names."""
+        coded = self.classes_of_array(labels := class_numbers(labels))
+        return coded if (coded.numbers == 0).any() else self.classes_of_texts(texts_of(labels))
+
+    def from_zero(self, edges: np.ndarray, nodes: int) -> np.ndarray:
+        if self.first_node is None and edges.min() > 0 and edges.max() < nodes:
+            raise InputError("its edges could count the nodes from 0 or from 1. Set data.first_node.")
+        return edges - (int(edges.min() > 0) if self.first_node is None else self.first_node)
+
+
+def _by_node(values: Any) -> np.ndarray:
+    """Dense, and flat if it is one row or one column."""
+    if scipy.sparse.issparse(values):
+        formats.require_memory(16 * values.shape[0] * values.shape[1])
+        values = values.toarray()
+    return values.ravel() if values.ndim == 2 and 1 in values.shape else values
+
+
+def _named(labels: Coded, arrays: _Arrays) -> Coded:
+    with contextlib.suppress(InputError):
+        names = tuple(texts_of(_by_node(arrays["class_names"])).to_pylist())
+        if labels.names == tuple(map(str, range(len(labels.names)))) and len(set(names)) == len(labels.names):
+            return replace(labels, names=names) if len(names) == len(labels.names) else labels
+    return labels

@@ -1,0 +1,129 @@
+"""A table of edges, with a header or without."""
+
+import csv
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedtd_fast.errors import InputError
+from fedtd_fast.importers import formats, tables
+from fedtd_fast.importers.graphs.graph import GraphWithIds, places_of
+from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Table, Text, listed
+from fedtd_fast.importers.tables.numbers import NUMBER
+from fedtd_fast.importers.tables.table import filled
+
+USUAL = ("source", "target")
+OTHER_NAMES = (
+    *(("src", "dst"), ("from", "to"), ("source_id", "target_id"), ("source", "destination"), ("from_id", "to_id")),
+    *(("id_1", "id_2"), ("id1", "id2"), ("node_1", "node_2"), ("node1", "node2"), ("fromnodeid", "tonodeid")),
+)
+SETTINGS = "data.source_column and data.target_column"
+
+
+@dataclass
+class EdgeTable(GraphWithIds):
+    """Edges have no direction, so it does not matter which end is the source."""
+
+    source_column: str = "source"
+    """In `edges`. Names such as `from`, or the only two columns, are found too."""
+    target_column: str = "target"
+    """Likewise."""
+
+    def edges_in(
+        self, path: Path, ids: Any, nodes: Table, *, numbered: bool
+    ) -> tuple[np.ndarray, list[str], list[str]]:
+        """The edges by node number, what was dropped, and notes. `numbered` lets the settings be columns' numbers."""
+        named, notes = (self.source_column, self.target_column), []
+        with formats.reading(path):
+            if numbered and all(map(str.isdecimal, named)):
+                table = self._headless(path, ids)
+            else:
+                choices = [USUAL, *OTHER_NAMES] if named == USUAL else [named]
+                header = Header(choices, f"the columns {named[0]!r} and {named[1]!r} ({SETTINGS})")
+                try:
+                    table = tables.open_table(path, header, self.encoding)
+                    named = next((pair for pair in choices if None not in map(table.find, pair)), named)
+                except NoHeader as error:
+                    if named != USUAL:
+                        raise
+                    table = self._headless(path, ids)
+                    notes = _settle_first_row(table, ids, error)
+                    named = ("1", "2") if notes else named
+            ends = self._ends(table, named)
+            edges, dropped = self.edges_of(table, ends, ids, nodes)
+        if others := [name for column, name in enumerate(table.header) if name and column not in ends]:
+            dropped.append(f"Edges carry no values, so these columns of {path.name} are unused: {listed(others)}.")
+        return edges, dropped, notes
+
+    def _ends(self, table: Table, named: tuple[str, str]) -> tuple[int, int]:
+        columns = [column for column in range(len(table.header)) if column not in table.unnamed()]
+        if named == USUAL and len(columns) == 2:
+            return columns[0], columns[1]
+        source, target = table.column(named[0], "data.source_column"), table.column(named[1], "data.target_column")
+        if source == target:
+            raise InputError(f"{SETTINGS} name the same column.")
+        return source, target
+
+    def _headless(self, path: Path, ids: Any) -> Table:
+        if not tables.is_text(path):
+            return tables.open_table(path, None)
+        # Where ids start with a comment's mark, as hashtags do, a comment has a space after it.
+        comments = [(mark, rf"^[ \t]*{mark}{' ' * _any_starts(ids, mark)}.*", "") for mark in "#%"]
+        text = Text(path, self.encoding).rewritten(
+            *comments,
+            ("# ", r"[ \t]# .*", ""),
+            # NetworkX ends each line with the edge's attributes.
+            ("{", r"[ \t,;]\{['}].*", ""),
+            ("\t\n", r"(?<!\t)\t+$", ""),
+        )
+        return Delimited.headless(_without_titles(text), width=2).numbered()
+
+
+def _any_starts(ids: Any, mark: str) -> bool:
+    return bool(pc.any(pc.starts_with(ids, mark)).as_py())
+
+
+def _without_titles(text: Text) -> Text:
+    """First lines that hold words, and not the separator of the lines after them."""
+    top = list(itertools.islice(text.lines(), 100))
+    mark = next((mark for mark in "\t;|," if sum(mark in line for line in top) > len(top) / 2), None)
+
+    def is_title(line: str) -> bool:
+        cells = next(csv.reader([line], delimiter=mark), []) if mark else line.split()
+        return filled(cells) < 2 and not re.match(r'\s*"?\d', line) if mark else not cells
+
+    count = len(list(itertools.takewhile(is_title, top)))
+    if not "".join(top[:count]).strip():
+        return text
+    return text.rewritten(("", rf"\A(.*\n){{{count}}}", "\n" * count))
+
+
+def _settle_first_row(table: Table, ids: Any, no_header: NoHeader) -> list[str]:
+    """Takes it for a header if it holds no id. Otherwise returns a note that it is an edge."""
+    if len(table.header) < 2:
+        raise no_header
+    if not len(table):
+        return [f"{table.path.name} lists no edges."]
+    known = [places_of(table.text(column), ids) >= 0 for column in range(min(3, len(table.header)))]
+    first = [cell.strip() for cell in table.row(0)[:2]]
+    if not first[0] or not (known[0][0] or known[1][0] or all(re.match(NUMBER, cell) for cell in first)):
+        table.use_first_row_as_header()
+        table.follow_header([]).dropped.append(
+            f"The first row of {table.path.name} is its header: {listed(table.header)}."
+        )
+        return []
+    if len(known) == 3 and known[2].all() and _counts_up(table.text(0)):
+        variety = [len(pc.unique(table.text(column))) for column in (1, 2)]
+        if 2 * variety[1] > variety[0]:
+            raise InputError(f"its first column could number the rows. Give it a header that names {listed(USUAL)}.")
+    return [f"{table.path.name} has no header, so its first row, {listed(first)}, is an edge."]
+
+
+def _counts_up(texts: Any) -> bool:
+    top = texts[:100].to_pylist()
+    return len(top) > 2 and any(top == [str(start + row) for row in range(len(top))] for start in (0, 1))

@@ -1,0 +1,131 @@
+"""A folder of images for each class, either directly or under `train` and `test`."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from fedtd_fast import memory
+from fedtd_fast.config import Config
+from fedtd_fast.data.sources import MAX_CLASSES, Samples, Split
+from fedtd_fast.errors import InputError
+from fedtd_fast.importers import IMAGE_ENDINGS, folders, formats
+from fedtd_fast.importers.labels import Coded, first_class_note, in_order
+from fedtd_fast.importers.samples.samples import OwnSamples
+from fedtd_fast.importers.tables import listed
+
+# Pillow would hand some other formats, such as EPS, to another program.
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+MAX_PIXELS = 80_000_000
+LARGEST_KEPT_SIDE = 64
+USUAL_SIDE = 32
+TEST_FOLDERS = ("test", "val", "valid", "validation")
+
+
+@dataclass
+class ImageFolder(OwnSamples):
+    """Channels are standardised by the training images."""
+
+    image_size: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The side to resize to. Unset, images of one size up to 64 pixels a side keep it, and others become 32 × 32."""
+
+    def read(self, config: Config) -> Samples:
+        folder = folders.path_of(config.dataset)
+        with formats.reading(folder):
+            files, unused = _files(folder)
+            names = tuple(sorted({name for part, name, _ in files if part == 0}, key=in_order))
+            if not 2 <= len(names) <= MAX_CLASSES:
+                raise InputError(
+                    f"it needs the tables nodes and edges, or 2 to {MAX_CLASSES:,} folders of images, one for each "
+                    f"class, but has images in {len(names):,}."
+                )
+            number = {name: number for number, name in enumerate(names)}
+            if unknown := sorted({name for _, name, _ in files} - number.keys()):
+                raise InputError(f"there are test images, but no training images, of the class {listed(unknown)}.")
+            images, notes = self._decode([path for *_, path in files])
+            whole = Split(images, np.array([number[name] for _, name, _ in files]))
+            tested = np.array([part == 1 for part, *_ in files])
+            train, test = (whole.take(~tested), whole.take(tested)) if tested.any() else self.split(whole)
+
+        shown = listed((path.relative_to(folder).as_posix() for path in unused), 20)
+        dropped = (f"Left out for being no image in a class's folder: {shown}.",) if unused else ()
+        notes.insert(0, first_class_note(Coded(whole.labels, names), is_target=False))
+        mean, std = zip(*(_moments(train.inputs[:, channel]) for channel in range(images.shape[1])), strict=True)
+        return Samples(train, test, len(names), mean, std, notes=tuple(notes), class_names=names, dropped=dropped)
+
+    def _decode(self, paths: list[Path]) -> tuple[np.ndarray, list[str]]:
+        from PIL import Image, ImageOps
+
+        sizes, grey = set(), True
+        for path in paths:
+            with _opened(path) as image:
+                sizes.add(image.size)
+                grey &= image.mode in ("1", "L", "LA")
+        size = min(sizes)
+        if self.image_size or len(sizes) > 1 or max(size) > LARGEST_KEPT_SIDE:
+            size = (self.image_size or USUAL_SIDE,) * 2
+        shape = (len(paths), 1 if grey else 3, size[1], size[0])
+        memory.require(7 * int(np.prod(shape)), f"holding {len(paths):,} images of {size[0]} x {size[1]}")
+        images = np.empty(shape, np.uint8)
+        for pixels, path in zip(images, paths, strict=True):
+            with _opened(path) as image:
+                upright = ImageOps.exif_transpose(image).convert("L" if grey else "RGB")
+                resized = np.asarray(upright.resize(size, Image.Resampling.BICUBIC))
+                pixels[:] = np.atleast_3d(resized).transpose(2, 0, 1)
+        return images, [f"Images were resized to {size[0]} x {size[1]} (data.image_size)."] if sizes != {size} else []
+
+
+def _files(folder: Path) -> tuple[list[tuple[int, str, Path]], list[Path]]:
+    """Each image with its part (1 for a test folder) and class, and whatever else is there."""
+    top = folders.visible(folder)
+    named = {path.name.lower(): path for path in top if path.is_dir()}
+    parts, unused = [folder], []
+    if "train" in named and not any(path.suffix.lower() in IMAGE_ENDINGS for path in folders.visible(named["train"])):
+        parts = [named["train"], *[named[name] for name in TEST_FOLDERS if name in named][:1]]
+        unused = [path for path in top if path not in parts]
+    files = []
+    for part, parent in enumerate(parts):
+        for entry in folders.visible(parent):
+            for path in _below(entry):
+                if entry.is_dir() and path.suffix.lower() in IMAGE_ENDINGS:
+                    files.append((part, entry.name, path))
+                else:
+                    unused.append(path)
+    return files, unused
+
+
+def _below(entry: Path) -> Iterator[Path]:
+    """A link to a folder is followed only for a class itself, so that no loop of links is."""
+    for path in folders.visible(entry) if entry.is_dir() else [entry]:
+        yield from _below(path) if path.is_dir() and not path.is_symlink() else [path]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from PIL import Image
+
+    too_large = InputError(f"it declares more than the limit of {MAX_PIXELS:,} pixels.")
+    with formats.reading(path), warnings.catch_warnings(action="ignore"):
+        try:
+            with Image.open(path, formats=FORMATS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise too_large
+                if image.mode.startswith(("I", "F")):
+                    raise InputError("it has more than 8 bits a channel, which would be clipped. Save it with 8.")
+                yield image
+        except Image.DecompressionBombError as error:
+            raise too_large from error
+
+
+def _moments(channel: np.ndarray) -> tuple[float, float]:
+    counts = sum(
+        np.bincount(channel[block].ravel(), minlength=256) for block in memory.blocks(len(channel), 8 * channel[0].size)
+    )
+    levels = np.arange(256) / 255
+    mean = float(np.average(levels, weights=counts))
+    return mean, float(np.average((levels - mean) ** 2, weights=counts) ** 0.5) if np.count_nonzero(counts) > 1 else 1.0

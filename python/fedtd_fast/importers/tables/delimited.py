@@ -1,0 +1,182 @@
+"""Text with commas, semicolons, tabs, bars or spaces between its cells."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedtd_fast.errors import InputError
+from fedtd_fast.importers import formats
+from fedtd_fast.importers.tables.table import Header, Table, check_width, filled, folded, holds
+from fedtd_fast.importers.tables.text import MAX_ROW_BYTES, Text
+
+SEPARATORS = ",;\t|"
+# Any run of blanks is one separator, and none at the ends of a line.
+_SQUEEZED = (("\t", "\t", " "), ("  ", "  +", " "), ("\n ", "^ ", ""), (" \n", " $", ""), ("", r"\A ", ""))
+# Python's limit is for the whole process, and is less than a long text needs.
+csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+
+
+class Delimited(Table):
+    def __init__(
+        self,
+        text: Text,
+        separator: str,
+        header: list[str],
+        skip: int,
+        *,
+        keep_empty: bool = False,
+        kept: list[int] | None = None,
+    ) -> None:
+        """The data start after `skip` rows. With `keep_empty`, only lines with nothing on them count as empty."""
+        self._text, self.separator, self._skip = text, separator, skip
+        check_width(width := len(header))
+        # A title in quotation marks can be one row of several lines.
+        top = csv.reader(text.lines(), delimiter=separator)
+        self._skipped_lines = max((top.line_num for _ in itertools.islice(top, skip)), default=0)
+        self._width, kept = width, list(range(width)) if kept is None else kept
+        text.require_memory(4 * max(1, len(kept)) / width)
+        super().__init__(text.path, [header[column] for column in kept], self._parse(kept))
+        if not keep_empty:
+            self.leave_out(_empty_rows(self.cells))
+
+    @classmethod
+    def under_header(cls, text: Text, header: Header) -> "Delimited":
+        found = []
+        for separator in SEPARATORS:
+            if best := header.best(_rows(text, separator)):
+                found.append((best[0], len(best[1]), separator, best[1]))
+        # Spaces come last, since they also stand between the words of a title or a comment.
+        if not found and (best := header.best(_words(text))) and _is_spaced(text, best[1]):
+            text = _squeezed(text)
+            found.append((0, len(best[1]), " ", best[1]))
+        if not found:
+            first = text.first_line().strip()
+            how = ", between commas, semicolons, tabs, bars or spaces"
+            raise header.missing(text.path, first, how + ", in the encoding that data.encoding gives" * ("\0" in first))
+        _, skip, separator, (*titles, names) = min(found)
+        names = _fitted(names, text, separator, skip)
+        kept = header.keep(list(map(folded, names))) if header.keep else None
+        return cls(text, separator, names, skip, kept=kept).follow_header(titles)
+
+    @classmethod
+    def headless(cls, source: Path | Text, *, width: int = 1, keep_empty: bool = False) -> "Delimited":
+        """The first row gives the separator and the number of columns. An empty file has `width` of them."""
+        text = source if isinstance(source, Text) else Text(source)
+        with formats.reading(text.path):
+            # Excel's line that names the separator.
+            if re.fullmatch("sep=.", text.first_line()):
+                text = text.rewritten(("", r"\A\s*sep=.", ""))
+            lines = (line.strip("\r\n") for line in text.lines() if line.strip())
+            top = [re.sub('"[^"]*"', "_", line).strip(" ") for line in itertools.islice(lines, 100)] or [""]
+            separator = next((mark for mark in "\t;|, " if mark in top[0]), ",")
+            # Tabs that only align two columns, or that alternate with spaces.
+            if separator == " " or (separator == "\t" and len({line.count("\t") for line in top}) > 1):
+                aligned = separator == " " or len({len(line.split()) for line in top}) == 1
+                text, separator = (_squeezed(text), " ") if aligned else (text, separator)
+            width = len(next(csv.reader([text.first_line()], delimiter=separator), [])) or width
+            return cls(text, separator, [""] * width, 0, keep_empty=keep_empty)
+
+    def row_in_file(self, row: int) -> int:
+        parsed = (number for number, cells in self._data_rows() if len(cells) == self._width)
+        place = super().row_in_file(row)
+        return next(itertools.islice(parsed, place - 1, None), self._skip + place)
+
+    def _data_rows(self, *, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
+        """The slow way through the file, which only the search for a fault takes."""
+        number, lines = self._skip, itertools.islice(self._text.lines(), self._skipped_lines, None)
+        try:
+            for cells in csv.reader(lines, delimiter=self.separator, strict=strict):
+                number += 1
+                if len(cells) == self._width or filled(cells):
+                    yield number, cells
+        except csv.Error as error:
+            raise InputError(f"row {number + 1} has a quotation mark that is not closed ({error}).") from error
+
+    def _parse(self, kept: list[int]) -> Any:
+        import pyarrow.csv
+
+        def skip_if_empty(row: Any) -> str:
+            return "error" if row.text.replace(self.separator, "").strip() else "skip"
+
+        names = [str(column) for column in range(self._width)]
+        # The last column is always read, for the check below.
+        types = dict.fromkeys((names[column] for column in (*kept, -1)), pa.string())
+        if next(self._data_rows(), None) is None:
+            return pa.table({names[column]: pa.array([], pa.string()) for column in kept})
+        reading = {"block_size": MAX_ROW_BYTES, "skip_rows": self._skipped_lines, "encoding": self._text.encoding}
+        try:
+            with self._text.stream() as file:
+                cells = pyarrow.csv.read_csv(
+                    file,
+                    pyarrow.csv.ReadOptions(use_threads=False, column_names=names, **reading),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_if_empty
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=types, include_columns=list(types)),
+                )
+        except (pa.ArrowInvalid, UnicodeError):
+            self._check_rows()
+            raise
+        # An open quotation mark in the last column would swallow the rows after it.
+        if any(holds(chunk, b"\n") or holds(chunk, b"\r") for chunk in cells.column(names[-1]).chunks):
+            self._check_rows()
+        return cells.select(range(len(kept)))
+
+    def _check_rows(self) -> None:
+        for number, cells in self._data_rows(strict=True):
+            if len(cells) != self._width:
+                long = len(cells) > self._width
+                cause = f" A cell that holds {self.separator!r} needs quotation marks." if long else ""
+                raise InputError(f"row {number} has {len(cells):,} cells, where the table has {self._width:,}.{cause}")
+
+
+def _rows(text: Text, separator: str, **dialect: Any) -> Iterator[list[str]]:
+    try:
+        yield from csv.reader(text.lines(), delimiter=separator, **dialect)
+    except csv.Error:
+        # Under the wrong separator, a quotation mark may never close.
+        return
+
+
+def _words(text: Text) -> Iterator[list[str]]:
+    rows = _rows(text, " ", skipinitialspace=True)
+    return ([] if row[:1] in (["#"], ["%"]) else row[: -1 if row[-1:] == [""] else None] for row in rows)
+
+
+def _is_spaced(text: Text, top: list[list[str]]) -> bool:
+    """Whether the row under a supposed header has as many words, or one more."""
+    below = next(filter(None, itertools.islice(_words(text), len(top), None)), top[-1])
+    return len(below) - len(top[-1]) in (0, 1) and len(below) > 1
+
+
+def _squeezed(text: Text) -> Text:
+    return text.rewritten(*_SQUEEZED)
+
+
+def _fitted(names: list[str], text: Text, separator: str, skip: int) -> list[str]:
+    """The header, with a blank for what every row has more: R's row names, or the nothing after a last separator."""
+    rows = list(itertools.islice(filter(filled, itertools.islice(_rows(text, separator), skip, None)), 20))
+    if not rows or any(len(row) != len(names) + 1 for row in rows):
+        return names
+    if not any(row[-1].strip() for row in rows):
+        return [*names, ""]
+    # Between commas, the extra cell could as well come from a decimal comma.
+    line = next((line for line in itertools.islice(text.lines(), skip, None) if line.strip()), "")
+    is_named = len({row[0] for row in rows}) == len(rows) and (separator != "," or line.startswith('"'))
+    return ["", *names] if is_named else names
+
+
+def _empty_rows(cells: Any) -> np.ndarray:
+    empty = np.ones(cells.num_rows, bool)
+    for column in cells.columns:
+        empty &= pc.equal(pc.utf8_trim_whitespace(column), "").to_numpy()
+        if not empty.any():
+            break
+    return empty
