@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops import _extension, devices
+from fedtd_fast.ops import Graphs, _extension, devices
+from fedtd_fast.ops.features import Features
 
 
 @pytest.fixture
@@ -34,6 +35,22 @@ def test_a_gpu_that_cannot_run_the_kernels_is_passed_over(torch_sees_one_gpu, mo
     monkeypatch.setattr(_extension, "call", refuse)
     monkeypatch.setattr(devices, "_cuda_device", lambda index: torch.device("cpu"))
     assert devices.choose_device("auto")[1] == "a trial kernel failed on the GPU (no kernel image is available)"
+
+
+def test_auto_leaves_a_small_job_on_the_cpu_without_starting_the_gpu(torch_sees_one_gpu, monkeypatch):
+    tried = []
+    monkeypatch.setattr(devices, "cuda_obstacle", tried.append)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "a card")
+    device, reason = devices.choose_device("auto", is_small=True)
+    assert device.type == "cpu" and "small" in reason and not tried
+    assert devices.choose_device("auto")[0] == devices.choose_device("cuda", is_small=True)[0] == torch.device("cuda:0")
+
+
+@pytest.mark.parametrize(("participants", "width", "is_small"), [(999, 8, True), (1000, 8, False), (2, 10_000, False)])
+def test_a_job_is_small_with_few_clients_and_few_values(participants, width, is_small):
+    graph, features = Graphs.from_edge_index([[0], [1]], 1000), Features.from_dense(torch.ones(1000, width))
+    assert devices.is_small_graph_job(graph, features, participants) == is_small
 
 
 def test_a_gpu_number_out_of_range(torch_sees_one_gpu):

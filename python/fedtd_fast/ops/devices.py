@@ -10,12 +10,28 @@ import torch
 
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.ops import _extension
+from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.graphs import Graphs
+
+# Not measured on a GPU. Below both, one core needs seconds for a whole run, and so does starting CUDA.
+FEWEST_GPU_CLIENTS, FEWEST_GPU_VALUES = 1000, 10_000_000
 
 
-def choose_device(name: str) -> tuple[torch.device, str]:
-    """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the reason for it as a phrase."""
+def is_small_graph_job(graph: Graphs, features: Features, participants: int) -> bool:
+    """Whether `auto` should leave a GPU alone, given all clients' data and how many of them train in a round."""
+    values = len(graph.neighbors) + len(features.values) + features.dense.numel()
+    return participants < FEWEST_GPU_CLIENTS and values < FEWEST_GPU_VALUES
+
+
+def choose_device(name: str, *, is_small: bool = False) -> tuple[torch.device, str]:
+    """The device for `auto`, `cpu`, `cuda` or `cuda:N`, and the reason for it as a phrase.
+
+    Under `auto`, a job that `is_small` stays on the CPU, and takes none of a GPU's memory.
+    """
     if name == "cpu":
         return torch.device("cpu"), "as asked"
+    if name == "auto" and is_small and torch.cuda.is_available():
+        return torch.device("cpu"), "the graphs are small and the clients few; device 'cuda' takes the GPU anyway"
     match = re.fullmatch(r"auto|cuda(?::(\d{1,3}))?", name)
     if not match:
         raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:N"])
