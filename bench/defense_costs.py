@@ -66,14 +66,9 @@ def measure(options):
     return {"seconds": min(seconds), "megabytes": kilobytes * 1024 / 1e6}
 
 
-def in_own_process(options, package=None):
-    environment, python = os.environ | {"OMP_NUM_THREADS": "1"}, [sys.executable]
-    if package:
-        assert os.path.isdir(os.path.join(package, "fedtd_fast")), f"{package} must hold the folder fedtd_fast"
-        # Without `site`, since an editable install's import hook would take precedence over PYTHONPATH.
-        python.append("-S")
-        environment["PYTHONPATH"] = os.pathsep.join([package, *sys.path])
-    command = [*python, __file__, "--measure", json.dumps(options)]
+def in_own_process(options):
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, __file__, "--measure", json.dumps(options)]
     return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -82,14 +77,13 @@ def main():
     parser.add_argument("setting", choices=SETTINGS)
     parser.add_argument("defenses", nargs="*", help="by default all")
     parser.add_argument("--memory-budget", help="as for `fedtd run`")
-    parser.add_argument("--fedavg-from", metavar="FOLDER", help="count in the FedAvg rounds of the package built there")
     arguments = parser.parse_args()
 
     from fedtd_fast.defenses import DEFENSES
     from fedtd_fast.defenses.base import Needs
 
     options = COMMON | SETTINGS[arguments.setting] | {"memory_budget": arguments.memory_budget, "defense": "fedavg"}
-    unit = in_own_process(options, arguments.fedavg_from)
+    unit = in_own_process(options)
     print(f"FedAvg: {unit['seconds']:.3f} s, {unit['megabytes']:,.0f} MB in the whole process")
     print(f"{'defense':16}{'seconds':>9}{'rounds':>8}{'limit':>7}{'MB':>8}")
     for name in arguments.defenses or DEFENSES.names():
@@ -101,7 +95,7 @@ def main():
         limit, rounds = LIMIT_WHEN_LARGE if arguments.setting == "large" else limit, found["seconds"] / unit["seconds"]
         row = f"{name:16}{found['seconds']:9.3f}{rounds:8.1f}{limit:7}{found['megabytes']:8,.0f}"
         print(row + ("" if rounds <= limit else "  MISSED"), flush=True)
-    print(f"FedAvg again: {in_own_process(options, arguments.fedavg_from)['seconds']:.3f} s")
+    print(f"FedAvg again: {in_own_process(options)['seconds']:.3f} s")
 
 
 if __name__ == "__main__":

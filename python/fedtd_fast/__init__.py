@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from fedtd_fast.studies.runner import run_study
 
 __all__ = ["InputError", "Result", "__version__", "load_model", "load_study", "ops", "run", "run_study"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _SOURCES = {
     "InputError": "errors:InputError",

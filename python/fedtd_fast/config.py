@@ -1,8 +1,11 @@
 """The options of one federation. This file imports nothing heavy, so a mistake is reported at once."""
 
+import contextlib
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ByteSize, Field
@@ -10,24 +13,23 @@ from pydantic import ByteSize, Field
 from fedtd_fast import settings
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.settings import Count, Index, Share
+from fedtd_fast.storage import migrations
+from fedtd_fast.storage.files import read_toml
 
 Kind = Literal["graph", "whole-graph", "image", "table"]
 SECTIONS = ("data", "partition", "model", "train", "attack", "defense")
 MAX_CLIENTS = 1_000_000
 MAX_THREADS = 1024
-FIRST_DEFAULTS, PRESENT_DEFAULTS = 1, 2
-# The first release saved all of these in every config, and had no option `defaults`.
-_ALWAYS_SAVED = {
-    *("dataset", "partition", "clients", "malicious", "participation", "model", "attack", "defense", "rounds"),
-    *("local_epochs", "seed", "protocol", "eval_every", "device", "engine", "keep_features", "attack.first_round"),
-}
 
 T = TypeVar("T")
 
 
 @dataclass
 class Config:
-    """`None` stands for a default that depends on the data or the machine. `set` holds the dotted settings."""
+    """`None` stands for a default that depends on the data or the machine. `set` holds the dotted settings.
+
+    A config that an earlier release saved has an `upgrade`.
+    """
 
     dataset: Any = "synthetic"
     data_root: str | None = None
@@ -49,12 +51,13 @@ class Config:
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     keep_features: bool = False
     set: dict[str, Any] = field(default_factory=dict)
-    defaults: Annotated[int, Field(ge=FIRST_DEFAULTS, le=PRESENT_DEFAULTS)] = PRESENT_DEFAULTS
+    format_version: int = migrations.FORMAT_VERSION
+    upgrade: migrations.Upgrade | None = field(default=None, metadata=settings.NOT_A_SETTING)
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Config":
         """Dotted settings may stand beside the options, or under `set` as a mapping or as `KEY=VALUE` texts."""
-        given = flat_options(options)
+        given, upgrade = migrations.upgraded_config(flat_options(options))
         dotted = {name: value for name, value in given.items() if "." in name}
         for name in dotted:
             if name.startswith("grid."):
@@ -62,19 +65,33 @@ class Config:
             if name.partition(".")[0] not in SECTIONS:
                 raise unknown_name("group of settings", name.partition(".")[0], SECTIONS)
         values = {name: _tidy(name, value) for name, value in given.items() if name not in dotted}
-        if given.keys() >= _ALWAYS_SAVED:
-            values.setdefault("defaults", FIRST_DEFAULTS)
-        return settings.build(cls, values | {"set": dotted})
+        return replace(settings.build(cls, values | {"set": dotted}), upgrade=upgrade)
 
     def build(self, cls: type[T], section: str, defaults: Mapping[str, Any] | None = None) -> T:
-        """The dataclass with the settings `section.*`. Those not given come from `defaults`, such as a protocol's,
-        and then from the class, as it is now or as the first release had it."""
-        earlier = settings.first_defaults(cls) if self.defaults == FIRST_DEFAULTS else {}
-        return settings.build(cls, {**earlier, **(defaults or {}), **self.section(section)}, section)
+        """The dataclass with the settings `section.*`. Those not given come from the release that saved the config,
+        then from `defaults`, such as a protocol's, and then from the class."""
+        old = self.upgrade.values if self.upgrade else {}
+        earlier = {name: old[key] for name in settings.names_of(cls) if (key := f"{section}.{name}") in old}
+        return settings.build(cls, {**(defaults or {}), **earlier, **self.section(section)}, section)
+
+    def upgrade_warnings(self, used: Mapping[str, Any]) -> list[str]:
+        """What a run with the settings `used` must say, if an earlier release saved its config."""
+        return self.upgrade.warnings(used) if self.upgrade else []
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings `name.*`, without that prefix."""
         return {key.partition(".")[2]: value for key, value in self.set.items() if key.startswith(f"{name}.")}
+
+
+def read_options(path: Path) -> dict[str, Any]:
+    """The flat options in a TOML file. If it is a run's config.toml, the result beside it says how old it is."""
+    options = flat_options(read_toml(path))
+    if not options:
+        raise InputError(f"{path} holds no options.")
+    if path.name == "config.toml":
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return migrations.marked_by_result(options, json.loads(path.with_name("result.json").read_bytes()))
+    return options
 
 
 def flat_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,23 +27,20 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False), AfterValidator(
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Index = Annotated[int, Field(ge=0, lt=2**31)]
 
+NOT_A_SETTING = {"setting": False}
+
 T = TypeVar("T")
 
 
-def changed(default: Any, *, was: Any) -> Any:
-    """The field of a setting that is `was` under the first release's defaults. A new setting passes the value that
-    gives the behaviour from before it. See `Config.build`."""
-    return dataclasses.field(default=default, metadata={"was": was})
-
-
-def first_defaults(cls: Any) -> dict[str, Any]:
-    return {field.name: field.metadata["was"] for field in dataclasses.fields(cls) if "was" in field.metadata}
+def names_of(cls: Any) -> list[str]:
+    """The fields that a user can set: those of the constructor, unless their metadata is `NOT_A_SETTING`."""
+    return [field.name for field in dataclasses.fields(cls) if field.init and field.metadata.get("setting", True)]
 
 
 def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
     """An instance of the dataclass `cls`. Text is converted, and errors name the setting as `section.field`."""
     prefix = f"{section}." if section else ""
-    known = [field.name for field in dataclasses.fields(cls) if field.init]  # type: ignore[arg-type]
+    known = names_of(cls)
     for name in values:
         if name not in known:
             raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
@@ -66,7 +63,7 @@ def _checker(cls: type, names: tuple[str, ...]) -> TypeAdapter[Any]:
 def values_of(instance: Any, section: str = "") -> dict[str, Any]:
     """Every setting of a dataclass instance, under the names that `build` reads."""
     prefix = f"{section}." if section else ""
-    return {prefix + field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
+    return {prefix + name: getattr(instance, name) for name in names_of(instance)}
 
 
 def split_commas(value: Any) -> Any:

@@ -85,9 +85,7 @@ def test_a_preset_is_printed_as_a_file_that_can_be_run(fedtd):
     assert dataclasses.replace(read_definition("copy.toml"), name="fedtd-main") == read_definition("fedtd-main")
 
 
-@pytest.mark.parametrize(
-    ("flag", "options"), [("", {}), ("--protocol paper", {"protocol": "paper"}), ("--defaults 1", {"defaults": 1})]
-)
+@pytest.mark.parametrize(("flag", "options"), [("", {}), ("--protocol paper", {"protocol": "paper"})])
 def test_the_defaults_are_those_that_a_run_takes(flag, options):
     names = {"dataset": "synthetic", "partition": "iid", "model": "gat", "attack": "none", "defense": "fedtd"}
     used = fedtd_fast.run(**names, **options, rounds=1, local_epochs=1).config["set"]

@@ -9,7 +9,6 @@ import torch
 
 import fedtd_fast
 from fedtd_fast import seeds
-from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Local, Round, Setup
 from fedtd_fast.defenses.fedtd import UNKNOWN, FedTD, label_homophily
@@ -18,7 +17,6 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.objectives import EnergyShift
 from fedtd_fast.ops.terms.base import KernelCall
 from fedtd_fast.updates import DenseUpdates
 
@@ -116,11 +114,6 @@ def test_the_slope_weighs_less_on_clients_with_few_nodes(dense):
     call = KernelCall(batch, torch.arange(2), torch.zeros(6), torch.zeros(6), 2, 0, 1)
     fields = prepared(esc_step=0.5, esc_ramp=3).objective().kernel_fields(call)["energy_shift"]
     assert fields["slope_weights"].tolist() == pytest.approx([(0.5 * 2 / 3 * 2) ** 2, (0.5 * 3) ** 2])
-
-
-def test_the_first_releases_defaults_give_its_reading():
-    defense = Config(defaults=1).build(FedTD, "defense")
-    assert (defense.objective(), defense.bias, defense.topology_norm) == (EnergyShift(), 0, "joint")
 
 
 @pytest.mark.parametrize("partition", ["iid", "louvain"])

@@ -63,13 +63,14 @@ def test_cosines_between_nearly_equal_models_keep_their_digits(budget):
     units = models / np.linalg.norm(models, axis=1, keepdims=True)
     vectors = Vectors(DenseUpdates(torch.tensor(updates)), torch.tensor(origin))
     with memory.limited_to(budget):
-        assert_allclose(amplifiers.peer_distances(vectors), cdist(units, units, "sqeuclidean") / 2, rtol=1e-4)
+        assert_allclose(vectors.matrix(vectors.cosine_distances), cdist(units, units, "sqeuclidean") / 2, rtol=1e-4)
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e12, 1e30])
 def test_cosines_hold_between_updates_of_very_different_lengths(scattered, scale):
     updates = scattered(5, 40) * np.array([scale, scale, 1, 1, 1])[:, None]
-    distances = amplifiers.peer_distances(Vectors.of(torch.tensor(updates)))
+    vectors = Vectors.of(torch.tensor(updates))
+    distances = vectors.matrix(vectors.cosine_distances)
     assert_allclose(distances, cdist(updates, updates, "cosine"), atol=1e-6)
 
 

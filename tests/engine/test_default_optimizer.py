@@ -12,7 +12,6 @@ from fedtd_fast.tasks.graphs.choices import choose_schedule
         ({}, "adamw-kept"),
         ({"clients": 100, "memory_budget": "1MB"}, "adamw-kept"),
         ({"clients": 101}, "adamw"),
-        ({"defaults": 1}, "adamw"),
         ({"protocol": "paper"}, "adam"),
         ({"train.optimizer": "adamw"}, "adamw"),
     ],

@@ -153,8 +153,8 @@ def test_the_mean_share_of_attackers_is_the_one_asked_for(malicious, counts):
     assert len(set(varying)) > 2 and statistics.fmean(varying) == pytest.approx(10 * malicious, abs=0.2)
 
 
-@pytest.mark.parametrize(("options", "share"), [({}, 19), ({"protocol": "paper"}, 10), ({"defaults": 1}, 10)])
-def test_only_the_study_and_the_first_release_round_the_attackers_down(options, share):
+@pytest.mark.parametrize(("options", "share"), [({}, 19), ({"protocol": "paper"}, 10)])
+def test_only_the_study_rounds_the_attackers_down(options, share):
     federation = toy(Table, attack="badnets", clients=100, participation=0.1, malicious=0.19, rounds=10, **options)
     assert played(federation).result().attacker_share == pytest.approx(share)
 

@@ -106,7 +106,7 @@ def test_a_model_of_samples_takes_raw_inputs(source, model, tmp_path):
 
 def test_the_file_describes_itself_and_a_seed_gives_the_same_bytes(saved, tmp_path):
     found = description(saved)
-    assert (found["format_version"], found["class_names"], found["guard"]) == (1, ["0", "1", "2"], None)
+    assert (found["format_version"], found["class_names"], found["guard"]) == (2, ["0", "1", "2"], None)
     settings = {"hidden": 32, "dropout": 0.5, "layer_norm": False, "layers": 2, "residual": False}
     assert found["architecture"] == {"name": "gcn", "settings": settings, "input_shape": [12]}
     fedtd_fast.run(**TINY, out=tmp_path)
@@ -129,7 +129,7 @@ def test_the_code_that_a_file_names_is_never_run(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2, "kind": "sound"}, "later release"),
+        ({"format_version": 3, "kind": "sound"}, "later release"),
         ({"class_names": "abc"}, "damaged: class_names"),
         ({"feature_names": ["a"]}, "more or fewer features"),
         ({"guard": {"name": "os:system"}}, "unknown guard"),

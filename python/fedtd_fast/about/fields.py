@@ -34,7 +34,7 @@ def settings_of(cls: type, group: str, usual: Mapping[str, Any], paper: Mapping[
     for field in (field for field in dataclasses.fields(cls) if field.init):
         plain = None if field.default is dataclasses.MISSING else field.default
         default, forms = usual.get(field.name, plain), _forms(hints[field.name])
-        others = {"--protocol paper": paper.get(field.name, plain), "--defaults 1": field.metadata.get("was", plain)}
+        others = {"--protocol paper": paper.get(field.name, plain)}
         found[field.name] = Setting(
             f"{group}.{field.name}",
             default,

@@ -9,7 +9,6 @@ import typer
 
 from fedtd_fast.cli import options as shared
 from fedtd_fast.cli.options import option
-from fedtd_fast.errors import InputError
 
 
 def command(
@@ -42,7 +41,6 @@ def command(
     ] = None,
     memory_budget: shared.MemoryBudget = None,
     keep_features: Annotated[bool, typer.Option("--keep-features", help="Record what clients were judged by.")] = False,
-    defaults: Annotated[int | None, option("N", "1 gives the first release's defaults. [default: 2]")] = None,
     assignments: shared.Assignments = None,
     controls: Annotated[
         bool, typer.Option("--controls", help="Also run no attack, no defense and the oracle.")
@@ -52,16 +50,12 @@ def command(
 ) -> None:
     """Train one federation under an attack and a defense."""
     from fedtd_fast.cli.summary import print_summary
-    from fedtd_fast.config import flat_options
+    from fedtd_fast.config import flat_options, read_options
     from fedtd_fast.engine.run import UnsavedResult, run, switch
-    from fedtd_fast.storage.files import read_toml
 
     given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("file", "assignments")}
-    written = read_toml(file) if file else {}
-    if file and not written:
-        raise InputError(f"{file} holds no options.")
-    options = flat_options(written) | flat_options(flags | {"set": assignments})
+    options = (read_options(file) if file else {}) | flat_options(flags | {"set": assignments})
     show = (lambda result: print(result.to_json())) if switch("json", options.pop("json", False)) else print_summary
     try:
         # Whatever a library or a user's own attack prints must not land in the JSON.

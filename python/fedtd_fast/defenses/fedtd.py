@@ -24,7 +24,7 @@ from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
 from fedtd_fast.ops.objectives import MAX_COPIES, MAX_EDGE_ADD, EnergyShift, Perturbation
 from fedtd_fast.ops.similarity import unchecked_virtual_degrees
-from fedtd_fast.settings import Finite, Index, NonNegative, Positive, Share, changed
+from fedtd_fast.settings import Finite, Index, NonNegative, Positive, Share
 
 # Reports must be finite, so an unknown homophily travels as this.
 UNKNOWN = -1.0
@@ -63,13 +63,13 @@ class FedTD(Defense):
     """The random pairs that a copy gains, per max(edges, nodes)."""
     feature_drop: Share = 0.2
     """The share of its non-zero features that a copy loses."""
-    softening: Positive = changed(25.0, was=0.01)
+    softening: Positive = 25.0
     """1 / E becomes E / (E² + this), since an energy can cross zero."""
     esc_weight: NonNegative = 1.0
     """The weight of L_ESC beside cross-entropy."""
-    esc_features: Literal["all", "client"] = changed("client", was="all")
+    esc_features: Literal["all", "client"] = "client"
     """∇S is taken along `all` features, or those that occur on the `client`."""
-    esc_units: Literal["raw", "rms"] = changed("rms", was="raw")
+    esc_units: Literal["raw", "rms"] = "rms"
     """∇S is in `raw` units, or per `rms` of the client's non-zero features."""
     quantiles: Annotated[int, Field(ge=2, le=1024)] = 16
     """How many summarise the energies and each topology feature."""
@@ -77,13 +77,13 @@ class FedTD(Defense):
     """The length of the estimate z."""
     self_links: bool = False
     """Whether a client counts as its own neighbour."""
-    esc_step: NonNegative = changed(2.0, was=1.0)
+    esc_step: NonNegative = 2.0
     """∇S is the change over so many units."""
-    esc_ramp: Index = changed(2200, was=0)
+    esc_ramp: Index = 2200
     """On a client with fewer nodes, or whole graphs, that step shrinks in proportion."""
-    bias: Annotated[float, Field(ge=0, le=1e6)] = changed(3.0, was=0.0)
+    bias: Annotated[float, Field(ge=0, le=1e6)] = 3.0
     """The server moves the median z to so many times the estimates' median distance from it."""
-    topology_norm: Literal["joint", "each"] = changed("each", was="joint")
+    topology_norm: Literal["joint", "each"] = "each"
     """The topology's quantiles are layer-normalised for `each` feature, or in one `joint` row."""
 
     _described: tuple[ClientGraphs, Tensor, Tensor] | None = field(init=False, repr=False, default=None)

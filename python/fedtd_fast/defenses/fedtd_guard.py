@@ -23,7 +23,7 @@ from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
-from fedtd_fast.settings import Count, changed
+from fedtd_fast.settings import Count
 from fedtd_fast.updates import DenseUpdates
 
 # Keeps every class possible.
@@ -48,7 +48,7 @@ class FedTDGuard(Defense):
     limited_because = "it has a node's neighbours vote on the node's label"
     needs = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY
 
-    trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = changed(12.0, was=8.0)
+    trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = 12.0
     """The scale of the neighbours' weight, in logits. Less is safer, and less accurate where edges matter."""
     hops: Annotated[int, Field(ge=1, le=MAX_HOPS)] = 8
     """Rounds of voting."""
@@ -60,10 +60,10 @@ class FedTDGuard(Defense):
     """Clip updates to the median length among clients that have training nodes."""
     median_head: bool = False
     """Aggregate the output layer by its coordinate-wise median."""
-    calibrate: bool = changed(True, was=False)
+    calibrate: bool = True
     """Fit the votes to the model's confidence, its errors and the graph's density, and lower classes that are predicted
     too often."""
-    detect: bool = changed(True, was=False)
+    detect: bool = True
     """Leave out clients whose updates share an odd pattern, or are far too long."""
     certify_edges: Count = 1
     """The new edges at each node that the certificate allows for."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedtd_fast import __version__, cache, memory, settings, threads
 from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack, NoAttack
-from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
+from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
@@ -59,8 +59,6 @@ class Federation:
         data = federate(config)
         self._kind: Kind = data.kind
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
-        if config.defaults == FIRST_DEFAULTS:
-            self._notes.append("Settings that were not given have the first release's defaults (defaults=1).")
         self._describer, self._class_names = Describer(data), list(data.class_names)
         self._edges_kept = data.edges_kept if isinstance(data, GraphFederation) else None
         self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
@@ -167,7 +165,7 @@ class Federation:
                 *self.defense.result_notes,
             ],
             warnings=[f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
-            + [*self.defense.result_warnings],
+            + [*self.config.upgrade_warnings(config["set"]), *self.defense.result_warnings],
             history=self.history,
             config=config,
             versions={

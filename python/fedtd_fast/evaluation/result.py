@@ -13,8 +13,7 @@ from torch import Tensor
 
 from fedtd_fast.models import model_file
 from fedtd_fast.storage.files import move_aside, write_atomically
-
-FORMAT_VERSION = 1
+from fedtd_fast.storage.migrations import FORMAT_VERSION
 
 
 @dataclass(eq=False)

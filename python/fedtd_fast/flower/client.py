@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 
 from fedtd_fast import settings
-from fedtd_fast.config import FIRST_DEFAULTS, PRESENT_DEFAULTS, Config
+from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE
 from fedtd_fast.defenses.base import Defense, Needs, Reports, Setup
@@ -55,12 +55,12 @@ class GraphClient:
     def train(self, local_epochs: int = 5, **train_settings: Any) -> None:
         """Trains as the simulator does. The keywords are its `train.*` settings, such as `learning_rate`.
 
-        With no `state` to keep moments in, they default to the first release's.
+        With no `state` to keep moments in, the optimiser defaults to `adamw`.
         """
         if stray := [name for name in train_settings if name.startswith("server_")]:
             raise InputError(f"{stray[0]} is the server's to set: give it to DefenseStrategy.")
-        defaults = FIRST_DEFAULTS if self._kept.state is None else PRESENT_DEFAULTS
-        options = Config.from_options({"local_epochs": local_epochs, "defaults": defaults, "train": train_settings})
+        defaults = {"optimizer": "adamw"} if self._kept.state is None else {}
+        options = Config.from_options({"local_epochs": local_epochs, "train": defaults | train_settings})
         schedule, chosen = choose_schedule(options)
         moments = self._kept.moments(self._defense.setup.layout.size) if schedule.keeps_moments else None
         lesson = replace(self._lesson, schedule=schedule, objective=chosen.objective(self._defense), moments=moments)

@@ -15,10 +15,9 @@ from fedtd_fast.config import Kind
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.settings import Count, Finite, Positive
-from fedtd_fast.storage import checksums
+from fedtd_fast.storage import checksums, migrations
 
 FILE_NAME = "model.safetensors"
-FORMAT_VERSION = 1
 # One key, because safetensors writes several in a random order and equal runs should give equal files.
 METADATA_KEY = "fedtd_fast"
 
@@ -56,7 +55,7 @@ class Description:
     caveats: list[str]
     dataset: str
     data_settings: dict[str, Any]
-    format_version: int = FORMAT_VERSION
+    format_version: int = migrations.FORMAT_VERSION
 
 
 def encode(tensors: Mapping[str, Tensor], description: Description | None) -> bytes:
@@ -84,8 +83,8 @@ def _description(path: Path, metadata: Mapping[str, str], tensors: Mapping[str, 
         raise InputError(f"{path} holds weights, but no description of their model. Save it again with `fedtd run`.")
     try:
         values = TypeAdapter(dict[str, Any]).validate_json(metadata[METADATA_KEY])
-        if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}, from a later release. Upgrade fedtd-fast.")
+        if isinstance(version := values.get("format_version"), int):
+            migrations.require_known_format(version, path)
         description = TypeAdapter(Description).validate_python(values)
     except ValidationError as error:
         first = error.errors()[0]

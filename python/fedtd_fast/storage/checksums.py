@@ -1,4 +1,4 @@
-"""The SHA-256 inside each stored file. The first release wrote none, so its files are taken as they are found."""
+"""The SHA-256 inside each stored file. The earliest files have none, and are taken as they are found."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def sealed(record: Mapping[str, Any], tensors: Tensors | None = None) -> dict[st
 def unsealed(record: Mapping[str, Any], tensors: Tensors | None = None) -> dict[str, Any]:
     """The record without its checksum, which must match if it has one."""
     content = {name: value for name, value in record.items() if name != KEY}
-    # Damage to the key alone must not make a file pass for the first release's.
+    # Damage to the key alone must not make a file pass for one that never had a checksum.
     has_one = KEY in record or any(value.startswith(PREFIX) for value in record.values() if isinstance(value, str))
     if has_one and record.get(KEY) != _checksum(content, tensors or {}):
         raise Damaged("it does not match its checksum")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtd_fast import settings
-from fedtd_fast.config import FIRST_DEFAULTS, Config, flat_options
+from fedtd_fast.config import Config, flat_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import implied_options
@@ -72,8 +72,6 @@ class Planner:
             )
             meant = {name: _whole(value) for name, value in cell.options.items() if name != "data_root"}
             cells.setdefault(canonical(meant), cell)
-        if len({cell.get("defaults") for cell in cells.values()}) > 1:
-            raise InputError("a study's cells must all have the same `defaults`. Vary the settings themselves instead.")
         return list(cells.values())
 
     def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
@@ -87,9 +85,7 @@ class Planner:
         values = flat_options(settings.values_of(config))
         chosen = {name: value for name, value in values.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
         # Where the data lie does not matter: the store compares their contents.
-        named = _without(chosen, {"data_root", "defaults"})
-        # The first release's keys name no defaults, and stay valid for cells that have its own.
-        named |= {} if config.defaults == FIRST_DEFAULTS else {"defaults": config.defaults}
+        named = _without(chosen, {"data_root"})
         identity = [named, trial, [*filter(None, map(self._source, methods.values()))]]
         key = hashlib.sha256(canonical(identity).encode()).hexdigest()[:20]
         places = {axis: values[axis] if axis in options and options[axis] == at else at for axis, at in axes.items()}

@@ -17,7 +17,7 @@ from fedtd_fast.importers.named import locations
 from fedtd_fast.studies.cells import Cell, canonical
 from fedtd_fast.studies.definition import Definition, Options
 from fedtd_fast.studies.execution import Execution
-from fedtd_fast.studies.freshness import stale_cells
+from fedtd_fast.studies.freshness import refuse_earlier_release, stale_cells
 from fedtd_fast.studies.runner import Plan
 from fedtd_fast.studies.store import open_store
 from fedtd_fast.studies.workers import LocalProcess
@@ -30,7 +30,8 @@ SIZE_OPTIONS = ("dataset", "clients", "participation", "model", "local_epochs", 
 def forecast(definition: Definition, out: str | os.PathLike[str] | None, **execution: Any) -> dict[str, Any]:
     how, plan = settings.build(Execution, execution), Plan(definition)
     store = None if out is None else open_store(out)
-    plan = plan.continuing(store) if store else plan
+    if store:
+        refuse_earlier_release(store, how.other_code)
     reported = plan.decided(store)[0] if store else plan.cells
     cells = plan.trials + reported
     with locations.offline():

@@ -31,6 +31,15 @@ def code_version() -> str:
     return f"{__version__}+{hasher.hexdigest()[:12]}"
 
 
+def refuse_earlier_release(store: Store, other_code: OtherCode) -> None:
+    if store.is_of_earlier_release() and other_code != "rerun":
+        raise InputError(
+            f"the study in {store.folder} comes from an earlier release. `fedtd report` and `load_study` read it, but "
+            "it takes no new cells. Use another folder, or add `--other-code rerun` to move it to earlier/ and start "
+            "again."
+        )
+
+
 def stale_cells(cells: list[Cell], store: Store, machine: Mapping[str, Any], other_code: OtherCode) -> list[Cell]:
     """The cells whose saved record must go: it is damaged, its data have changed, or its code has and may not stay."""
     saved = store.finished_keys()

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 PLAIN_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
-# The first release's results lack these, and get them as empty columns.
+# The earliest results lack these, and get them as empty columns.
 LATER_SCORES = (
     *("balanced_accuracy", "macro_f1", "auc", "average_precision"),
     *("attack_success_honest", "certified_failure_rate"),

@@ -4,18 +4,17 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from fedtd_fast import settings
-from fedtd_fast.config import FIRST_DEFAULTS
 from fedtd_fast.engine.progress import progress_bar
 from fedtd_fast.storage.files import WriteError, writable_folder
-from fedtd_fast.studies import first_release, results, search
+from fedtd_fast.studies import results, search
 from fedtd_fast.studies.cells import Cell, Planner, canonical
 from fedtd_fast.studies.definition import Definition, read_definition
 from fedtd_fast.studies.execution import Crew, Execution
-from fedtd_fast.studies.freshness import code_version, stale_cells
+from fedtd_fast.studies.freshness import code_version, refuse_earlier_release, stale_cells
 from fedtd_fast.studies.jobs import Job, Outcome
 from fedtd_fast.studies.schedule import play_all
 from fedtd_fast.studies.store import Record, Store
@@ -43,8 +42,11 @@ def complete(
 ) -> results.SavedStudy:
     how, plan = settings.build(Execution, execution), Plan(definition)
     store = Store(writable_folder(out).absolute())
+    refuse_earlier_release(store, how.other_code)
+    if store.is_of_earlier_release():
+        store.retire_all()
     with ExitStack() as stack:
-        _Run(plan.continuing(store), store, how, progress, stack).complete()
+        _Run(plan, store, how, progress, stack).complete()
     return results.open_study(store.folder)
 
 
@@ -56,13 +58,6 @@ class Plan:
         self.cells = self._planner.cells(definition)
         self._contests = search.plan_contests(definition.search, self.cells, self._planner)
         self.trials = search.trials_of(self._contests)
-
-    def continuing(self, store: Store) -> "Plan":
-        """A study that was begun with the first release's defaults goes on with them, unless it names its own."""
-        if "defaults" in self.definition.base or not (begun := first_release.begun_cells(store)):
-            return self
-        earlier = Plan(replace(self.definition, base=self.definition.base | {"defaults": FIRST_DEFAULTS}))
-        return earlier if any(cell.key in begun for cell in earlier.trials + earlier.cells) else self
 
     def decided(self, store: Store) -> tuple[list[Cell], list[Cell], list[Record]]:
         """The cells with the settings that finished trials choose, those still without any, and the choices."""
@@ -89,7 +84,6 @@ class Plan:
             "name": self.definition.name,
             "description": self.definition.description,
             "quick": self.definition.quick,
-            "defaults": self.cells[0].get("defaults"),
             "axes": {axis: list(values.values()) for axis, values in axes.items()},
             "search": decisions,
             "cells": [asdict(cell) for cell in cells],
@@ -131,7 +125,6 @@ class _Run:
     def _adopt_choices(self) -> list[Cell]:
         self._cells, undecided, self._decisions = self._plan.decided(self._store)
         self._retire_stale(self._cells)
-        first_release.refuse_mixing(self._cells, self._store)
         self._publish()
         return undecided
 

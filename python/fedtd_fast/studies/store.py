@@ -25,8 +25,8 @@ import filelock
 from fedtd_fast.errors import InputError
 from fedtd_fast.storage import checksums
 from fedtd_fast.storage.files import move_aside, write_atomically, writing
+from fedtd_fast.storage.migrations import FORMAT_VERSION, require_known_format
 
-FORMAT_VERSION = 1
 Record = dict[str, Any]
 
 
@@ -90,6 +90,15 @@ class Store:
         move_aside(self.folder / "cells", [f"{key}.json" for key in keys])
         move_aside(self.folder / "details", [f"{key}.json.gz" for key in keys])
 
+    def is_of_earlier_release(self) -> bool:
+        """Whether it holds results of an earlier format, whose keys name no cell of today."""
+        manifest = _read(self.folder / "study.json")
+        return manifest is not None and manifest["format_version"] < FORMAT_VERSION and bool(self.finished_keys())
+
+    def retire_all(self) -> None:
+        """Moves the study to `earlier/N`, where it still opens."""
+        move_aside(self.folder, ["study.json", "results.csv", "cells", "details", "failed"])
+
     @contextmanager
     def claim(self, name: str, *, wait: bool = False) -> Iterator[bool]:
         """Whether this process got the lock. The system frees it if the process dies."""
@@ -119,7 +128,7 @@ def _read(path: Path) -> Record | None:
     try:
         content = json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
         content = checksums.unsealed(content)
-        newer = content["format_version"] > FORMAT_VERSION
+        version = int(content["format_version"])
     except (
         FileNotFoundError,
         NotADirectoryError,
@@ -135,8 +144,7 @@ def _read(path: Path) -> Record | None:
         return None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if newer:
-        raise InputError(f"{path} has format {content['format_version']}, from a later release. Upgrade fedtd-fast.")
+    require_known_format(version, path)
     return content
 
 

@@ -11,11 +11,6 @@ from fedtd_fast.ops.order_statistics import column_distances, distance_sums, sor
 from fedtd_fast.updates import Updates
 
 
-def peer_distances(vectors: Vectors) -> Tensor:
-    """Not a score but the K x K cosine distances, for clustering."""
-    return vectors.matrix(vectors.cosine_distances)
-
-
 @threads.limited_to(1)
 def distances_between_rows(distances: Tensor) -> Tensor:
     """Takes each client's row of distances as a point, and gives the Euclidean distances between those."""

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Literal
 
-from fedtd_fast import memory
-from fedtd_fast.defenses.base import Defense, Needs, Setup
+from fedtd_fast.defenses.base import Defense, Needs
 from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Index
 
@@ -40,11 +39,6 @@ class CountingDefense(Defense):
     def tolerated(self, present: int, per_attacker: int = 1, extra: int = 1) -> int:
         """The assumed attackers, or as many as `present` clients can withstand when uploads have gone missing."""
         return max(0, min(self.assumed_attackers, (present - extra) // per_attacker))
-
-
-def require_pairwise(setup: Setup, name: str, matrices: int = 1) -> None:
-    """Refuses a method that holds so many K x K float64 matrices, if they exceed the memory budget."""
-    memory.require(8 * matrices * setup.participants**2, f"{name}, comparing {setup.participants:,} clients in pairs,")
 
 
 def count_of(total: int, share: float) -> int:

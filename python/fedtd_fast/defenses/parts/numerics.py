@@ -37,21 +37,10 @@ def sorted_rows(values: Tensor) -> Tensor:
     return torch.from_numpy(np.sort(values.contiguous().numpy())) if values.is_cpu else values.sort().values
 
 
-def sorting_order(values: Tensor) -> Tensor:
-    """The indices that sort the last axis, with ties in no promised order."""
-    return torch.from_numpy(np.argsort(values.contiguous().numpy())) if values.is_cpu else values.argsort()
-
-
 def median(values: Tensor) -> Tensor:
     """Over the first axis. Unlike torch's, it averages the two middle values of an even count."""
     ordered = sorted_rows(values.movedim(0, -1))
     return (ordered[..., (len(values) - 1) // 2] + ordered[..., len(values) // 2]) / 2
-
-
-def median_and_deviation(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The second is the median distance from the first."""
-    middle = median(values)
-    return middle, median((values - middle).abs())
 
 
 def largest(values: Tensor, count: int) -> Tensor:

@@ -25,7 +25,7 @@ class Vectors:
     """Vector k is `origin` + row k of `updates`; the sums are never formed. A zero vector has cosine 0 to any other.
 
     The pairwise methods compare a run of `rows` with all K, or with those from `first` on, where the run must lie. Loop
-    over `blocks()`, call `pairwise(method)`, or after `limits.require_pairwise` call `matrix(method)`.
+    over `blocks()`, call `pairwise(method)`, or call `matrix(method)` where K x K values fit in memory.
     """
 
     updates: Updates

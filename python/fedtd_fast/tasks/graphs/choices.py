@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from fedtd_fast import seeds, settings
-from fedtd_fast.config import FIRST_DEFAULTS, Config, Kind
+from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses.base import Defense, Needs, Objective
 from fedtd_fast.errors import InputError
@@ -90,7 +90,7 @@ def _defaults(config: Config, kind: Kind) -> dict[str, Any]:
     if config.protocol == "paper":
         return PAPER_PROTOCOLS[kind]
     # A fresh Adam steps by the sign of the gradient, so under skew the clients' mean becomes a vote.
-    keeps = kind == "graph" and config.defaults != FIRST_DEFAULTS and config.clients <= MOST_CLIENTS_KEEPING_MOMENTS
+    keeps = kind == "graph" and config.clients <= MOST_CLIENTS_KEEPING_MOMENTS
     return {"optimizer": "adamw-kept"} if keeps else {}
 
 

@@ -20,7 +20,7 @@ from fedtd_fast.ops.convnet import Sgd
 from fedtd_fast.ops.objectives import ClassWeights, LabelPrior
 from fedtd_fast.ops.passes import Pass
 from fedtd_fast.ops.schedule import Optimizer, Schedule
-from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne, changed
+from fedtd_fast.settings import Count, Index, NonNegative, Positive, ShareBelowOne
 from fedtd_fast.training.samples import stacked_mlp
 from fedtd_fast.training.samples.descent import Descent
 from fedtd_fast.training.samples.losses import GroupLoss
@@ -65,7 +65,7 @@ class TrainSettings(ServerOptimizer):
     """Adds log(1 + a client's count of a class) to that logit in training."""
     class_weights: Literal["none", "balanced"] = "none"
     """With `balanced`, each class that a client has weighs the same in its loss."""
-    attacker_draw: Draw = changed("mean", was="floor")
+    attacker_draw: Draw = "mean"
     """How many participants attack. With 19% and 10 participants, `mean` has 2 in nine rounds of ten and otherwise 1,
     `floor` always 1, and `random` a varying number, as on graphs."""
     bfloat16: bool = False

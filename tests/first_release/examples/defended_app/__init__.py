@@ -1,1 +1,0 @@
-"""A Flower app whose server aggregates with a defense of fedtd-fast."""
