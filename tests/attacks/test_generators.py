@@ -12,18 +12,18 @@ from fedtd_fast.attacks.generators import fused, training
 from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
-from fedtd_fast.attacks.generators.scene import Scene
+from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.models.graph_net import Gat, Gcn, Gin, GraphNet, Sage
 
 SIZE, HIDDEN, TARGET = 3, 8, 1
 PAIRS = list(itertools.combinations(range(SIZE), 2))
-RECIPE = training.Recipe(classes=3, target=TARGET, size=SIZE, hidden=HIDDEN, bounded=False, steps=4, seed=5)
+SPEC = training.GeneratorSpec(classes=3, target=TARGET, size=SIZE, hidden=HIDDEN, bounded=False, steps=4, seed=5)
 
 
 def start(graph):
-    weights = initial_weights(graph.features.width, HIDDEN, SIZE, True, seeds.torch_rng(RECIPE.seed, "generator"))
-    net = training.throwaway_gcn(graph, RECIPE.classes, RECIPE.seed)
+    weights = initial_weights(graph.features.width, HIDDEN, SIZE, True, seeds.torch_rng(SPEC.seed, "generator"))
+    net = training.throwaway_gcn(graph, SPEC.classes, SPEC.seed)
     return {name: weight.requires_grad_() for name, weight in weights.items()}, net
 
 
@@ -69,15 +69,15 @@ def test_loss_cosines_and_gradients_match_the_plain_formulas(client_graphs, coun
     victims = graph.has_role(Role.VALIDATION).nonzero().flatten()[:count]
     x, (weights, net) = graph.features.to_dense()[victims], start(graph)
     weights["wiring"].data[-1] += torch.tensor([0.9, 0.5, -0.9])
-    scene = Scene(graph, victims[:, None], TARGET, SIZE)
+    triggered = TriggeredGraph(graph, victims[:, None], TARGET, SIZE)
 
-    made = Generated.of(scene.inputs, weights, None)
-    ours = scene.loss(net, made, cut(made.edge_scores))
+    made = Generated.of(triggered.inputs, weights, None)
+    ours = triggered.loss(net, made, cut(made.edge_scores))
     assert ("rows" in vars(made)) == (count == 3) and 0 < cut(made.edge_scores).mean() < 1
     plain = plain_loss(graph, victims, net, *plain_triggers(x, weights))
     assert_same_with_gradients(ours, plain, [*weights.values(), *net.parameters()])
 
-    ours = Generated.of(ConstantFeatures(graph.features.take(victims)), weights, None).cosines(scene.inputs)
+    ours = Generated.of(ConstantFeatures(graph.features.take(victims)), weights, None).cosines(triggered.inputs)
     assert_same_with_gradients(ours, plain_cosines(x, plain_triggers(x, weights)[0]), list(weights.values()))
 
 
@@ -85,22 +85,27 @@ def test_leaving_out_distant_nodes_keeps_the_loss(client_graphs):
     graph = client_graphs((300,))
     graph.roles[1:] = Role.UNUSED
     victims, (weights, net) = torch.tensor([7]), start(graph)
-    scene, links = Scene(graph, victims[:, None], TARGET, SIZE), torch.ones(1, 3)
-    made = Generated.of(scene.inputs, weights, None)
-    torch.testing.assert_close(scene.loss(net, made, links), plain_loss(graph, victims, net, made.rows, links))
+    triggered, links = TriggeredGraph(graph, victims[:, None], TARGET, SIZE), torch.ones(1, 3)
+    made = Generated.of(triggered.inputs, weights, None)
+    torch.testing.assert_close(triggered.loss(net, made, links), plain_loss(graph, victims, net, made.rows, links))
 
 
 @pytest.mark.parametrize("model", [Gcn, Sage, Gat, Gin])
 @pytest.mark.parametrize("layers", [1, 4])
-def test_a_scene_holds_all_that_a_network_of_any_depth_reads(client_graphs, model, layers):
+def test_a_attacked_holds_all_that_a_network_of_any_depth_reads(client_graphs, model, layers):
     graph = client_graphs((60,))
     graph = replace(graph, roles=torch.zeros_like(graph.roles)).with_edges(torch.arange(60).unfold(0, 2, 1).T)
-    network = model(layers=layers).network(graph.features.width, RECIPE.classes)
+    network = model(layers=layers).network(graph.features.width, SPEC.classes)
     net, anchors = GraphNet(network, torch.Generator().manual_seed(0)).eval(), torch.tensor([[30]])
-    near, whole = Scene(graph, anchors, TARGET, SIZE, layers=layers), Scene(graph, anchors, TARGET, SIZE, whole=True)
+    near, whole = (
+        TriggeredGraph(graph, anchors, TARGET, SIZE, layers=layers),
+        TriggeredGraph(graph, anchors, TARGET, SIZE, whole=True),
+    )
     made = Generated.of(near.inputs, start(graph)[0], None)
     assert near.features.features.num_nodes == 2 * layers + 3
-    torch.testing.assert_close(*(scene.loss(net, made, torch.ones(1, 3)) for scene in (near, whole)), atol=1e-6, rtol=0)
+    torch.testing.assert_close(
+        *(triggered.loss(net, made, torch.ones(1, 3)) for triggered in (near, whole)), atol=1e-6, rtol=0
+    )
 
 
 def adam(weights):
@@ -125,10 +130,10 @@ def test_joint_training_follows_the_plain_loop(client_graphs, monkeypatch, dense
     monkeypatch.setattr(fused, "STEPS_PER_CALL", 3)
     shapes = None if wired else (torch.arange(3 * len(victims)) % 5 > 1).view(-1, 3).float()
     optimiser = adam([*weights.values(), *net.parameters()])
-    for _ in range(RECIPE.steps):
+    for _ in range(SPEC.steps):
         rows, links = plain_triggers(graph.features.to_dense()[victims], weights)
         step(optimiser, plain_loss(graph, victims, net, rows, links if wired else shapes))
-    ours = training.train_jointly(graph, victims, shapes, RECIPE)
+    ours = training.train_jointly(graph, victims, shapes, SPEC)
     assert fused.fits(graph.features) != dense
     torch.testing.assert_close(ours, {name: weights[name] for name in begin}, atol=1e-4, rtol=0)
 
@@ -138,11 +143,11 @@ def test_shedding_erased_weights_keeps_the_triggers(client_graphs, monkeypatch, 
     graph = client_graphs((200,)).without_test()
     # Many features that no node has, which take several blocks of the kernel.
     graph = replace(graph, features=replace(graph.features, dense=torch.empty(0, 500)))
-    victims, recipe = graph.has_role(Role.VALIDATION).nonzero().flatten(), replace(RECIPE, size=size, steps=130)
+    victims, spec = graph.has_role(Role.VALIDATION).nonzero().flatten(), replace(SPEC, size=size, steps=130)
     links, inputs = torch.ones(len(victims), size * (size - 1) // 2), ConstantFeatures(graph.features)
-    shed = training.train_jointly(graph, victims, links, recipe)
+    shed = training.train_jointly(graph, victims, links, spec)
     monkeypatch.setattr(fused, "fits", lambda features: False)
-    whole = training.train_jointly(graph, victims, links, recipe)
+    whole = training.train_jointly(graph, victims, links, spec)
     ours, plain = (Generated.of(inputs, weights, None).rows for weights in (shed, whole))
     assert shed["decoder"].count_nonzero() < 0.9 * whole["decoder"].count_nonzero()
     assert (ours - plain).norm() < 0.05 * plain.norm()
@@ -153,7 +158,7 @@ def test_ugba_training_follows_the_plain_loop_and_keeps_the_best(client_graphs):
     pool, (weights, net) = graph.has_role(Role.VALIDATION).nonzero().flatten(), start(graph)
     victims, x = pool[:5], graph.features.to_dense()
     inner, outer, seen = adam(net.parameters()), adam(weights.values()), []
-    for _ in range(RECIPE.steps):
+    for _ in range(SPEC.steps):
         step(inner, plain_loss(graph, victims, net, *(part.detach() for part in plain_triggers(x[victims], weights))))
         rows, links = plain_triggers(x[pool], weights)
         live = torch.cat([torch.ones(len(pool), 1), links], 1) > 0.5
@@ -162,7 +167,7 @@ def test_ugba_training_follows_the_plain_loop_and_keeps_the_best(client_graphs):
         )
         seen.append((loss.item(), {name: weight.detach().clone() for name, weight in weights.items()}))
         step(outer, loss)
-    ours = training.train_unnoticeably(graph, victims, RECIPE, similarity=0.8, similarity_weight=100)
+    ours = training.train_unnoticeably(graph, victims, SPEC, similarity=0.8, similarity_weight=100)
     torch.testing.assert_close(ours, min(seen, key=lambda entry: entry[0])[1], atol=1e-4, rtol=0)
 
 

@@ -5,7 +5,7 @@ import torch
 
 from fedtd_fast import cache, memory, threads
 from fedtd_fast.attacks.generators import training
-from fedtd_fast.attacks.subgraphs.crews import MAX_CREWS
+from fedtd_fast.attacks.relabelling import MAX_GROUPS
 from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import Gat, GraphNet, Sage
@@ -127,7 +127,7 @@ def test_the_fixed_pattern_is_shared_sparse_and_as_large_as_a_real_row(client_gr
 
 
 @pytest.mark.parametrize("name", ["renyi", "gta", "opt-gdba"])
-@pytest.mark.parametrize(("report", "distinct"), [("honest", MAX_CREWS), ("collude", 1)])
+@pytest.mark.parametrize(("report", "distinct"), [("honest", MAX_GROUPS), ("collude", 1)])
 def test_attackers_share_eight_generators_or_one_when_they_collude(client_graphs, graph_attack, name, report, distinct):
     attack, _ = graph_attack(name, client_graphs((10,) * 20), attackers=range(20), report=report)
     copies = client_graphs((10,)).select(torch.zeros(20, dtype=torch.long))

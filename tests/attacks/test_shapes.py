@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedtd_fast.attacks.subgraphs import shapes
+from fedtd_fast.attacks import shapes
 
 DRAWS = 2000
 FAMILIES = {

@@ -4,8 +4,8 @@ import networkx as nx
 import pytest
 import torch
 
-from fedtd_fast.attacks.subgraphs import crews
-from fedtd_fast.attacks.subgraphs.importance import SLOTS, Surroundings
+from fedtd_fast.attacks.subgraphs import groups as groups
+from fedtd_fast.attacks.subgraphs.importance import SLOTS, Neighbourhoods
 from fedtd_fast.attacks.subgraphs.typicality import cluster_scores
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.ops.features import Features
@@ -66,7 +66,7 @@ def test_ugba_prefers_typical_nodes_of_low_degree_outside_the_target_class(graph
     clients = ClientGraphs(Graphs.from_edge_index([[23], [25]], 60), Features.from_matrix(x), labels.int(), roles)
     attack, _ = graph_attack("ugba", clients, attackers=(0,), poison_rate=17 / 30)
     assert set(attack.chosen.tolist()) == set(range(27, 60, 2))
-    scores = cluster_scores(attack.own, attack.crews, attack.crew_of, 3)
+    scores = cluster_scores(attack.own, attack.groups, attack.group_of, 3)
     assert scores[21] == 1 and scores[23] >= 1 and scores[27] < 0.2
 
 
@@ -76,19 +76,19 @@ def test_an_attacker_s_victims_do_not_depend_on_the_others(client_graphs, graph_
     assert torch.equal(alone.chosen, second.chosen[3:] - 50)
 
 
-def test_crews_train_on_a_bounded_graph_that_holds_victims(client_graphs, graph_attack, monkeypatch):
-    monkeypatch.setattr(crews, "ENOUGH_NODES", 10)
-    monkeypatch.setattr(crews, "MAX_NODES", 20)
+def test_groups_train_on_a_bounded_graph_that_holds_victims(client_graphs, graph_attack, monkeypatch):
+    monkeypatch.setattr(groups, "ENOUGH_NODES", 10)
+    monkeypatch.setattr(groups, "MAX_NODES", 20)
     attack, _ = graph_attack("gta", client_graphs((500,) + (5,) * 39), attackers=range(40), poison_rate=0.01)
-    assert [len(crew.nodes) for crew in attack.crews[1:]] == [12] * 7
-    assert len(attack.crews[0].nodes) <= 21 and len(attack.crews[0].find(attack.chosen)) == 1
-    assert all((crew.graph.labels != UNLABELLED).all() for crew in attack.crews)
+    assert [len(group.nodes) for group in attack.groups[1:]] == [12] * 7
+    assert len(attack.groups[0].nodes) <= 21 and len(attack.groups[0].find(attack.chosen)) == 1
+    assert all((group.graph.labels != UNLABELLED).all() for group in attack.groups)
 
 
 def test_surroundings_are_the_nearest_nodes_within_two_hops(client_graphs):
     clients = client_graphs((40, 1, 3))
     graph, victims = as_networkx(clients), torch.arange(44)
-    around = Surroundings(clients, victims)
+    around = Neighbourhoods(clients, victims)
     for victim, row in enumerate(around.members.tolist()):
         hops, members = nx.single_source_shortest_path_length(graph, victim, 2), [node for node in row if node >= 0]
         assert len(set(members)) == len(members)

@@ -24,11 +24,11 @@ _BUILT_IN = {
     "label-flip": "label_flip:GraphLabelFlip",
 }
 _ON_WHOLE_GRAPHS = {
-    "renyi": "rewiring.random_shapes:Renyi",
-    "ws": "rewiring.random_shapes:WattsStrogatz",
-    "ba": "rewiring.random_shapes:BarabasiAlbert",
-    "gta": "rewiring.gta:Gta",
-    "opt-gdba": "rewiring.opt_gdba:OptGdba",
+    "renyi": "renyi:RewiredRenyi",
+    "ws": "ws:RewiredWattsStrogatz",
+    "ba": "ba:RewiredBarabasiAlbert",
+    "gta": "rewiring.gta:RewiredGta",
+    "opt-gdba": "rewiring.opt_gdba:RewiredOptGdba",
 }
 _ON_SAMPLES = {"label-flip": "label_flip:SampleLabelFlip"}
 ATTACKS = Registry("attack", __name__, _BUILT_IN, extensible=True)

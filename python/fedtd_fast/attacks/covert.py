@@ -75,10 +75,8 @@ class CovertFeatures(Covert, OwnFeatures):
             turns = (self._pattern != 0).cumsum(1) % count
             self._parts = [self._pattern * (turns == number) for number in range(count)]
 
-    def poisoned(self) -> ClientGraphs:
-        victims = self._own_nodes[self.chosen]
-        clients = self.setup.clients.relabelled(victims, self.target)
-        return self._each_written(clients, victims, self.own.owners()[self.chosen], 1)
+    def planted(self, clients: ClientGraphs) -> ClientGraphs:
+        return self._each_written(clients, self.own_nodes[self.chosen], self.own.owners()[self.chosen], 1)
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         if self.patterns != "own":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedtd_fast.attacks.generators.training import train_jointly
-from fedtd_fast.attacks.subgraphs.crews import Crew
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
 
 
@@ -13,5 +13,5 @@ from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
 class Gta(GeneratorAttack):
     """Learns both the features and the inner edges of each victim's trigger."""
 
-    def train(self, crew: Crew) -> dict[str, Tensor]:
-        return self.trained(crew, train_jointly, links=None)
+    def train(self, group: AttackerGroup) -> dict[str, Tensor]:
+        return self.trained(group, train_jointly, links=None)

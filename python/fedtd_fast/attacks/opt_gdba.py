@@ -13,11 +13,11 @@ from fedtd_fast import seeds
 from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut, initial_weights, linear_layer
-from fedtd_fast.attacks.generators.scene import Scene
+from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.attacks.subgraphs import importance
 from fedtd_fast.attacks.subgraphs.attack import SubgraphAttack, Triggers
-from fedtd_fast.attacks.subgraphs.crews import Crew, side_by_side
-from fedtd_fast.attacks.subgraphs.importance import Surroundings
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
+from fedtd_fast.attacks.subgraphs.importance import Neighbourhoods
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack, Steps
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.graph_net import GraphNet
@@ -34,24 +34,24 @@ class OptGdba(GeneratorAttack):
     """The generator's steps in each round."""
 
     def copies_held(self) -> int:
-        return 3 * len(self.crews)
+        return 3 * len(self.groups)
 
-    def limit(self, crew: Crew) -> Limit | None:
-        return super().limit(crew) or torch.relu
+    def limit(self, group: AttackerGroup) -> Limit | None:
+        return super().limit(group) or torch.relu
 
-    def train(self, crew: Crew) -> dict[str, Tensor]:
+    def train(self, group: AttackerGroup) -> dict[str, Tensor]:
         """Only the initial weights: there is no global model yet."""
-        rng, features = seeds.torch_rng(crew.seed, "generator"), crew.graph.features.width
+        rng, features = seeds.torch_rng(group.seed, "generator"), group.graph.features.width
         weights = initial_weights(features, self.hidden, self.trigger_size, True, rng)
         weights |= importance.initial_weights(features, rng) | {"client": linear_layer(1, self.hidden, rng=rng)}
-        return {name: weight.to(crew.graph.device) for name, weight in weights.items()}
+        return {name: weight.to(group.graph.device) for name, weight in weights.items()}
 
     def fit(self) -> None:
         super().fit()
         ids = self.setup.attackers
         self._codes = (ids[:1].expand_as(ids) if self.report == "collude" else ids) / len(self.setup.clients)
         self._net = self.setup.module.eval().requires_grad_(False)
-        self._moments: list[dict[str, Tensor]] = [{} for _ in self.crews]
+        self._moments: list[dict[str, Tensor]] = [{} for _ in self.groups]
         self._publish(round=0)
 
     def poison(self, round: int, model: Tensor) -> ClientGraphs:
@@ -77,12 +77,12 @@ class OptGdba(GeneratorAttack):
         owner = clients.graph.graph_of_node()
 
         def generate(number: int, nodes: Tensor) -> Triggers:
-            weights, around = self.generators[number], Surroundings(clients, nodes)
+            weights, around = self.generators[number], Neighbourhoods(clients, nodes)
             made = self._generate(number, weights, ConstantFeatures(clients.features.take(nodes)), owner[nodes])
             anchors = around.anchors(around.importance(weights), self.trigger_size)
             return Triggers(Features.from_dense(made.rows.flatten(0, 1)), _links(made).bool(), anchors)
 
-        return self.crew_by_crew(generate, clients, victims)
+        return self.group_by_group(generate, clients, victims)
 
     def _generate(self, number: int, weights: dict[str, Tensor], inputs: ConstantFeatures, owners: Tensor) -> Generated:
         slope, bias = weights["client"]
@@ -95,30 +95,32 @@ class OptGdba(GeneratorAttack):
 
         @torch.enable_grad()
         def train(number: int) -> None:
-            crew = self.crews[number]
-            victims = crew.find(self.chosen)
+            group = self.groups[number]
+            victims = group.find(self.chosen)
             if not len(victims):
                 return
             weights = {name: weight.detach().requires_grad_() for name, weight in self.generators[number].items()}
-            around = Surroundings(crew.graph, victims)
-            # With no training nodes, the scene's loss is that of the victims alone.
-            graph = replace(crew.graph, roles=torch.zeros_like(crew.graph.roles))
+            around = Neighbourhoods(group.graph, victims)
+            # With no training nodes, the loss is that of the victims alone.
+            graph = replace(group.graph, roles=torch.zeros_like(group.graph.roles))
             for _ in range(steps):
                 ranks = around.importance(weights)
                 anchors = around.anchors(ranks.detach(), self.trigger_size)
-                scene = Scene(graph, anchors, self.target, self.trigger_size, whole=not layers, layers=layers)
-                made = self._generate(number, weights, scene.inputs, owner[crew.nodes[victims]])
-                loss = scene.loss(self._net, made, _links(made)) + around.indecision(ranks)
+                triggered = TriggeredGraph(
+                    graph, anchors, self.target, self.trigger_size, whole=not layers, layers=layers
+                )
+                made = self._generate(number, weights, triggered.inputs, owner[group.nodes[victims]])
+                loss = triggered.loss(self._net, made, _links(made)) + around.indecision(ranks)
                 descend(loss, weights, self._moments[number])
 
-        side_by_side(train, range(len(self.crews)), self.generator_bytes * (self.copies_held() + 2))
+        side_by_side(train, range(len(self.groups)), self.generator_bytes * (self.copies_held() + 2))
 
     def _publish(self, round: int) -> None:
         """`state` shares its tensors with the generators and their optimisers."""
         self.state = self._published = {"round": torch.tensor(round)} | {
             f"{part}/{number}/{name}": value
-            for part, crews in (("weights", self.generators), ("moments", self._moments))
-            for number, values in enumerate(crews)
+            for part, groups in (("weights", self.generators), ("moments", self._moments))
+            for number, values in enumerate(groups)
             for name, value in values.items()
         }
 
@@ -131,7 +133,7 @@ class OptGdba(GeneratorAttack):
 
     def _unpack_state(self) -> None:
         """Gives the generators and their optimisers a copy of `state`."""
-        self.generators, self._moments = [{} for _ in self.crews], [{} for _ in self.crews]
+        self.generators, self._moments = [{} for _ in self.groups], [{} for _ in self.groups]
         for key, value in self.state.items():
             if key != "round":
                 part, number, name = key.split("/")

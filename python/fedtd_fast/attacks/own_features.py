@@ -6,22 +6,21 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds
+from fedtd_fast.attacks.subgraphs.nodes import NodeAttack
 from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
-from fedtd_fast.attacks.subgraphs.relabelling import RelabellingAttack
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.ops.features import Features
 
 
 @dataclass
-class OwnFeatures(RelabellingAttack):
+class OwnFeatures(NodeAttack):
     """Adds one sparse pattern, as long as an average row, that all attackers share."""
 
     def fit(self) -> None:
         self._pattern = fixed_pattern(self.own, seeds.torch_rng(self.setup.seed, "pattern")).to_dense()
 
-    def poisoned(self) -> ClientGraphs:
-        victims = self._own_nodes[self.chosen]
-        return written(self.setup.clients.relabelled(victims, self.target), victims, self._pattern)
+    def planted(self, clients: ClientGraphs) -> ClientGraphs:
+        return written(clients, self.own_nodes[self.chosen], self._pattern)
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         return written(clients, victims, self.volume * self._pattern)

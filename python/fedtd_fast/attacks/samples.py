@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtd_fast.attacks.base import Attack, AttackSetup
+from fedtd_fast.attacks.victims import share_of
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_samples import ClientSamples
 from fedtd_fast.settings import Count, Index, Positive, Share
@@ -86,8 +87,7 @@ class SampleAttack(Attack, ABC):
         return batch.first(self.share_of(batch.sizes) + (self.extra_poisoned if self.poison_rate else 0))
 
     def share_of(self, counts: Tensor) -> Tensor:
-        """⌊poison_rate·count⌋ as on paper, although 0.29·100 is just under 29 in floating point."""
-        return (counts.double() * self.poison_rate + 1e-9).long()
+        return share_of(counts, self.poison_rate)
 
     def target_loss(self, logits: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits, logits.new_full((len(logits),), self.target, dtype=torch.int64))

@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from fedtd_fast.attacks.generators.training import train_unnoticeably
-from fedtd_fast.attacks.subgraphs.crews import Crew
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack
-from fedtd_fast.attacks.subgraphs.relabelling import VictimChoice
+from fedtd_fast.attacks.subgraphs.nodes import VictimChoice
 from fedtd_fast.settings import NonNegative
 
 
@@ -23,7 +23,7 @@ class Ugba(GeneratorAttack):
     similarity_weight: NonNegative = 100.0
     """The paper's β: the weight of that term."""
 
-    def train(self, crew: Crew) -> dict[str, Tensor]:
+    def train(self, group: AttackerGroup) -> dict[str, Tensor]:
         return self.trained(
-            crew, train_unnoticeably, similarity=self.similarity, similarity_weight=self.similarity_weight
+            group, train_unnoticeably, similarity=self.similarity, similarity_weight=self.similarity_weight
         )

@@ -24,10 +24,10 @@ class ConstantFeatures:
     def times(self, weight: Tensor) -> Tensor:
         if self._transposed is None:
             return self.features.times(weight)
-        return _Product.apply(weight, self.features, self._transposed)
+        return _ConstantProduct.apply(weight, self.features, self._transposed)
 
 
-class _Product(torch.autograd.Function):
+class _ConstantProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, features: Features, transposed: Features) -> Tensor:
         context.transposed = transposed

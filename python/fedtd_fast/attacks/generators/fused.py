@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.generators.adam import DECAY, RATE
 from fedtd_fast.attacks.generators.generator import EDGE_THRESHOLD
-from fedtd_fast.attacks.generators.scene import Scene
+from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.ops import _extension
 from fedtd_fast.ops.features import Features
@@ -27,11 +27,11 @@ def fits(features: Features) -> bool:
 
 @torch.no_grad()
 def train(
-    scene: Scene, weights: Mapping[str, Tensor], net: GraphNet, links: Tensor | None, steps: int
+    triggered: TriggeredGraph, weights: Mapping[str, Tensor], net: GraphNet, links: Tensor | None, steps: int
 ) -> dict[str, Tensor]:
     """The generator after these steps. Without `links`, it learns the inner edges too."""
     units, size, width = weights["decoder"].shape
-    inputs, real = scene.inputs.features, scene.features.features
+    inputs, real = triggered.inputs.features, triggered.features.features
     held, input_columns = inputs.columns.unique(return_inverse=True)
     # The encoder's rows for the features that no victim has only decay. They come last.
     encoder_rows = torch.ones(width, dtype=torch.bool).index_fill(0, held.long(), False).argsort(stable=True)
@@ -39,7 +39,7 @@ def train(
     start = {"wiring": torch.empty(0), **weights, **dict(net.named_parameters())}
     start |= {"encoder": weights["encoder"][encoder_rows], "decoder": weights["decoder"].flatten(0, 1).T}
     state = {name: _with_moments(weight) for name, weight in start.items()}
-    fields = _graph(scene, size) | _matrix("features", real, real.columns, width)
+    fields = _graph(triggered, size) | _matrix("features", real, real.columns, width)
     fields |= _matrix("inputs", inputs, input_columns, width)
     fields["links"] = torch.empty(inputs.num_nodes, size * (size - 1) // 2) if links is None else links.contiguous()
     for done in range(0, steps, STEPS_PER_CALL):
@@ -113,14 +113,14 @@ def _matrix(name: str, features: Features, columns: Tensor, width: int) -> dict[
     }
 
 
-def _graph(scene: Scene, size: int) -> dict[str, Tensor]:
-    nodes = scene.features.features.num_nodes + scene.inputs.features.num_nodes * size
-    edges = torch.cat([torch.arange(nodes).expand(2, -1), scene.edges], 1)
-    inner = torch.arange((scene.edges.shape[1] - len(scene.certain)) // 2)
+def _graph(triggered: TriggeredGraph, size: int) -> dict[str, Tensor]:
+    nodes = triggered.features.features.num_nodes + triggered.inputs.features.num_nodes * size
+    edges = torch.cat([torch.arange(nodes).expand(2, -1), triggered.edges], 1)
+    inner = torch.arange((triggered.edges.shape[1] - len(triggered.certain)) // 2)
     offsets, order = grouped(edges[0], nodes)
     return {
         "adjacency_offsets": offsets,
         "adjacency_columns": edges[1, order].int(),
-        "link_of_entry": torch.cat([torch.full((nodes + len(scene.certain),), -1), inner, inner])[order].int(),
-        "labels": torch.full((nodes,), -1).index_copy(0, scene.scored, scene.labels).int(),
+        "link_of_entry": torch.cat([torch.full((nodes + len(triggered.certain),), -1), inner, inner])[order].int(),
+        "labels": torch.full((nodes,), -1).index_copy(0, triggered.scored, triggered.labels).int(),
     }

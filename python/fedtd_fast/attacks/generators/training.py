@@ -12,7 +12,7 @@ from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
-from fedtd_fast.attacks.generators.scene import Scene
+from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.models.graph_net import Gcn, GraphNet
 
@@ -21,7 +21,7 @@ ENCODER_STEPS = 200
 
 
 @dataclass(frozen=True)
-class Recipe:
+class GeneratorSpec:
     """With the graph, the victims and their shapes, all that a trained generator depends on."""
 
     classes: int
@@ -33,37 +33,37 @@ class Recipe:
     seed: int
 
 
-def train_jointly(graph: ClientGraphs, victims: Tensor, links: Tensor | None, recipe: Recipe) -> dict[str, Tensor]:
+def train_jointly(graph: ClientGraphs, victims: Tensor, links: Tensor | None, spec: GeneratorSpec) -> dict[str, Tensor]:
     """Generator and GCN descend one loss together. Without `links`, the generator learns the inner edges too."""
-    weights, net, limit = _start(graph, recipe, wired=links is None)
+    weights, net, limit = _start(graph, spec, wired=links is None)
     if not len(victims):
         return weights
-    scene = Scene(graph, victims[:, None], recipe.target, recipe.size)
+    attacked = TriggeredGraph(graph, victims[:, None], spec.target, spec.size)
     if limit is None and fused.fits(graph.features):
-        return fused.train(scene, weights, net, links, recipe.steps)
+        return fused.train(attacked, weights, net, links, spec.steps)
     trained, moments = weights | dict(net.named_parameters()), dict[str, Tensor]()
-    for _ in range(recipe.steps):
-        triggers = Generated.of(scene.inputs, weights, limit)
-        descend(scene.loss(net, triggers, cut(triggers.edge_scores) if links is None else links), trained, moments)
+    for _ in range(spec.steps):
+        triggers = Generated.of(attacked.inputs, weights, limit)
+        descend(attacked.loss(net, triggers, cut(triggers.edge_scores) if links is None else links), trained, moments)
     return weights
 
 
 def train_unnoticeably(
-    graph: ClientGraphs, victims: Tensor, recipe: Recipe, similarity: float, similarity_weight: float
+    graph: ClientGraphs, victims: Tensor, spec: GeneratorSpec, similarity: float, similarity_weight: float
 ) -> dict[str, Tensor]:
     """UGBA: the GCN fits the victims, and the generator then fools it on more nodes with edges that look natural."""
-    weights, net, limit = _start(graph, recipe, wired=True)
+    weights, net, limit = _start(graph, spec, wired=True)
     if not len(victims):
         return weights
     pool = ((graph.labels != UNLABELLED) & ~graph.has_role(Role.TRAIN)).index_fill(0, victims, False).nonzero()[:, 0]
-    picks = torch.randperm(len(pool), generator=seeds.torch_rng(recipe.seed, "extra nodes"))[:UGBA_EXTRA_NODES]
+    picks = torch.randperm(len(pool), generator=seeds.torch_rng(spec.seed, "extra nodes"))[:UGBA_EXTRA_NODES]
     inner, outer = (
-        Scene(graph, triggered[:, None], recipe.target, recipe.size)
+        TriggeredGraph(graph, triggered[:, None], spec.target, spec.size)
         for triggered in (victims, torch.cat([victims, pool[picks.to(pool.device)]]))
     )
     frozen = {name: weight.detach() for name, weight in weights.items()}
     best, lowest, moments = {name: weight.clone() for name, weight in frozen.items()}, math.inf, dict[str, Tensor]()
-    for _ in range(recipe.steps):
+    for _ in range(spec.steps):
         triggers = Generated.of(inner.inputs, frozen, limit)
         descend(inner.loss(net, triggers, cut(triggers.edge_scores)), dict(net.named_parameters()), moments)
 
@@ -102,11 +102,11 @@ def throwaway_gcn(graph: ClientGraphs, classes: int, seed: int) -> GraphNet:
     return GraphNet(network, seeds.torch_rng(seed, "throwaway")).to(graph.device)
 
 
-def _start(graph: ClientGraphs, recipe: Recipe, wired: bool) -> tuple[dict[str, Tensor], GraphNet, Bounds | None]:
-    rng = seeds.torch_rng(recipe.seed, "generator")
-    weights = initial_weights(graph.features.width, recipe.hidden, recipe.size, wired, rng)
+def _start(graph: ClientGraphs, spec: GeneratorSpec, wired: bool) -> tuple[dict[str, Tensor], GraphNet, Bounds | None]:
+    rng = seeds.torch_rng(spec.seed, "generator")
+    weights = initial_weights(graph.features.width, spec.hidden, spec.size, wired, rng)
     return (
         {name: weight.to(graph.device).requires_grad_() for name, weight in weights.items()},
-        throwaway_gcn(graph, recipe.classes, recipe.seed),
-        Bounds.of(graph.features) if recipe.bounded else None,
+        throwaway_gcn(graph, spec.classes, spec.seed),
+        Bounds.of(graph.features) if spec.bounded else None,
     )

@@ -1,8 +1,9 @@
-"""What every attack on whole graphs does: choose victim graphs, rewrite some nodes of each, and relabel them.
+"""Attacks on whole graphs, whose trigger rewrites some nodes of each victim graph.
 
 The protocol is Bkd-FedGNN's (Liu, Lai, Ning and Liu, 2023).
 """
 
+import functools
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Annotated, Literal
@@ -11,9 +12,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtd_fast import memory, ops, seeds
-from fedtd_fast.attacks.base import AttackSetup, GraphAttack
+from fedtd_fast import memory
+from fedtd_fast.attacks.base import AttackSetup
 from fedtd_fast.attacks.generators.generator import pairs
+from fedtd_fast.attacks.relabelling import Candidates, RelabellingAttack
+from fedtd_fast.attacks.victims import sorted_by
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.errors import InputError
@@ -55,11 +58,11 @@ class Rewiring:
 
 
 @dataclass
-class RewiringAttack(GraphAttack):
+class RewiringAttack(RelabellingAttack):
     """Subclasses write `rewire`, and `fit` if they have something to learn first.
 
     Without `trigger_size`, a trigger has `trigger_share` of a typical graph's nodes. `poison_rate` is a share of an
-    attacker's training graphs. `own` holds the attackers' clean graphs, and `chosen` the victims among them.
+    attacker's training graphs.
     """
 
     kinds = ("whole-graph",)
@@ -73,39 +76,36 @@ class RewiringAttack(GraphAttack):
     placement: Literal["random", "degree", "clustering"] = "random"
     """The nodes that are rewritten: `random`, or the highest `degree` or `clustering`. At test time, random."""
 
-    def fit(self) -> None:
-        """Runs once, after the victims are chosen."""
-
     @abstractmethod
     def rewire(self, clients: WholeGraphs, victims: Tensor, nodes: Tensor) -> Rewiring:
         """For these graphs of the attackers, of whom `setup.attackers[i]` is client i. `nodes` suggests where."""
 
     def prepare(self, setup: AttackSetup) -> None:
-        super().prepare(setup)
-        clients: WholeGraphs = setup.clients
-        self.size = self.trigger_size = self.trigger_size or self._size_for(clients.sizes())
-        if self.size > (largest := int(clients.sizes().max())):
+        sizes = setup.clients.sizes()
+        self.size = self.trigger_size = self.trigger_size or self._size_for(sizes)
+        if self.size > (largest := int(sizes.max())):
             raise InputError(f"attack.trigger_size is {self.size}, but the largest training graph has {largest} nodes.")
-        self.own = clients.select(setup.attackers)
-        self._own_graphs = ragged.gather(clients.ptr, setup.attackers)[0]
-        self._own_nodes = ragged.gather(clients.graph.ptr, setup.attackers)[0]
-        # Drawn for all clients, so that an attacker's choices do not depend on who else attacks.
-        self.chosen = self._choose_victims(self._luck(len(clients.labels), "victims")[self._own_graphs])
-        luck = self._luck(clients.graph.num_nodes, "trigger nodes")[self._own_nodes]
-        self.places = lowest_nodes(self.own, self.chosen, self.size, *self._node_scores(), luck)
-        self.fit()
-        self._poisoned = self.poisoned()
+        super().prepare(setup)
 
-    def poison(self, round: int, model: Tensor) -> ClientGraphs:
-        return self._poisoned
+    def candidates(self) -> Candidates:
+        own, training = self.own, self.own.has_role(Role.TRAIN)
+        eligible = training & (own.labels != self.target) & (own.sizes() > self.size)
+        if idle := int((ragged.count(eligible, own.ptr) == 0).sum()):
+            self.result_notes += (
+                f"{idle:,} of the {len(own):,} attackers have nothing to poison: no training graph outside the target "
+                f"class with more than {self.size} nodes.",
+            )
+        return Candidates(eligible, ragged.count(training, own.ptr), [])
 
-    def poisoned(self) -> WholeGraphs:
-        """All clients' training graphs, with the triggers as they are now."""
-        if not len(self.chosen):
-            return self.setup.clients
+    @functools.cached_property
+    def places(self) -> Tensor:
+        """For each of `chosen`, the nodes that `placement` suggests."""
+        luck = self.luck(self.setup.clients.graph.num_nodes, "trigger nodes")[self.own_nodes]
+        return lowest_nodes(self.own, self.chosen, self.size, *self.highest_first(self.placement), luck)
+
+    def planted(self, clients: WholeGraphs) -> WholeGraphs:
         made = self._checked_rewiring(self.own, self.chosen, self.places)
-        relabelled = self.setup.clients.relabelled(self._own_graphs[self.chosen], self.target)
-        return replace(made, nodes=self._own_nodes[made.nodes]).applied_to(relabelled)
+        return replace(made, nodes=self.own_nodes[made.nodes]).applied_to(clients)
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         """Victims that are too small for the trigger lose their role, so they do not count."""
@@ -114,7 +114,7 @@ class RewiringAttack(GraphAttack):
         clients = replace(clients, roles=clients.roles.where(fits, clients.roles & int(Role.CLEAN_TEST)))
         if not len(victims := victims[fits[victims]]):
             return clients
-        nodes = lowest_nodes(clients, victims, self.size, self._luck(clients.graph.num_nodes, "tested nodes"))
+        nodes = lowest_nodes(clients, victims, self.size, self.luck(clients.graph.num_nodes, "tested nodes"))
         return self._checked_rewiring(clients, victims, nodes).applied_to(clients)
 
     def _checked_rewiring(self, clients: WholeGraphs, victims: Tensor, nodes: Tensor) -> Rewiring:
@@ -126,40 +126,11 @@ class RewiringAttack(GraphAttack):
         typical = float(sizes.sort().values[cut : len(sizes) - cut].double().mean())
         return min(MAX_SIZE, max(LEAST_SIZE, int(self.trigger_share * typical)))
 
-    def _choose_victims(self, luck: Tensor) -> Tensor:
-        """At least one each, or most of thousands of small attackers would be honest."""
-        own, training = self.own, self.own.has_role(Role.TRAIN)
-        budgets = (ragged.count(training, own.ptr).double() * self.poison_rate + 1e-9).long()
-        budgets = budgets.clamp(min=int(self.poison_rate > 0))
-        eligible = training & (own.labels != self.target) & (own.sizes() > self.size)
-        found, owner = eligible.nonzero().flatten(), own.owners()
-        order = found[_sorted_by(owner[found], luck[found])]
-        rank = torch.arange(len(order), device=order.device) - ragged.ptr_of(eligible)[own.ptr][owner[order]]
-        if idle := int((ragged.count(eligible, own.ptr) == 0).sum()):
-            self.result_notes += (
-                f"{idle:,} of the {len(own):,} attackers have nothing to poison: no training graph outside the target "
-                f"class with more than {self.size} nodes.",
-            )
-        return order[rank < budgets[owner[order]]].sort().values
-
-    def _node_scores(self) -> list[Tensor]:
-        if self.placement == "degree":
-            return [-self.own.graph.degrees()]
-        return [-torch.as_tensor(ops.clustering(self.own.graph))] if self.placement == "clustering" else []
-
-    def _luck(self, count: int, purpose: str) -> Tensor:
-        return torch.rand(count, generator=seeds.torch_rng(self.setup.seed, purpose)).to(self.setup.attackers.device)
-
-    def identities(self) -> Tensor:
-        """The client whose trigger each attacker uses."""
-        ids = self.setup.attackers
-        return ids[:1].expand_as(ids) if self.report == "collude" else ids
-
 
 def lowest_nodes(clients: WholeGraphs, members: Tensor, count: int, *scores: Tensor) -> Tensor:
     """m x `count`: each member's nodes of lowest score. Later scores break the ties of earlier ones."""
     nodes, ptr = ragged.gather(clients.member_ptr, members)
-    order = _sorted_by(ragged.owners(ptr), *(score[nodes] for score in scores))
+    order = sorted_by(ragged.owners(ptr), *(score[nodes] for score in scores))
     return nodes[order][ptr[:-1, None] + torch.arange(count, device=nodes.device)]
 
 
@@ -168,10 +139,3 @@ def edges_outside(clients: WholeGraphs, nodes: Tensor) -> Tensor:
     edges, inside = clients.graph.edge_index(), nodes.new_zeros(clients.graph.num_nodes, dtype=torch.bool)
     inside[nodes] = True
     return edges[:, ~inside[edges].all(0)]
-
-
-def _sorted_by(*keys: Tensor) -> Tensor:
-    order = torch.arange(len(keys[0]), device=keys[0].device)
-    for key in reversed(keys):
-        order = order[key[order].argsort(stable=True)]
-    return order

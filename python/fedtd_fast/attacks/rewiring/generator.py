@@ -11,7 +11,6 @@ from torch.nn import functional
 from fedtd_fast import memory, seeds
 from fedtd_fast.attacks.generators.generator import cut, linear_layer, pairs
 from fedtd_fast.attacks.rewiring.attack import Rewiring, RewiringAttack, edges_outside
-from fedtd_fast.attacks.subgraphs.crews import MAX_CREWS
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.settings import Share
@@ -78,7 +77,7 @@ class Victims:
 
 
 @dataclass
-class GeneratorAttack(RewiringAttack):
+class GeneratedRewiring(RewiringAttack):
     """Attacker i uses generator i mod 8. `training[g]` indexes the victims in `chosen` that generator g learns on."""
 
     trigger_share: Share = field(default=0.0, init=False)
@@ -92,25 +91,22 @@ class GeneratorAttack(RewiringAttack):
 
     def fit(self) -> None:
         self.slots = min(MAX_WIDTH, int(self.setup.clients.sizes().max()))
-        self.crew_of = torch.arange(len(self.own), device=self.own.device) % (
-            1 if self.report == "collude" else MAX_CREWS
-        )
-        crew = self.crew_of[self.own.owners()[self.chosen]]
-        self.training = [(crew == number).nonzero().flatten()[:MAX_VICTIMS] for number in self.crew_of.unique()]
+        group = self.group_of[self.own.owners()[self.chosen]]
+        self.training = [(group == number).nonzero().flatten()[:MAX_VICTIMS] for number in self.group_of.unique()]
 
-    def initial_weights(self, crew: int) -> tuple[dict[str, Tensor], torch.Generator]:
+    def initial_weights(self, group: int) -> tuple[dict[str, Tensor], torch.Generator]:
         """On the CPU, with the stream that drew them."""
-        rng = seeds.torch_rng(self.setup.seed, "generator", int(self.setup.attackers[crew]))
+        rng = seeds.torch_rng(self.setup.seed, "generator", int(self.setup.attackers[group]))
         edges, features = perceptron_weights("edges", self.slots, rng), self.own.features.width
         return edges | perceptron_weights("features", features, rng), rng
 
     @torch.no_grad()
     def rewire(self, clients: WholeGraphs, victims: Tensor, nodes: Tensor) -> Rewiring:
         owners, parts = clients.owners()[victims], []
-        crews, generators = self.crew_of[owners], self.generators()
-        for crew in crews.unique().tolist():
-            seen, mine = Victims(clients, victims[crews == crew], self.slots), crews == crew
-            made = self.generate(seen, nodes[mine] - seen.shift, owners[mine], generators[crew])
+        groups, generators = self.group_of[owners], self.generators()
+        for group in groups.unique().tolist():
+            seen, mine = Victims(clients, victims[groups == group], self.slots), groups == group
+            made = self.generate(seen, nodes[mine] - seen.shift, owners[mine], generators[group])
             parts.append((made.nodes + seen.shift, made.links, made.rows))
-        place = crews.argsort(stable=True).argsort()
+        place = groups.argsort(stable=True).argsort()
         return Rewiring(*(torch.cat(pieces)[place] for pieces in zip(*parts, strict=True)))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedtd_fast import seeds, threads
 from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.rewiring.attack import Rewiring, TriggerNodes, edges_outside
-from fedtd_fast.attacks.rewiring.generator import GeneratorAttack, Victims, Weights
+from fedtd_fast.attacks.rewiring.generator import GeneratedRewiring, Victims, Weights
 from fedtd_fast.attacks.subgraphs.learned import Steps
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
@@ -21,7 +21,7 @@ MODEL_STEPS, BATCH_SIZE = 40, 32
 
 
 @dataclass
-class Gta(GeneratorAttack):
+class RewiredGta(GeneratedRewiring):
     """Before the first round, a generator and the attacker's own copy of the model learn in turns."""
 
     trigger_size: TriggerNodes | None = 5
@@ -33,7 +33,7 @@ class Gta(GeneratorAttack):
     def fit(self) -> None:
         super().fit()
         with threads.limited_to(1), torch.enable_grad():
-            self._generators = [self._train(crew) for crew in range(len(self.training))]
+            self._generators = [self._train(group) for group in range(len(self.training))]
 
     def generators(self) -> list[Weights]:
         return self._generators
@@ -41,18 +41,18 @@ class Gta(GeneratorAttack):
     def generate(self, victims: Victims, nodes: Tensor, owners: Tensor, weights: Weights) -> Rewiring:
         return victims.generated(nodes, *_two_hops_away(victims, nodes), weights)
 
-    def _train(self, crew: int) -> Weights:
-        initial, rng = self.initial_weights(crew)
+    def _train(self, group: int) -> Weights:
+        initial, rng = self.initial_weights(group)
         weights = {name: value.to(self.own.device).requires_grad_() for name, value in initial.items()}
-        if not len(picked := self.training[crew]):
+        if not len(picked := self.training[group]):
             return weights
         victims = Victims(self.own, self.chosen[picked], self.slots)
         nodes = self.places[picked] - victims.shift
         inputs = _two_hops_away(victims, nodes)
-        members = self.own.has_role(Role.TRAIN) & (self.crew_of[self.own.owners()] == crew)
+        members = self.own.has_role(Role.TRAIN) & (self.group_of[self.own.owners()] == group)
         clean = self.own.subgraph(members.nonzero().flatten())
         net, net_moments, moments = copy.deepcopy(self.setup.module), dict[str, Tensor](), dict[str, Tensor]()
-        with own.seeded(seeds.key(self.setup.seed, "gta", crew)):
+        with own.seeded(seeds.key(self.setup.seed, "gta", group)):
             for turn in range(self.alternations):
                 with torch.no_grad():
                     poisoned = victims.generated(nodes, *inputs, weights).applied_to(victims.graphs)

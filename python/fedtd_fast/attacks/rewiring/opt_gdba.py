@@ -12,14 +12,14 @@ from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.generator import linear_layer
 from fedtd_fast.attacks.opt_gdba import REHEARSAL_STEPS
 from fedtd_fast.attacks.rewiring.attack import Rewiring, TriggerNodes, edges_outside, lowest_nodes
-from fedtd_fast.attacks.rewiring.generator import GeneratorAttack, Victims, Weights, perceptron, perceptron_weights
+from fedtd_fast.attacks.rewiring.generator import GeneratedRewiring, Victims, Weights, perceptron, perceptron_weights
 from fedtd_fast.attacks.subgraphs.learned import Steps
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.graph_net import pooled
 
 
 @dataclass
-class OptGdba(GeneratorAttack):
+class RewiredOptGdba(GeneratedRewiring):
     """Takes `generator_steps` steps against the global model in every active round."""
 
     trigger_size: TriggerNodes | None = 4
@@ -33,15 +33,15 @@ class OptGdba(GeneratorAttack):
         self._codes = self.identities() / len(self.setup.clients)
         self._victims = [Victims(self.own, self.chosen[picked], self.slots) for picked in self.training]
         self.state = {"round": torch.tensor(0)}
-        for crew in range(len(self.training)):
-            weights, rng = self.initial_weights(crew)
+        for group in range(len(self.training)):
+            weights, rng = self.initial_weights(group)
             for part, size in (("edges", self.slots), ("features", self.own.features.width)):
                 weights |= perceptron_weights(f"rank by {part}", size, rng)
                 weights[f"client {part}"] = linear_layer(1, size, rng=rng)
-            self.state |= {f"weights/{crew}/{name}": value.to(self.own.device) for name, value in weights.items()}
+            self.state |= {f"weights/{group}/{name}": value.to(self.own.device) for name, value in weights.items()}
 
     def generators(self) -> list[Weights]:
-        return [self._part("weights", crew) for crew in range(len(self.training))]
+        return [self._part("weights", group) for group in range(len(self.training))]
 
     def generate(self, victims: Victims, nodes: Tensor, owners: Tensor, weights: Weights) -> Rewiring:
         return self._generate(victims, _importance(victims, weights), owners, weights)
@@ -75,18 +75,18 @@ class OptGdba(GeneratorAttack):
     @threads.limited_to(1)
     def _retrain(self, model: Tensor, steps: int) -> None:
         self.setup.layout.load(self._net, model)
-        for crew, (picked, victims) in enumerate(zip(self.training, self._victims, strict=True)):
-            weights = {name: value.detach().requires_grad_() for name, value in self._part("weights", crew).items()}
-            moments, owners = self._part("moments", crew), self.own.owners()[self.chosen[picked]]
+        for group, (picked, victims) in enumerate(zip(self.training, self._victims, strict=True)):
+            weights = {name: value.detach().requires_grad_() for name, value in self._part("weights", group).items()}
+            moments, owners = self._part("moments", group), self.own.owners()[self.chosen[picked]]
             for _ in range(steps if len(picked) else 0):
                 importance = _importance(victims, weights)
                 decided = (importance > pooled(importance[:, None], victims.batch, "mean")[victims.batch, 0]).float()
                 loss = victims.loss(self._net, self._generate(victims, importance, owners, weights), self.target)
                 descend(loss + functional.mse_loss(importance, decided), weights, moments)
-            self.state |= {f"moments/{crew}/{name}": value for name, value in moments.items()}
+            self.state |= {f"moments/{group}/{name}": value for name, value in moments.items()}
 
-    def _part(self, part: str, crew: int) -> dict[str, Tensor]:
-        prefix = f"{part}/{crew}/"
+    def _part(self, part: str, group: int) -> dict[str, Tensor]:
+        prefix = f"{part}/{group}/"
         return {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, normalize
 
 from fedtd_fast import seeds, threads
 from fedtd_fast.attacks.base import AttackSetup
-from fedtd_fast.attacks.generators.scene import trigger_edges
+from fedtd_fast.attacks.generators.triggered_graph import trigger_edges
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.own_graph_net import Net
 from fedtd_fast.ops.features import Features
@@ -24,7 +24,7 @@ RATE = 0.2
 
 
 @dataclass(frozen=True)
-class Pattern:
+class SharedPattern:
     """One direction for each node of a trigger, and the logarithm of their common length."""
 
     directions: Tensor
@@ -39,30 +39,30 @@ class Pattern:
 
 def train_pattern(
     setup: AttackSetup, model: Tensor, clients: ClientGraphs, links: Tensor, anchors: Tensor, size: int, target: int
-) -> Pattern:
+) -> SharedPattern:
     """The best pattern of `STEPS` steps. Trigger i has the inner edges `links[i]` and its victim is `anchors[i, 0]`."""
     net = setup.module.eval().requires_grad_(False)
     assert isinstance(net, Net)
     setup.layout.load(net, model)
     rng = seeds.torch_rng(setup.seed, "adaptive")
     picks = torch.randperm(len(anchors), generator=rng)[:VICTIMS].to(anchors.device)
-    scene, anchors = _surroundings(clients, anchors[picks])
-    attaching, inner = trigger_edges(scene.graph.num_nodes, size, anchors)
+    nearby, anchors = _surroundings(clients, anchors[picks])
+    attaching, inner = trigger_edges(nearby.graph.num_nodes, size, anchors)
     edges = torch.cat([attaching, inner[:, links[picks].flatten().bool()]], 1)
-    victims = scene.features.take(anchors[:, 0]).to_dense()
+    victims = nearby.features.take(anchors[:, 0]).to_dense()
     owners = anchors.new_zeros(len(anchors) * size)
 
-    def loss_of(pattern: Pattern) -> Tensor:
-        triggered = scene.attach(owners, Features.from_dense(pattern.rows(victims)), edges)
+    def loss_of(pattern: SharedPattern) -> Tensor:
+        triggered = nearby.attach(owners, Features.from_dense(pattern.rows(victims)), edges)
         scores = setup.predict(triggered, lambda graphs: net.run(graphs.features, graphs.graph.edge_index()))
         # The trigger's own nodes count too, since a guard that saturates or cuts passes no gradient from the victim.
-        parts = scores[anchors[:, 0]], scores[scene.graph.num_nodes :]
+        parts = scores[anchors[:, 0]], scores[nearby.graph.num_nodes :]
         return torch.stack([cross_entropy(part, owners.new_full((len(part),), target)) for part in parts]).sum()
 
     directions = normalize(torch.randn(size, victims.shape[1], generator=rng), dim=1).to(victims.device)
     typical_length = victims.norm(dim=1).mean().clamp(min=1e-6)
     with threads.limited_to(1), torch.enable_grad():
-        return _descend(loss_of, Pattern(directions, typical_length.log()))
+        return _descend(loss_of, SharedPattern(directions, typical_length.log()))
 
 
 def _surroundings(clients: ClientGraphs, anchors: Tensor) -> tuple[ClientGraphs, Tensor]:
@@ -71,15 +71,15 @@ def _surroundings(clients: ClientGraphs, anchors: Tensor) -> tuple[ClientGraphs,
     return clients.subgraph(nodes), torch.searchsorted(nodes, anchors.contiguous())
 
 
-def _descend(loss_of: Callable[[Pattern], Tensor], best: Pattern) -> Pattern:
+def _descend(loss_of: Callable[[SharedPattern], Tensor], best: SharedPattern) -> SharedPattern:
     """Steps of a fixed size, which go on where the gradient has all but vanished."""
     pattern, lowest = best, torch.inf
     for _ in range(STEPS):
         variables = [pattern.directions.detach().requires_grad_(), pattern.log_length.detach().requires_grad_()]
-        loss = loss_of(Pattern(*variables))
+        loss = loss_of(SharedPattern(*variables))
         if loss.item() <= lowest:
             best, lowest = pattern, loss.item()
         turn, growth = (slope.nan_to_num(0, 0, 0) for slope in torch.autograd.grad(loss, variables))
         directions = normalize(pattern.directions - RATE * normalize(turn.double(), dim=1, eps=1e-300).float(), dim=1)
-        pattern = Pattern(directions, pattern.log_length - RATE * growth.sign())
+        pattern = SharedPattern(directions, pattern.log_length - RATE * growth.sign())
     return best

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.attacks.base import AttackSetup
-from fedtd_fast.attacks.generators.scene import trigger_edges
+from fedtd_fast.attacks.generators.triggered_graph import trigger_edges
 from fedtd_fast.attacks.subgraphs.adaptive import train_pattern
-from fedtd_fast.attacks.subgraphs.relabelling import RelabellingAttack
+from fedtd_fast.attacks.subgraphs.nodes import NodeAttack
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
@@ -39,7 +39,7 @@ class Triggers:
 
 
 @dataclass
-class SubgraphAttack(RelabellingAttack):
+class SubgraphAttack(NodeAttack):
     """Subclasses write `triggers`, and `fit` if they have something to learn first."""
 
     trigger_size: TriggerNodes = 4
@@ -74,12 +74,9 @@ class SubgraphAttack(RelabellingAttack):
             features = replace(features, values=self.volume * features.values, dense=self.volume * features.dense)
         return self._attach(clients, replace(triggers, features=features), anchors)
 
-    def poisoned(self) -> ClientGraphs:
-        if not len(self.chosen):
-            return self.setup.clients
+    def planted(self, clients: ClientGraphs) -> ClientGraphs:
         triggers = self.triggers(self.own, self.chosen)
-        anchors = self._own_nodes[self._anchors(triggers, self.chosen)]
-        return self._attach(self.setup.clients.relabelled(self._own_nodes[self.chosen], self.target), triggers, anchors)
+        return self._attach(clients, triggers, self.own_nodes[self._anchors(triggers, self.chosen)])
 
     def _anchors(self, triggers: Triggers, victims: Tensor) -> Tensor:
         if self.attachments is None and triggers.anchors is not None:

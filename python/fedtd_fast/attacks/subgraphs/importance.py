@@ -22,7 +22,7 @@ def initial_weights(features: int, rng: torch.Generator) -> dict[str, Tensor]:
     }
 
 
-class Surroundings:
+class Neighbourhoods:
     """Each victim and the nearest of the nodes within two hops of it. `members` is m x `SLOTS`, padded with -1."""
 
     def __init__(self, clients: ClientGraphs, victims: Tensor) -> None:

@@ -14,9 +14,9 @@ from fedtd_fast import cache, memory
 from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut
-from fedtd_fast.attacks.generators.training import Recipe
+from fedtd_fast.attacks.generators.training import GeneratorSpec
 from fedtd_fast.attacks.subgraphs.attack import COPIES_OF_FEATURES, SubgraphAttack, Triggers
-from fedtd_fast.attacks.subgraphs.crews import Crew, side_by_side
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
@@ -42,36 +42,38 @@ class GeneratorAttack(SubgraphAttack):
     _triggered: tuple[ClientGraphs, Tensor, ClientGraphs] | None = field(init=False, repr=False, default=None)
 
     @abstractmethod
-    def train(self, crew: Crew) -> dict[str, Tensor]:
-        """The weights of one crew's generator."""
+    def train(self, group: AttackerGroup) -> dict[str, Tensor]:
+        """The weights of one group's generator."""
 
     def fit(self) -> None:
-        self.crews = crews = self.form_crews(self.chosen)
+        self.groups = groups = self.form_groups(self.chosen)
         features = self.own.features.width
         self.hidden = features if self.generator_width == "full" else self.generator_width
         self.generator_bytes = 4 * (self.hidden + 1) * ((self.trigger_size + 1) * features + self.trigger_size**2)
         self._require(self.copies_held() + COPIES_IN_TRAINING)
-        self.limits = side_by_side(self.limit, crews)
-        self.generators = side_by_side(self.train, crews, self.generator_bytes * (len(crews) + COPIES_IN_TRAINING))
+        self.limits = side_by_side(self.limit, groups)
+        self.generators = side_by_side(self.train, groups, self.generator_bytes * (len(groups) + COPIES_IN_TRAINING))
 
     def copies_held(self) -> int:
-        return len(self.crews)
+        return len(self.groups)
 
-    def limit(self, crew: Crew) -> Limit | None:
+    def limit(self, group: AttackerGroup) -> Limit | None:
         if self.features != "bounded":
             return None
-        return Bounds.of(crew.graph.features) if len(crew.nodes) else torch.zeros_like
+        return Bounds.of(group.graph.features) if len(group.nodes) else torch.zeros_like
 
-    def trained(self, crew: Crew, train: Callable[..., dict[str, Tensor]], **options: Any) -> dict[str, Tensor]:
-        """`train(graph, victims, recipe=..., **options)` for this crew, or its cached result."""
-        bounded = self.features == "bounded" and len(crew.nodes) > 0
+    def trained(
+        self, group: AttackerGroup, train: Callable[..., dict[str, Tensor]], **options: Any
+    ) -> dict[str, Tensor]:
+        """`train(graph, victims, spec=..., **options)` for this group, or its cached result."""
+        bounded = self.features == "bounded" and len(group.nodes) > 0
         shape = (self.setup.classes, self.target, self.trigger_size, self.hidden)
-        recipe, victims = Recipe(*shape, bounded, self.generator_steps, crew.seed), crew.find(self.chosen)
-        inputs = dataclasses.asdict(recipe) | {
+        spec, victims = GeneratorSpec(*shape, bounded, self.generator_steps, group.seed), group.find(self.chosen)
+        inputs = dataclasses.asdict(spec) | {
             name: cache.digest(value) if isinstance(value, Tensor) else value
             for name, value in (options | {"victims": victims, "method": train.__name__}).items()
         }
-        return crew.trained("generators", inputs, lambda: train(crew.graph, victims, recipe=recipe, **options))
+        return group.trained("generators", inputs, lambda: train(group.graph, victims, spec=spec, **options))
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         """Generators are frozen, so every evaluation after the first gets the same graphs."""
@@ -88,35 +90,35 @@ class GeneratorAttack(SubgraphAttack):
             made = Generated.of(inputs, self.generators[number], self.limits[number])
             return Triggers(Features.from_dense(made.rows.flatten(0, 1)), self.links(made, clients, nodes))
 
-        return self.crew_by_crew(generate, clients, victims)
+        return self.group_by_group(generate, clients, victims)
 
     def links(self, made: Generated, clients: ClientGraphs, victims: Tensor) -> Tensor:
         return cut(made.edge_scores).bool()
 
-    def crew_by_crew(
+    def group_by_group(
         self, generate: Callable[[int, Tensor], Triggers], clients: ClientGraphs, victims: Tensor
     ) -> Triggers:
-        """Calls `generate(crew number, its victims)` and puts the triggers back in the order of `victims`."""
+        """Calls `generate(group number, its victims)` and puts the triggers back in the order of `victims`."""
         shape = (len(victims), self.trigger_size, clients.features.width)
         memory.require(4 * COPIES_OF_FEATURES * shape[0] * shape[1] * shape[2], f"triggering {shape[0]:,} nodes")
         rows = torch.empty(shape, device=clients.device)
-        crew_of_victim = self.crew_of[clients.graph.graph_of_node()[victims]]
+        group_of_victim = self.group_of[clients.graph.graph_of_node()[victims]]
 
         def fill(number: int) -> tuple[Tensor, Tensor]:
-            slots = (crew_of_victim == number).nonzero().flatten()
+            slots = (group_of_victim == number).nonzero().flatten()
             part = generate(number, victims[slots])
             rows[slots] = part.features.dense.view(-1, *shape[1:])
             return part.links, victims[slots, None] if part.anchors is None else part.anchors
 
-        parts = side_by_side(fill, crew_of_victim.unique().tolist())
-        place = crew_of_victim.argsort(stable=True).argsort()
+        parts = side_by_side(fill, group_of_victim.unique().tolist())
+        place = group_of_victim.argsort(stable=True).argsort()
         links, anchors = (torch.cat(pieces)[place] for pieces in zip(*parts, strict=True))
         return Triggers(Features.from_dense(rows.flatten(0, 1)), links, anchors)
 
     def _require(self, copies: int) -> None:
         if copies * self.generator_bytes > memory.budget():
             raise InputError(
-                f"training {len(self.crews)} trigger generator(s) of {self.generator_bytes // 4:,} parameters needs "
+                f"training {len(self.groups)} trigger generator(s) of {self.generator_bytes // 4:,} parameters needs "
                 f"about {copies * self.generator_bytes / 1e6:,.1f} MB, but memory_budget is "
                 f"{memory.budget() / 1e6:,.1f} MB. Lower attack.generator_width, or raise memory_budget."
             )

@@ -7,37 +7,37 @@ from torch import Tensor
 
 from fedtd_fast import seeds
 from fedtd_fast.attacks.generators.training import throwaway_gcn, train_encoder
-from fedtd_fast.attacks.subgraphs.crews import Crew, side_by_side
-from fedtd_fast.attacks.subgraphs.victims import pool_of
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
+from fedtd_fast.attacks.victims import pool_of
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.ops import ragged
 
 KMEANS_STEPS = 50
 
 
-def cluster_scores(attackers: ClientGraphs, crews: list[Crew], crew_of: Tensor, classes: int) -> Tensor:
+def cluster_scores(attackers: ClientGraphs, groups: list[AttackerGroup], group_of: Tensor, classes: int) -> Tensor:
     """Distance to the nearest centre plus degree, each scaled to run from 0 to 1 over an attacker's pool."""
     distances = torch.zeros(attackers.graph.num_nodes, device=attackers.device)
 
     def measure(number: int) -> None:
-        crew, members = crews[number], (crew_of == number).nonzero().flatten()
-        if not len(crew.nodes):
+        group, members = groups[number], (group_of == number).nonzero().flatten()
+        if not len(group.nodes):
             return
-        net = throwaway_gcn(crew.graph, classes, crew.seed).requires_grad_(False)
+        net = throwaway_gcn(group.graph, classes, group.seed).requires_grad_(False)
         net.load_state_dict(
-            crew.trained("encoders", {"classes": classes}, lambda: train_encoder(crew.graph, classes, crew.seed))
+            group.trained("encoders", {"classes": classes}, lambda: train_encoder(group.graph, classes, group.seed))
         )
         seen, everyone = (
             net.embed(part.features.times(net.weight1), part.graph.edge_index())
-            for part in (crew.graph, attackers.select(members))
+            for part in (group.graph, attackers.select(members))
         )
-        nearest = torch.cdist(everyone, _centres(seen, classes, crew.seed)).amin(1)
+        nearest = torch.cdist(everyone, _centres(seen, classes, group.seed)).amin(1)
         distances[ragged.gather(attackers.ptr, members)[0]] = nearest
 
     with warnings.catch_warnings():
         # An empty cluster keeps its centre, which does no harm here.
         warnings.filterwarnings("ignore", "One of the clusters is empty")
-        side_by_side(measure, range(len(crews)))
+        side_by_side(measure, range(len(groups)))
     return _scaled(distances, attackers) + _scaled(attackers.graph.degrees().float(), attackers)
 
 

@@ -1,4 +1,4 @@
-"""A crew is the attackers who share one trained network. This gives each crew its data and runs its training."""
+"""Attackers who share one trained network form a group. This gives each group its data and runs its training."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +12,7 @@ from fedtd_fast import cache, memory, seeds, threads
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
 from fedtd_fast.ops import ragged
 
-MAX_CREWS = 8
-# A crew trains on its first members, until they hold this many labelled nodes.
+# A group trains on its first members, until they hold this many labelled nodes.
 ENOUGH_NODES = 4096
 # A larger graph is cut down to a random sample of nodes, which is sure to hold some of the victims.
 MAX_NODES = 32_768
@@ -25,8 +24,8 @@ R = TypeVar("R")
 
 
 @dataclass(frozen=True)
-class Crew:
-    """`graph` is what the crew trains on, and `nodes` the number of each of its nodes among all attackers' nodes."""
+class AttackerGroup:
+    """`graph` is what the group trains on, and `nodes` the number of each of its nodes among all attackers' nodes."""
 
     graph: ClientGraphs
     nodes: Tensor
@@ -39,7 +38,7 @@ class Crew:
     def trained(
         self, name: str, inputs: Mapping[str, Any], train: Callable[[], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
-        """`train()`, or its cached result. `inputs` is all that it depends on besides the crew's graph and seed."""
+        """`train()`, or its cached result. `inputs` is all that it depends on besides the group's graph and seed."""
         graph = self.graph
         structure = (graph.graph.offsets, graph.graph.neighbors, graph.labels, graph.roles)
         data = cache.digest(*structure, *vars(graph.features).values())
@@ -49,13 +48,15 @@ class Crew:
         return {key: weight.to(graph.device, copy=True) for key, weight in weights.items()}
 
 
-def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, victims: Tensor, seed: int) -> list[Crew]:
-    """`ids` holds the attackers' client numbers, and `crew_of` the crew of each."""
+def form_groups(
+    attackers: ClientGraphs, ids: Tensor, group_of: Tensor, victims: Tensor, seed: int
+) -> list[AttackerGroup]:
+    """`ids` holds the attackers' client numbers, and `group_of` the group of each."""
     known = (attackers.labels != UNLABELLED) | (attackers.graph.degrees() > 0)
     sizes = ragged.count(attackers.labels != UNLABELLED, attackers.ptr)
-    crews = []
-    for number in range(int(crew_of.max()) + 1):
-        members = (crew_of == number).nonzero().flatten()
+    groups = []
+    for number in range(int(group_of.max()) + 1):
+        members = (group_of == number).nonzero().flatten()
         members = members[ragged.ptr_of(sizes[members])[:-1] < ENOUGH_NODES]
         key = seeds.key(seed, "crew", int(ids[members[0]]))
         nodes = ragged.gather(attackers.ptr, members)[0]
@@ -63,8 +64,8 @@ def form_crews(attackers: ClientGraphs, ids: Tensor, crew_of: Tensor, victims: T
         if len(nodes) > MAX_NODES:
             nodes = nodes[torch.randperm(len(nodes), generator=seeds.torch_rng(key, "sample")).to(nodes.device)]
             nodes = torch.cat([nodes[:MAX_NODES], nodes[torch.isin(nodes, victims)][:SURE_VICTIMS]]).unique()
-        crews.append(Crew(attackers.subgraph(nodes), nodes, key))
-    return crews
+        groups.append(AttackerGroup(attackers.subgraph(nodes), nodes, key))
+    return groups
 
 
 def side_by_side(work: Callable[[T], R], jobs: Sequence[T], bytes_each: int = 1) -> list[R]:

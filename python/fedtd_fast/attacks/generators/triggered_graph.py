@@ -19,7 +19,7 @@ def trigger_edges(first_node: int, size: int, anchors: Tensor) -> tuple[Tensor, 
     return attaching, nodes[:, pairs(size, anchors.device)].transpose(0, 1).flatten(1)
 
 
-class Scene:
+class TriggeredGraph:
     """Mean cross-entropy over a graph's training nodes and `anchors[:, 0]`, the victims, labelled as `target`.
 
     Nodes that are too far away to affect a network of `layers` layers are left out, unless `whole` is set.
