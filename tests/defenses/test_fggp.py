@@ -1,12 +1,9 @@
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
 import torch
 from sklearn.neighbors import KNeighborsClassifier, kneighbors_graph
 from torch.nn import functional
 
-import fedtd_fast
 from fedtd_fast import memory
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
@@ -122,28 +119,6 @@ def test_batched_clients_train_as_in_the_loop(fggp, kind):
     assert_near(train(batched, clients, model, lessons[0])[0], train(loop, clients, model, lessons[1])[0])
 
 
-def test_a_subclass_that_overrides_the_objective_gets_the_whole_loss_from_its_parent():
-    @dataclass
-    class Wrapped(FGGP):
-        def objective(self):
-            whole = super().objective()
-            return lambda *arguments: whole(*arguments)
-
-    options = {
-        "engine": "torch",
-        "attack": "none",
-        "clients": 2,
-        "data.nodes": 60,
-        "rounds": 1,
-        "model.dropout": 0,
-        "device": "cpu",
-    }
-    plain, wrapped = (
-        fedtd_fast.run(defense=chosen, **options, **{"train.optimizer": "sgd"}) for chosen in (FGGP, Wrapped)
-    )
-    torch.testing.assert_close(wrapped.model, plain.model)
-
-
 def test_the_pairs_grow_with_the_nodes_not_their_square(fggp):
     count, defense = 50_000, fggp()
     graph = Graphs.from_edge_index(torch.zeros(2, 0, dtype=torch.long), count)
@@ -196,7 +171,7 @@ def test_the_server_weighs_by_nodes_and_the_last_prototypes_vote(fggp):
     voters = KNeighborsClassifier(5, metric="cosine", weights=lambda distances: np.exp(-distances / 0.1))
     voters.fit(torch.cat([both.mean(0) for both in sent[-4:]]), [0, 1, 2] * 4)
     votes = defense.predict(None, lambda _: (logits, hidden))
-    np.testing.assert_allclose(votes, voters.predict_proba(hidden), atol=1e-5)
+    np.testing.assert_allclose(votes.exp(), voters.predict_proba(hidden), atol=1e-5)
 
 
 def test_a_run_with_tiny_clients_resumes_bit_for_bit():

@@ -14,6 +14,7 @@ from fedtd_fast import InputError
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.models.guards import NeighbourVotes
+from fedtd_fast.models.premises import NoCertificate
 from fedtd_fast.tasks.graphs.additions import edges_gained
 from tests.defenses.test_fedtd_guard import FIXED, SMALL, features_as_logits, graph_of
 
@@ -68,33 +69,50 @@ def test_no_new_edge_to_an_old_or_a_new_node_changes_the_guards_own_certified_la
 
 
 def test_a_lone_node_is_certified_exactly_when_its_lead_outweighs_the_new_votes():
-    rows, none = torch.tensor([[2.01, 0], [1.99, 0], [0, 3.01], [torch.inf, 0]]), torch.zeros(2, 0, dtype=torch.long)
+    rows, none = torch.tensor([[2.01, 0], [1.99, 0], [0, 3.01], [3e38, 0]]), torch.zeros(2, 0, dtype=torch.long)
     for edges, expected in ((1, [True, False, True, False]), (2, [False, False, True, False])):
-        proof = NeighbourVotes(6, 8, 0, certify_edges=edges).certify(
-            graph_of(rows[:, :1].clamp(0, 1), none), lambda _: (rows, None)
-        )
+        proof = NeighbourVotes(6, 8, 0, certify_edges=edges).certify(graph_of(rows, none), features_as_logits)
         assert proof.certified.tolist() == expected
 
 
 def test_a_neighbour_whose_vote_overflows_is_not_counted_on():
     rows, edges = torch.tensor([[0, 1.0], *[[3e38, 0]] * 9]), torch.tensor([[0] * 9, [*range(1, 10)]])
-    guard, clients = NeighbourVotes(6, 1, 0), graph_of(torch.ones(10, 1), edges)
-    label = guard.predict(clients, lambda _: (rows, None))[0].argmax()
-    assert label == 1 and guard.certify(clients, lambda _: (rows, None)).possible[0, label]
+    guard, clients = NeighbourVotes(6, 1, 0), graph_of(rows, edges)
+    label = guard.predict(clients, features_as_logits)[0].argmax()
+    assert label == 1 and guard.certify(clients, features_as_logits).possible[0, label]
 
 
 def test_the_bounds_allow_for_the_rounding_of_a_hubs_votes():
     """The hub's own lead lies between its votes' sum in float32 and their exact sum."""
-    count, rng = 300_000, torch.Generator().manual_seed(0)
-    clients = graph_of(torch.ones(count, 1), torch.stack([torch.zeros(count - 1).long(), torch.arange(1, count)]))
-    guard = NeighbourVotes(12, 1, 0)
+    count, rng, guard = 300_000, torch.Generator().manual_seed(0), NeighbourVotes(12, 1, 0)
+    edges = torch.stack([torch.zeros(count - 1).long(), torch.arange(1, count)])
     for lead in torch.rand(3, generator=rng).tolist():
         rows = torch.tensor([lead, 0]).repeat(count, 1)
         rows[0] = 0
-        run = lambda _, rows=rows: (rows, None)  # noqa: E731
-        rounded, exact = -guard.predict(clients, run)[0].diff().item(), 12 * np.tanh(lead)
-        rows[0, 1] = (rounded + exact) / 2
-        assert guard.certify(clients, run).possible[0, guard.predict(clients, run)[0].argmax()]
+        rounded = -guard.predict(graph_of(rows, edges), features_as_logits)[0].diff().item()
+        rows[0, 1] = (rounded + 12 * np.tanh(lead)) / 2
+        clients = graph_of(rows, edges)
+        label = guard.predict(clients, features_as_logits)[0].argmax()
+        assert guard.certify(clients, features_as_logits).possible[0, label]
+
+
+ACROSS_NODES = {
+    "norm": lambda x: x / x.std(),
+    "largest": lambda x: x + x.amax(0),
+    "attention": lambda x: (x @ x.T).softmax(1) @ x,
+    "count": lambda x: x * np.log(len(x)),
+    "batch norm": lambda x: torch.nn.functional.batch_norm(x, None, None, training=True),
+    "random": lambda x: x + 0.01 * torch.rand_like(x),
+    "only when large": lambda x: x - x.mean(0) if len(x) > 3000 else x,
+    "needs many": lambda x: x + 0 * x.topk(4, dim=0).values.sum(),
+}
+
+
+@pytest.mark.parametrize("case", ACROSS_NODES)
+def test_a_model_whose_rows_depend_on_each_other_gets_no_certificate(case):
+    guard, _, _, clients = small_case(0, 1)
+    with pytest.raises(NoCertificate, match=r"when (other )?nodes are"):
+        guard.certify(clients, lambda graphs: (ACROSS_NODES[case](graphs.features.to_dense()), None))
 
 
 def test_a_guard_that_predicts_otherwise_proves_nothing():

@@ -93,12 +93,12 @@ BATCHED = {
 }
 
 
-def prepared(build, slopes=False):
+def prepared(build, objective=None):
     with own.seeded(0):
         module = build()
         net = OwnGraphNet(module, FEATURES, CLASSES, pools=isinstance(module, Pooling))
     layout = Layout.of(net, CLASSES)
-    return net, layout, batched(net, layout, slopes=slopes)
+    return net, layout, batched(net, layout, whole_clients() if net.pools else node_clients(), objective)
 
 
 def assert_trains_as_in_the_loop(net, layout, found, lesson):
@@ -128,7 +128,7 @@ def test_a_batched_module_trains_as_in_the_loop(case):
 @pytest.mark.parametrize("case", ["batch-norm", "dense-features"])
 def test_slopes_along_the_features_are_the_loops(case, objective):
     assert_trains_as_in_the_loop(
-        *prepared(BATCHED[case][0], True), Lesson(0, 1, replace(SGD, learning_rate=0.003), objective)
+        *prepared(BATCHED[case][0], objective), Lesson(0, 1, replace(SGD, learning_rate=0.003), objective)
     )
 
 
@@ -178,10 +178,10 @@ def test_dropout_in_place_is_not_lost():
 
 def test_what_shows_only_on_large_graphs_gets_a_message():
     net, layout, found = prepared(
-        lambda: Around(middle=Gated(lambda x: x if len(x) < 70 else functional.dropout(x.T).T))
+        lambda: Around(middle=Gated(lambda x: x if len(x) < 900 else functional.dropout(x.T).T))
     )
     with pytest.raises(InputError, match=r"unlike in its trial.*engine=torch"):
-        BatchedTrainer(found, layout).run(node_clients(), torch.tensor([3, 3, 3]), layout.flatten(net)[None])
+        BatchedTrainer(found, layout).run(node_clients(), torch.tensor([3] * 60), layout.flatten(net)[None])
 
 
 @pytest.mark.parametrize(
@@ -203,6 +203,19 @@ def test_what_shows_only_on_large_graphs_gets_a_message():
 )
 def test_what_cannot_be_batched_is_named(build, cause):
     assert cause in prepared(build)[2]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if len(x) < 70 else x - x.mean(0),
+        lambda x: x if x.size(0) < 70 else 2 * x,
+        lambda x: x if x.shape[0] < 70 else x.detach(),
+        lambda x: functional.dropout(x, 0.1 if len(x) < 70 else 0.5),
+    ],
+)
+def test_code_that_runs_only_on_large_graphs_is_not_batched(function):
+    assert "at the clients' real sizes" in prepared(lambda: Around(middle=Gated(function)))[2]
 
 
 def test_the_result_names_the_layer_and_the_batched_engine_refuses_it():

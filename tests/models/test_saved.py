@@ -13,6 +13,7 @@ import fedtd_fast
 from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.engine.federation import Federation
 from fedtd_fast.importers.federate import federate
 from tests.own_modules import Deep, Plain
 from tests.toy_samples import Images, Table, played, toy
@@ -61,7 +62,7 @@ def test_plain_pyg_and_load_model_give_the_runs_predictions(name, norm, tmp_path
     torch.testing.assert_close(load_model(tmp_path)(X, EDGES), logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("defense", ["prune", "no-edges", "fedtd-guard"])
+@pytest.mark.parametrize("defense", ["prune", "no-edges", "fedtd-guard", "fggp"])
 @pytest.mark.parametrize("model", ["sage", Deep])
 def test_the_guard_and_the_preparation_are_saved(model, defense, tmp_path):
     result = fedtd_fast.run(**TINY | {"defense": defense, "data.row_normalize": True}, model=model, out=tmp_path)
@@ -87,11 +88,22 @@ def test_directions_repeats_and_loops_are_ignored(saved):
         model(X[:, 1:], EDGES)
 
 
-@pytest.mark.parametrize(("defense", "reason"), [("fedgta", "their mean"), ("fggp", "a rule of its own")])
-def test_the_user_is_told_when_the_weights_are_not_the_whole_story(defense, reason, tmp_path):
-    result = fedtd_fast.run(**TINY | {"defense": defense, "rounds": 1, "local_epochs": 1}, out=tmp_path)
-    assert any(reason in note for note in result.notes)
-    with pytest.warns(UserWarning, match=reason):
+def test_the_user_is_told_when_the_weights_are_not_the_whole_story(tmp_path):
+    result = fedtd_fast.run(**TINY | {"defense": "fedgta", "rounds": 1, "local_epochs": 1}, out=tmp_path)
+    assert any("their mean" in note for note in result.notes)
+    with pytest.warns(UserWarning, match="their mean"):
+        load_model(tmp_path)
+
+
+def test_prototypes_are_saved_exactly_and_sealed(tmp_path):
+    federation = played(Federation(Config.from_options(TINY | {"defense": "fggp", "rounds": 1})))
+    federation.result().save(tmp_path)
+    guard, path = load_model(tmp_path).guard, tmp_path / "model.safetensors"
+    assert torch.equal(torch.tensor(guard.prototypes), federation.defense.state["queue"])
+    changed = description(path)
+    changed["guard"]["prototypes"][0][0] += 0.5
+    safetensors.torch.save_file(safetensors.torch.load(path.read_bytes()), path, {"fedtd_fast": json.dumps(changed)})
+    with pytest.raises(InputError, match="damaged"):
         load_model(tmp_path)
 
 

@@ -5,7 +5,6 @@ It addresses domain shift, and filters nobody.
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, cast
 
@@ -14,18 +13,21 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
-from fedtd_fast import memory, threads
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
-from fedtd_fast.defenses.base import CustomLoss, Defense, Local, Needs, Reports, Round, Setup, Step, Verdict
+from fedtd_fast import threads
+from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Round, Setup, Step, Verdict
 from fedtd_fast.defenses.parts import combiners, finch
 from fedtd_fast.defenses.parts.augmented_graph import AugmentedGraph
-from fedtd_fast.defenses.parts.one_client import OneClientLoss
 from fedtd_fast.defenses.parts.prototype_loss import PrototypeLoss, likeliest
+from fedtd_fast.errors import InputError
+from fedtd_fast.models.guards import PrototypeVotes
 from fedtd_fast.ops.softmax import softmax, undiverted
 from fedtd_fast.settings import Count, Positive
 from fedtd_fast.training.graphs.step import GraphStep
 
 PerNode = Annotated[int, Field(ge=0, le=1000)]
+# The queue is saved in the header of the model's file, which safetensors limits to 100 MB.
+MOST_QUEUED_VALUES = 2**22 - 2**18
 
 
 @dataclass
@@ -58,18 +60,18 @@ class FGGP(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        self._for_subclasses = OneClientLoss(self._loss, setup.seed)
-
-    def local_loss(self, step: Step) -> Tensor | None:
-        return None if self._has_own_objective else self._loss(cast(GraphStep, step))
-
-    def objective(self) -> CustomLoss | None:
-        """A subclass that overrides this decides the whole loss, and gets FGGP's from `super()`."""
-        return (lambda *arguments: self._for_subclasses(*arguments)) if self._has_own_objective else None
+        if (values := self.queue * setup.layout.classes * self._hidden_units) > MOST_QUEUED_VALUES:
+            raise InputError(
+                f"fggp's prototypes would have {values:,} values, but a model's file holds {MOST_QUEUED_VALUES:,}. "
+                "Lower defense.queue."
+            )
 
     @property
-    def _has_own_objective(self) -> bool:
-        return type(self).objective is not FGGP.objective
+    def _hidden_units(self) -> int:
+        return self.setup.layout.head.shape[-1]
+
+    def local_loss(self, step: Step) -> Tensor | None:
+        return self._loss(cast(GraphStep, step))
 
     @undiverted
     def _loss(self, step: GraphStep) -> Tensor:
@@ -111,6 +113,9 @@ class FGGP(Defense):
         prototypes = sums[:, :-1] / sums[:, -1:].clamp(min=torch.finfo().tiny)
         return {"prototypes": prototypes.unflatten(0, (-1, classes)), "nodes": clients.ptr.diff().float()}
 
+    def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
+        return {"prototypes": (self.setup.layout.classes, self._hidden_units), "nodes": ()}
+
     def aggregate(self, round: Round) -> Verdict:
         self._enqueue(round.reports["prototypes"])
         nodes = round.reports["nodes"].double().clamp(min=0)
@@ -128,15 +133,8 @@ class FGGP(Defense):
         length = self.queue * prototypes.shape[1]
         self.state |= {"queue": queue[-length:], "queue_labels": labels[-length:]}
 
-    def predict(self, clients: ClientGraphs, run: Callable[[ClientGraphs], tuple[Tensor, Tensor]]) -> Tensor:
-        logits, hidden = run(clients)
-        queue = self.state.get("queue", hidden[:0])
-        if not len(queue):
-            return logits
-        votes = torch.zeros_like(logits)
-        with threads.limited_to(1):
-            for block in memory.blocks(len(hidden), 16 * len(queue)):
-                nearest = (functional.normalize(hidden[block], dim=1) @ queue.T).topk(min(self.voters, len(queue)))
-                weights = (nearest.values / self.vote_temperature).softmax(1)
-                votes[block].scatter_add_(1, self.state["queue_labels"][nearest.indices], weights)
-        return votes
+    def guard(self) -> PrototypeVotes | None:
+        if not len(self.state.get("queue", ())):
+            return None
+        prototypes, labels = tuple(map(tuple, self.state["queue"].tolist())), tuple(self.state["queue_labels"].tolist())
+        return PrototypeVotes(prototypes, labels, self.voters, self.vote_temperature)

@@ -12,7 +12,7 @@ import torch
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.graph_sets import GraphSet
-from fedtd_fast.data.sources import DEGREE_NAMES, Graph
+from fedtd_fast.data.sources import Graph
 from fedtd_fast.engine.describe import GRAPH_PREPARATION
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import read_graph, reader_of
@@ -78,8 +78,6 @@ def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool =
     if not certify:
         return found
     assert isinstance(model, saved.SavedGraphModel)
-    if tuple(description.feature_names) == DEGREE_NAMES:
-        raise InputError("no label can be certified: this model's features are degrees, which a new edge changes.")
     return dataclasses.replace(found, certified=model.certified(features, edge_index, edges).tolist())
 
 

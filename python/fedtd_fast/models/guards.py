@@ -1,20 +1,21 @@
-"""Guards: what a defense does around a graph model when it predicts. A guard is a few numbers, saved with the model."""
+"""Guards: what a defense does around a graph model when it predicts. A guard is numbers, saved with the model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
+import torch
 from pydantic import Field
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, normalize
 
-from fedtd_fast import settings
+from fedtd_fast import memory, settings, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.models import certificate
+from fedtd_fast.models import certificate, premises
 from fedtd_fast.ops.features import MAX_LENGTH
-from fedtd_fast.settings import Count, Finite
+from fedtd_fast.settings import Count, Finite, Positive
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
@@ -49,7 +50,7 @@ class Guard(ABC):
         """Logits for every node."""
 
     def certify(self, clients: ClientGraphs, run: Run) -> Certificate | None:
-        """None if the guard proves nothing."""
+        """None if the guard proves nothing. Raises `premises.NoCertificate` if its proof fails for this model."""
         return None
 
 
@@ -114,7 +115,7 @@ class NeighbourVotes(Guard):
 
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         graph = clients.graph
-        scores = own = self._own(clients, run)
+        scores = own = self._own(run(self.alone(clients))[0])
         share = self.trust / (graph.degrees()[:, None] + ABSTENTIONS)
         for _ in range(self.hops):
             # A node whose logits overflowed casts no vote.
@@ -126,9 +127,10 @@ class NeighbourVotes(Guard):
     def certify(self, clients: ClientGraphs, run: Run) -> Certificate | None:
         if type(self).predict is not NeighbourVotes.predict:
             return None
+        logits = premises.independent_logits(clients, lambda graphs: run(self.alone(graphs))[0], self.certify_edges)
         low, high = certificate.score_bounds(
             clients.graph,
-            self._own(clients, run),
+            self._own(logits),
             trust=self.trust,
             hops=self.hops,
             edges=self.certify_edges,
@@ -139,15 +141,47 @@ class NeighbourVotes(Guard):
         # Written so that NaN rules nothing out.
         return Certificate(self.certify_edges, ~(high + prior < (low + prior).amax(1, keepdim=True)))
 
-    def _own(self, clients: ClientGraphs, run: Run) -> Tensor:
-        logits = run(self.alone(clients))[0]
+    def _own(self, logits: Tensor) -> Tensor:
         for by_class in (self.log_prior, self.surplus):
             if len(by_class) not in (0, logits.shape[1]):
                 raise InputError(f"the guard knows {len(by_class)} classes, but the model has {logits.shape[1]}.")
         return logits / self.temperature - logits.new_tensor(self.surplus or 0)
 
 
-GUARDS: dict[str, type[Guard]] = {guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes)}
+@dataclass(frozen=True)
+class PrototypeVotes(Guard):
+    """The `voters` prototypes nearest to a node's hidden units, by cosine, vote for their `labels`.
+
+    The logits are the logarithms of the classes' shares of the vote. `prototypes` are rows of length 1.
+    """
+
+    name = "prototypes"
+
+    prototypes: Annotated[tuple[tuple[Finite, ...], ...], Field(min_length=1)]
+    labels: tuple[Annotated[int, Field(ge=0)], ...]
+    voters: Count
+    temperature: Positive
+
+    @threads.limited_to(1)
+    def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
+        logits, hidden = run(clients)
+        widths, count = set(map(len, self.prototypes)), len(self.prototypes)
+        if widths != {hidden.shape[1]} or len(self.labels) != count or max(self.labels) >= logits.shape[1]:
+            raise InputError(
+                f"the guard's prototypes do not fit a model of {hidden.shape[1]} hidden units and "
+                f"{logits.shape[1]} classes."
+            )
+        prototypes, labels = hidden.new_tensor(self.prototypes), torch.tensor(self.labels, device=hidden.device)
+        votes = torch.zeros_like(logits)
+        for block in memory.blocks(len(hidden), 16 * count):
+            nearest = (normalize(hidden[block], dim=1) @ prototypes.T).topk(min(self.voters, count))
+            votes[block].scatter_add_(1, labels[nearest.indices], (nearest.values / self.temperature).softmax(1))
+        return votes.clamp(min=torch.finfo().tiny).log()
+
+
+GUARDS: dict[str, type[Guard]] = {
+    guard.name: guard for guard in (WithoutEdges, SimilarEnds, NeighbourVotes, PrototypeVotes)
+}
 
 
 def describe(guard: Guard) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """The user's graph module, made to behave as the built-in ones do."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.own import blamed, check_logits
+from fedtd_fast.models.trials import REMEMBERS, require_no_memory, without_trace
 from fedtd_fast.ops.features import Features
 
 # A module is tried on a path of so many nodes. Its number of edges differs, which tells rows of nodes from theirs.
@@ -20,6 +23,7 @@ TRIAL_NODES = 5
 # One that pools is tried on so many copies of the path.
 TRIAL_GRAPHS = 3
 DATA_SIGNATURES = {("data",), ("batch",), ("graph",)}
+EDGE_DATA = ("edge_attr", "edge_weight", "edge_type")
 
 
 class OwnGraphNet(nn.Module):
@@ -63,35 +67,78 @@ class OwnGraphNet(nn.Module):
     def run(self, features: Features, edge_index: Tensor, batch: Tensor | None = None) -> tuple[Tensor, Tensor]:
         return self.logits_and_hidden(features.to_dense(), edge_index, batch)
 
-    def trial_graph(self) -> tuple[Tensor, Tensor]:
+    def trial_graph(self, nodes: int = TRIAL_NODES) -> tuple[Tensor, Tensor]:
         """Features and edges on which to try the module."""
         device = next(self.parameters(), torch.empty(0)).device
-        x = torch.rand(TRIAL_NODES, self._features, generator=torch.Generator().manual_seed(0))
-        path = torch.arange(TRIAL_NODES).unfold(0, 2, 1).T
+        x = torch.rand(nodes, self._features, generator=torch.Generator().manual_seed(0))
+        path = torch.arange(nodes).unfold(0, 2, 1).T
         return x.to(device), torch.cat([path, path.flip(0)], 1).to(device)
+
+    def require_no_memory(self, clients: ClientGraphs | None = None) -> None:
+        """In training and in prediction. It is tried on the largest of `clients`, or else on a small graph."""
+        inputs = self._trial_inputs(TRIAL_NODES)
+        if clients is not None:
+            largest = clients.select(clients.graph.ptr.diff().argmax()[None]).to(inputs[0].device)
+            inputs = largest.features.to_dense(), largest.graph.edge_index(), largest.batch()
+        for training in (False, True):
+            self._require_no_memory(*inputs, training=training)
+
+    def _require_no_memory(self, x: Tensor, edges: Tensor, batch: Tensor | None, *, training: bool) -> None:
+        """What it remembers may be filed under the graph's size, so the second graph has the same."""
+        moved = x.roll(1, 0), (edges + 1) % len(x), batch
+        if batch is not None:
+            moved = x.flip(0), len(x) - 1 - edges, batch.max() - batch.flip(0)
+        graphs = (x, edges, batch), moved, self._trial_inputs(TRIAL_NODES + 1)
+        require_no_memory(self, [functools.partial(self, *graph) for graph in graphs], "a graph", training=training)
+
+    def _trial_inputs(self, nodes: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, edges = self.trial_graph(nodes)
+        if not self.pools:
+            return x, edges, None
+        copies = torch.arange(TRIAL_GRAPHS, device=x.device)
+        edges = (edges[:, None] + nodes * copies[:, None]).flatten(1)
+        return x.repeat(TRIAL_GRAPHS, 1), edges, copies.repeat_interleave(nodes)
 
     @torch.no_grad()
     def _examine(self, classes: int) -> None:
-        x, edges = self.trial_graph()
-        batch, rows, noun, call = None, len(x), "nodes", "model(x, edge_index)"
-        if self.pools:
-            copies = torch.arange(TRIAL_GRAPHS, device=x.device)
-            x, edges = x.repeat(TRIAL_GRAPHS, 1), (edges[:, None] + TRIAL_NODES * copies[:, None]).flatten(1)
-            batch, rows = copies.repeat_interleave(TRIAL_NODES), TRIAL_GRAPHS
-            noun, call = "graphs", "model(x, edge_index, batch)"
-        tried = f"the model cannot run as {call} on {len(x)} nodes with {self._features:,} features"
-        with blamed(tried), ExitStack() as hooks:
+        x, edges, batch = self._trial_inputs(TRIAL_NODES)
+        rows, noun = (TRIAL_GRAPHS, "graphs") if self.pools else (len(x), "nodes")
+        call = "model(x, edge_index, batch)" if self.pools else "model(x, edge_index)"
+        with blamed(f"the model cannot run as {call}"):
             self._takes_data = tuple(inspect.signature(self.module.forward).parameters) in DATA_SIGNATURES
-            # Lazy layers have no shapes before this first call.
-            self._call(x, edges, batch)
-            for name, layer in self.module.named_modules():
-                if name and any(value.dim() == 2 for value in layer.parameters(recurse=False)):
-                    hooks.enter_context(layer.register_forward_pre_hook(self._noting(name, rows)))
-            logits, self._ends_in_softmax = self._before_softmax(x, edges, batch)
+        # Lazy layers get their shapes in this first call. A graph that it leaves outside the module, where no trial can
+        # take it back, is too large for the next.
+        ran = False
+        with suppress(Exception), without_trace(self.module):
+            self._call(*self._trial_inputs(TRIAL_NODES + 2))
+            ran = True
+        try:
+            with without_trace(self.module), ExitStack() as hooks:
+                for name, layer in self.module.named_modules():
+                    if name and any(value.dim() == 2 for value in layer.parameters(recurse=False)):
+                        hooks.enter_context(layer.register_forward_pre_hook(self._noting(name, rows)))
+                logits, self._ends_in_softmax = self._before_softmax(x, edges, batch)
+        except InputError:
+            raise
+        except Exception as error:
+            tried = f"the model cannot run as {call} on {len(x)} nodes with {self._features:,} features"
+            advice = self._advice(error, ran)
+            raise InputError(f"{tried}: {type(error).__name__}: {error}{advice}") from error
         check_logits(self.module, logits, rows, classes, noun)
         if logits.logsumexp(1).abs().max() < 1e-6:
             raise InputError("the model returns log-probabilities, whose energy is always 0. Return the logits.")
-        self._widths = [values.shape[1] for values in self.logits_and_hidden(x, edges, batch)]
+        with without_trace(self.module):
+            self._widths = [values.shape[1] for values in self.logits_and_hidden(x, edges, batch)]
+        self._require_no_memory(x, edges, batch, training=False)
+
+    def _advice(self, error: Exception, ran_before: bool) -> str:
+        if ran_before:
+            return f"\nIt has just run on a larger graph, so probably {REMEMBERS.format('a graph')}"
+        code = getattr(self.module.forward, "__code__", None)
+        named = f"{error} {code and (code.co_names, code.co_varnames)}"
+        if wanted := [name for name in EDGE_DATA if name in named]:
+            return f"\n{wanted[0]} is never passed to a model: it gets the nodes' features and the edges' ends alone."
+        return ""
 
     def _noting(self, name: str, rows: int) -> Callable[[nn.Module, tuple[Any, ...]], None]:
         def note(layer: nn.Module, arguments: tuple[Any, ...]) -> None:

@@ -13,7 +13,7 @@ from fedtd_fast import settings
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.errors import InputError
-from fedtd_fast.models import MODELS_BY_KIND, SAMPLE_MODELS, guards, model_file, own
+from fedtd_fast.models import MODELS_BY_KIND, SAMPLE_MODELS, guards, model_file, own, premises
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.model_file import Description
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
@@ -52,13 +52,14 @@ class SavedGraphModel(SavedModel):
     def certified(self, x: Any, edge_index: Any, edges: int | None = None) -> Tensor:
         """Flags the nodes whose label stays, whatever up to `edges` new edges at each node lead to.
 
-        The default is the run's `defense.certify_edges`.
+        The default is the run's `defense.certify_edges`. Raises `InputError` if the proof's premises fail.
         """
         guard = self.guard
         if isinstance(guard, guards.NeighbourVotes) and edges is not None:
             guard = guards.restore(guards.describe(guard) | {"certify_edges": edges})
         if guard is None or (proof := guard.certify(self._prepared(x, edge_index, None), self._run)) is None:
             raise InputError("this model has no guard that certifies its labels. Train it with --defense fedtd-guard.")
+        premises.require_fixed_features(self.feature_names)
         return proof.certified
 
     def _prepared(self, x: Any, edge_index: Any, batch: Any) -> ClientGraphs:

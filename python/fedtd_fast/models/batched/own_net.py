@@ -33,6 +33,7 @@ class BatchedOwnNet:
         self.sparse, self.drops_features, self.on_trial = dict(sparse or {}), drops_features, on_trial
         self._tensors: dict[str, Tensor] = {**dict(self.net.named_parameters()), **dict(self.net.named_buffers())}
         self._now: Stacking
+        self.dropout_rates: set[float] = set()
         layers.swap(self.net, lambda: self._now)
         matrices = (value for value in net.parameters() if value.dim() == 2)
         self.floats_per_node = 4 * sum(min(value.shape) for value in matrices)
@@ -95,6 +96,7 @@ class BatchedOwnNet:
             self.net.train(training)
         with now:
             logits, hidden = self.net.logits_and_hidden(features, edges.edge_index, batch)
+        self.dropout_rates |= now.dropout_rates
         if now.features_behind(hidden):
             raise DenseNeeded
         return Pass(logits, hidden)

@@ -58,6 +58,7 @@ class Stacking(TorchFunctionMode):
         self.multiplied: dict[int, bool] = {}
         self.used_otherwise: set[int] = set()
         self.drops_features = False
+        self.dropout_rates: set[float] = set()
 
     def stand_in(self, real: Tensor | Inputs) -> Tensor:
         """It holds NaN, so that any use which escapes the rules shows."""
@@ -194,6 +195,7 @@ class Stacking(TorchFunctionMode):
     ) -> Tensor:
         if not (train.get("train", training) and p):
             return input
+        self.dropout_rates.add(p)
         if x := self.features_behind(input):
             if inplace:
                 raise Unbatchable("drops out its features in place")

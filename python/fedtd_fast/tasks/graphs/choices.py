@@ -122,6 +122,7 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
 def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
     """Refuses a module that the defense cannot train, and gives the notes that the result should carry."""
     net, (x, edges) = copy.deepcopy(net), net.trial_graph()
+    net.require_no_memory()
     if Needs.LAYER_NORM in defense.needs and not norm_parameters(net):
         if not calibrated_parameters(net):
             raise InputError("this defense tunes normalisation layers or biases, but the model has neither.")
@@ -148,7 +149,7 @@ def choose_trainer(
     elif not isinstance(module, GraphNet):
         reason = "no fused kernel for this model"
         if config.engine != "native":
-            found = batched(module, layout, slopes=any(term.needs_slopes for term in terms_of(objective)))
+            found = batched(module, layout, None, objective)
             net, reason = (None, found) if isinstance(found, str) else (found, reason)
     elif losses or config.engine == "batched":
         net = BatchedGraphNet(module.network)

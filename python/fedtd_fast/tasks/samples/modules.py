@@ -1,5 +1,6 @@
 """From `config.model`, a name or the user's own module, to a checked module on the device."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from fedtd_fast import seeds, settings
 from fedtd_fast.config import Config
-from fedtd_fast.models import SAMPLE_MODELS, own
+from fedtd_fast.models import SAMPLE_MODELS, own, trials
 
 
 def build_module(config: Config, example: Tensor, classes: int) -> tuple[nn.Module, str, dict[str, Any]]:
@@ -33,6 +34,12 @@ def _usual_model(shape: tuple[int, ...]) -> str:
 def _check_output(module: nn.Module, example: Tensor, classes: int) -> None:
     """This also gives lazy layers their parameters."""
     batch = torch.cat([example, example])
-    with own.blamed(f"the model cannot run on a batch of shape {tuple(batch.shape)}"):
-        output = module.eval()(batch)
+    module.eval()
+    with own.blamed(f"the model cannot run on a batch of shape {tuple(batch.shape)}"), trials.without_trace(module):
+        output = module(batch)
     own.check_logits(module, output, len(batch), classes, "samples")
+    rng = torch.Generator().manual_seed(0)
+    batches = (torch.randn(size, *example.shape[1:], generator=rng).to(example.device) for size in (3, 3, 2))
+    calls = [functools.partial(module, inputs) for inputs in batches]
+    for training in (False, True):
+        trials.require_no_memory(module, calls, "a batch", training=training)

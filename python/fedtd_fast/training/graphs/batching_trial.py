@@ -1,10 +1,12 @@
-"""Finds out whether a user's module can be batched, by training a few small clients both ways."""
+"""Finds out whether a user's module can be batched, by training clients both ways.
+
+Small made-up clients show which layer is at fault. The run's own then show code that depends on a graph's size.
+"""
 
 import copy
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,8 +25,9 @@ from fedtd_fast.models.own_graph_net import OwnGraphNet
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
-from fedtd_fast.ops.objectives import EnergyShift, Schedule
+from fedtd_fast.ops.objectives import FusedObjective, Schedule
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
+from fedtd_fast.training.graphs.grouping import GROUP_BYTES, GROUP_BYTES_ELSEWHERE
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.training.trainer import Lesson, Trainer
@@ -37,10 +40,15 @@ FEATURES_PER_NODE = 16
 TOLERANCE = 2e-3
 REDUCTIONS = {"sum", "mean", "max", "min", "amax", "amin", "norm", "std", "var", "logsumexp", "quantile"}
 READINGS = {"item", "bool", "int", "tolist", "numpy"}
+# So many of the run's clients, from the smallest to the largest, also train in the loop.
+COMPARED = 4
+ONE_STEP = Schedule(1, "sgd", learning_rate=1.0, weight_decay=0.0, batch_size=2**30)
 
 
-def batched(net: OwnGraphNet, layout: Layout, *, slopes: bool) -> BatchedOwnNet | str:
-    """The module for many clients at once, or why there is none. `slopes` says whether the loss will take any."""
+def batched(
+    net: OwnGraphNet, layout: Layout, real: ClientGraphs | None, objective: FusedObjective | None = None
+) -> BatchedOwnNet | str:
+    """The module for many clients at once, or why there is none. `real` and `objective` are what the run trains on."""
     on_cpu = copy.deepcopy(net).cpu()
     candidate, watch = BatchedOwnNet(on_cpu, on_trial=True), _Watch()
     with own.seeded(0):
@@ -49,7 +57,10 @@ def batched(net: OwnGraphNet, layout: Layout, *, slopes: bool) -> BatchedOwnNet 
             with watch.over(candidate.net), watch:
                 _learn_inputs(candidate, layout, clients, models)
             watch = _Watch()
-            cause = _difference(candidate, on_cpu, layout, clients, models, slopes)
+            cause = _difference(candidate, on_cpu, layout, clients, models, objective)
+            watch = _Watch()
+            if cause is None and real is not None:
+                cause = _difference_at_full_size(candidate, net, layout, real, models[:1])
         except Unbatchable as error:
             cause = watch.culprit, str(error)
         # Whatever fails here is tried again in the loop, which reports it if it is the module's own fault.
@@ -71,12 +82,18 @@ def _learn_inputs(candidate: BatchedOwnNet, layout: Layout, clients: ClientGraph
 
 
 def _difference(
-    candidate: BatchedOwnNet, net: OwnGraphNet, layout: Layout, clients: ClientGraphs, models: Tensor, slopes: bool
+    candidate: BatchedOwnNet,
+    net: OwnGraphNet,
+    layout: Layout,
+    clients: ClientGraphs,
+    models: Tensor,
+    objective: FusedObjective | None,
 ) -> tuple[str, str] | None:
     """The first layer whose outputs differ from the loop's, and failing that whether the updates do."""
     reference, ids = copy.deepcopy(net), torch.arange(len(clients))
-    schedule = Schedule(1, "sgd", learning_rate=1.0, weight_decay=0.0)
-    lesson = Lesson(0, 1, schedule, EnergyShift(softening=1.0) if slopes else None)
+    lesson = Lesson(0, 1, ONE_STEP)
+    # Terms may take many steps, over which long ones would let rounding grow.
+    with_terms = Lesson(0, 1, ONE_STEP.faster(0.01), objective)
     watches, results = (_Watch(), _Watch()), []
     trainers: tuple[Trainer, Trainer] = (
         BatchedTrainer(candidate, layout, group_bytes=2**62),
@@ -86,9 +103,10 @@ def _difference(
         with _WithoutDropout(), watch.over(module):
             logits = trainer.run(clients, ids, models).logits
             watch.training = True
-            trainer.train(clients, ids, models, replace(lesson, objective=None))
+            trainer.train(clients, ids, models, lesson)
         with _WithoutDropout():
-            results.append((logits, trainer.train(clients, ids, models, lesson)[0].rows(ids)))
+            updates = [trainer.train(clients, ids, models, how)[0].rows(ids) for how in (lesson, with_terms)]
+            results.append((logits, *updates))
     ours, theirs = (watch.outputs for watch in watches)
     for call, both in ours.items():
         if call in theirs and not _near(both[1], theirs[call][1]):
@@ -96,6 +114,35 @@ def _difference(
             return call[1] if own_fault else _caller(net, call[1]), "mixes the nodes of different clients"
     if not all(map(_near, *results)):
         return "module", "trains differently when it is batched"
+    return None
+
+
+def _difference_at_full_size(
+    small: BatchedOwnNet, net: OwnGraphNet, layout: Layout, real: ClientGraphs, model: Tensor
+) -> tuple[str, str] | None:
+    """A batched module takes a whole group for its graph. The group here is twice the run's, as triggers add nodes."""
+    group_bytes = 2 * GROUP_BYTES.get(real.device.type, GROUP_BYTES_ELSEWHERE)
+    candidate, sizes = BatchedOwnNet(net, small.sparse, small.drops_features, on_trial=True), real.graph.ptr.diff()
+    learners = ragged.count(real.has_role(Role.TRAIN), real.ptr).nonzero().flatten()
+    if not len(learners):
+        return None
+    ranks = torch.linspace(0, len(learners) - 1, COMPARED, dtype=torch.float64).long().unique()
+    compared = learners[sizes[learners].argsort(stable=True)[ranks]]
+    others = torch.arange(len(real), device=real.device).repeat(2)
+    fitting = sizes[others].cumsum(0) * 4 * candidate.floats_per_node < group_bytes
+    crowd = real.select(torch.cat([compared, others[fitting][: 2 * group_bytes // (4 * layout.size)]]))
+    ids, model, results = torch.arange(len(crowd), device=real.device), model.to(real.device), []
+    first, rows, without_dropout = ids[: len(compared)], int(crowd.ptr[len(compared)]), _WithoutDropout()
+    ways = (
+        (BatchedTrainer(candidate, layout, group_bytes=group_bytes), ids),
+        (TorchTrainer(copy.deepcopy(net), layout), first),
+    )
+    for trainer, some in ways:
+        with without_dropout:
+            updates = trainer.train(crowd, some, model, Lesson(0, 1, ONE_STEP))[0]
+            results.append((trainer.run(crowd, some, model).logits[:rows], updates.rows(first)))
+    if candidate.dropout_rates != without_dropout.rates or not all(map(_near, *results)):
+        return "module", "trains differently when it is batched at the clients' real sizes"
     return None
 
 
@@ -143,8 +190,19 @@ def _models(net: nn.Module, layout: Layout) -> Tensor:
 
 
 class _WithoutDropout(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates: set[float] = set()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if name_of(func) == "dropout" else func(*args, **kwargs or {})
+        return (self._note if name_of(func) == "dropout" else func)(*args, **kwargs or {})
+
+    def _note(
+        self, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, **train: bool
+    ) -> Tensor:
+        if train.get("train", training) and p:
+            self.rates.add(p)
+        return input
 
 
 class _Watch(TorchFunctionMode):
