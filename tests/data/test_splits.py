@@ -2,8 +2,11 @@ import shutil
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
+import scipy.io
 import torch
+from PIL import Image
 from torch_geometric.data import Data
 from torch_geometric.datasets import Planetoid
 
@@ -36,14 +39,131 @@ def as_networkx():
         ring(**{name: mask.int()[:, None] for name, mask in MASKS.items()}),
         ring(**{name: mask.nonzero().flatten() for name, mask in MASKS.items()}),
         ring(split=WORDS),
+        ring(**{f"idx_{name[:-5]}": mask.nonzero().flatten() for name, mask in MASKS.items()}),
         [ring(**MASKS), ring(split=WORDS)],
         as_networkx(),
     ],
 )
 def test_each_node_keeps_its_given_role(build, dataset):
-    data = build(dataset, clients=3, data__split="given")
-    assert data.clients.features.width == 1 and not any("unused" in note for note in data.notes)
+    data = build(dataset, clients=3)
+    assert (
+        data.settings["data.split"] == "given"
+        and data.clients.features.width == 1
+        and not any("unused" in note for note in data.notes)
+    )
     assert data.clients.roles.tolist() == [ROLES[int(node)] for node in data.clients.features.to_dense()]
+
+
+def roles_by_node(data):
+    return data.clients.roles[data.clients.features.to_dense()[:, 0].argsort()].tolist()
+
+
+def tables(folder, **columns):
+    """The ids are not the rows' numbers."""
+    nodes = {"id": [f"n{node}" for node in range(30)], "x": np.arange(30) + 0.5, "label": np.arange(30) % 2}
+    pd.DataFrame(nodes | columns).to_csv(folder / "nodes.csv", index=False)
+    (folder / "edges.csv").write_text("source,target\nn0,n1\n")
+    return folder
+
+
+FLAGS = {name: mask.numpy() for name, mask in MASKS.items()}
+LISTS = {name[:-5]: np.flatnonzero(mask) for name, mask in FLAGS.items()}
+ARRAYS = {"x": np.arange(30.0)[:, None], "y": np.arange(30) % 2, "edges": [[0, 1]]}
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [{"split": WORDS}, {"Subset": WORDS}, FLAGS, {f"is_{name[:-5]}": mask + 0 for name, mask in FLAGS.items()}],
+)
+def test_columns_give_the_split(build, tmp_path, columns):
+    data = build(tables(tmp_path, **columns), clients=3)
+    assert roles_by_node(data) == ROLES and data.feature_names == ("x",)
+    assert roles_by_node(build(tmp_path, clients=3, data__split="random")) != ROLES
+
+
+@pytest.mark.parametrize("columns", [{"test": np.arange(30) % 2}, {"split": np.arange(30) / 7}])
+def test_a_column_that_only_sounds_like_a_split_is_none(build, tmp_path, columns):
+    assert build(tables(tmp_path, **columns), clients=3).settings["data.split"] == "random"
+
+
+def test_a_split_in_unknown_codes_is_refused(build, tmp_path):
+    with pytest.raises(InputError, match=r"row 2, column 'split'.* got '0'.*data.split=random"):
+        build(tables(tmp_path, split=np.arange(30) % 3), clients=3)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {f"{name}.txt": "".join(f"n{node}\n" for node in nodes) for name, nodes in LISTS.items()},
+        {f"splits/{name}_ids.csv": "ID\r\n" + "".join(f"n{n}\r\n" for n in nodes) for name, nodes in LISTS.items()},
+        {"split.csv": "id;split\n" + "".join(f"n{node};{WORDS[node]}\n" for node in reversed(range(30)))},
+        {f"{name}.npy": mask for name, mask in FLAGS.items()},
+        {"town_split_0.npz": FLAGS, "town_split_1.npz": {name: mask[::-1] for name, mask in FLAGS.items()}},
+    ],
+)
+def test_files_beside_the_tables_give_the_split(build, tmp_path, files):
+    for name, content in files.items():
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        if isinstance(content, str):
+            path.write_text(content)
+        else:
+            np.savez(path, **content) if isinstance(content, dict) else np.save(path, content)
+    assert roles_by_node(build(tables(tmp_path), clients=3)) == ROLES
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_first_of_several_splits_is_used_unless_another_is_picked(build, tmp_path, axis):
+    masks = {f"{name}s": np.stack([np.roll(mask, by) for by in range(4)], axis) for name, mask in FLAGS.items()}
+    np.savez(path := tmp_path / "g.npz", **ARRAYS, **masks)
+    assert roles_by_node(build(path, clients=3)) == ROLES
+    assert roles_by_node(build(path, clients=3, data__split_number=2)) == np.roll(ROLES, 2).tolist()
+    with pytest.raises(InputError, match="the splits are 0 to 3"):
+        build(path, data__split_number=4)
+
+
+def test_matlabs_lists_may_count_from_one(build, tmp_path):
+    lists = {f"{name}Idx": nodes + 1.0 for name, nodes in LISTS.items()}
+    scipy.io.savemat(tmp_path / "g.mat", ARRAYS | {"edges": [[1, 30]]} | lists)
+    assert roles_by_node(build(tmp_path / "g.mat", clients=3, data__first_node=1)) == ROLES
+
+
+@pytest.mark.parametrize(
+    ("names", "roles"),
+    [
+        (["test_mask"], [1, 1, 1, 12, 1]),
+        (["train_mask"], [1, 1, 12, 12, 12]),
+        (["train_mask", "val_mask"], [1, 1, 12, 0, 0]),
+    ],
+)
+def test_a_split_may_leave_one_part_unsaid(build, names, roles):
+    assert roles_by_node(build(ring(**{name: MASKS[name] for name in names}), clients=3)) == roles * 6
+
+
+def test_whole_graphs_keep_their_given_roles(build):
+    graphs = [Data(torch.tensor([[n], [n]]), y=torch.tensor(n % 2), split=word) for n, word in enumerate(WORDS)]
+    assert build(graphs, clients=1).clients.roles.tolist() == ROLES
+
+
+def test_a_plain_table_keeps_its_given_split(build, tmp_path):
+    data = build(tables(tmp_path, split=WORDS) / "nodes.csv", clients=1)
+    assert data.clients.index.numel() == 12 and data.feature_names == ("x",)
+    tested = (data.test_inputs * data.clients.std + data.clients.mean).flatten()
+    np.testing.assert_allclose(tested, LISTS["test"] + 0.5, atol=1e-5)
+
+
+def test_images_keep_their_folders_split(build, tmp_path):
+    for number in range(30):
+        (folder := tmp_path / ("Training", "Testing", "valid")[number % 3] / str(number % 2)).mkdir(0o777, True, True)
+        Image.new("L", (4, 4), number).save(folder / f"{number}.png")
+    data = build(tmp_path, clients=1)
+    tested = (data.test_inputs * data.clients.std + data.clients.mean)[:, 0, 0, 0] * 255
+    assert sorted(tested.round().tolist()) == list(range(1, 30, 3)) and len(data.clients.labels) == 10
+
+
+def test_a_split_from_its_own_seed_holds_for_every_seed_and_partition(build):
+    runs = ({"seed": 0, "clients": 1}, {"seed": 5, "clients": 3, "partition": "dirichlet"})
+    first, second = (roles_by_node(build(ring(), data__split_seed=7, **options)) for options in runs)
+    assert first == second and first.count(Role.TRAIN) == 18
 
 
 def test_the_split_is_part_of_the_fingerprint(build):
@@ -55,11 +175,11 @@ def test_the_split_is_part_of_the_fingerprint(build):
     ("dataset", "cause"),
     [
         ("synthetic", "no split of their own"),
-        (ring(), "needs train_mask and test_mask"),
-        (ring(**MASKS | {"val_mask": PLACE == 3}), "node 3, .* another part of the split"),
-        (ring(**MASKS | {"test_mask": torch.zeros(30, 10)}), "holds 10 splits"),
+        (ring(), "no split of their own"),
+        (ring(**MASKS | {"val_mask": PLACE == 3}), "item 3, .* another part of the split"),
         (ring(**MASKS | {"test_mask": torch.ones(7).bool()}), "a flag for each of the 30"),
-        (ring(**MASKS | {"test_mask": PLACE > 9}), "no client has a test node"),
+        (ring(train_mask=PLACE < 9), "all its labels on one side"),
+        ([ring(**MASKS), ring()], "only one of it and the first"),
         (ring(split=[*WORDS[:-1], "tset"]), "item 29, .* 'tset'"),
         (ring(split=WORDS[:7]), "one value for each of 30"),
     ],

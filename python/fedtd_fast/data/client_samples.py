@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fedtd_fast.data import copies
 from fedtd_fast.errors import InputError
 
 
@@ -35,6 +36,11 @@ class ClientSamples:
 
     def normalize(self, raw: Tensor) -> Tensor:
         return (raw - self.mean) / self.std
+
+    def originals(self) -> Tensor:
+        """`index`, but copies of a sample all have the least of theirs. A draw keyed by it keeps them together."""
+        first = torch.from_numpy(copies.first_rows(self.inputs.cpu().numpy())).to(self.device)
+        return self.index.scatter_reduce(0, first, self.index, "amin")[first]
 
     def to(self, device: torch.device | str) -> "ClientSamples":
         moved: dict[str, Any] = {name: part.to(device) for name, part in vars(self).items() if isinstance(part, Tensor)}

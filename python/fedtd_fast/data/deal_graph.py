@@ -8,22 +8,23 @@ import torch
 
 from fedtd_fast import memory
 from fedtd_fast.config import Config
-from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
+from fedtd_fast.data import splits
+from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, GraphFederation, Role
 from fedtd_fast.data.partitions.base import EVERYBODY, NOBODY, Deal, Partition
 from fedtd_fast.data.roles import draw_roles
 from fedtd_fast.data.sources import Graph, GraphSource
-from fedtd_fast.data.splits import TEST
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES, Graphs
 
 
 def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: Config) -> GraphFederation:
-    if graph.classes < 2:
-        raise InputError(f"training needs labels of at least 2 classes, but the graph has {graph.classes}.")
     fingerprint = graph.fingerprint()
     if source.largest_component:
         graph = largest_component(graph)
+    if (graph := graph.without_empty_classes()).classes < 2:
+        raise InputError(f"training needs labels of at least 2 classes, but the graph has {graph.classes}.")
+    given, given_notes = splits.settled(source.split, graph.split, graph.labels != UNLABELLED)
     if source.row_normalize:
         graph = row_normalized(graph)
     node_bytes = 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
@@ -37,11 +38,11 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
         group_names=graph.group_names,
     )
 
-    notes = [*graph.notes, *(graph.dropped if source.own else ()), *deal.notes]
-    roles = draw_roles(deal, graph.labels, source, config.seed, graph.split)
+    notes = [*graph.notes, *(graph.dropped if source.own else ()), *deal.notes, *given_notes]
+    roles = draw_roles(deal, graph.labels, source, config.seed, given)
     if source.split == source.rounding == "random":
         notes.append("Clients round the sizes of their splits at random, as tiny ones must (data.rounding).")
-    notes += split_notes(source, partition)
+    notes += overlap_notes(source, partition)
     clients = ClientGraphs(
         induced_subgraphs(graph.adjacency, deal),
         Features.from_matrix(graph.features[deal.items]).with_length(source.row_length),
@@ -63,10 +64,9 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     )
 
 
-def split_notes(source: GraphSource, partition: Partition) -> list[str]:
-    if source.split == "given":
-        return ["The data's own training, validation and test split is used, and not the shares (data.split)."]
-    if not partition.overlap or source.shared_roles == "same":
+def overlap_notes(source: GraphSource, partition: Partition) -> list[str]:
+    by_client = source.split == "random" and source.split_seed is None
+    if not (by_client and partition.overlap) or source.shared_roles == "same":
         return []
     items = f"{source.item}s"
     return [
@@ -130,7 +130,7 @@ def with_one_hop(clients: ClientGraphs, graph: Graph, deal: Deal, node_bytes: in
     grown = clients.attach(torch.from_numpy(holders), features, edges)
 
     tested = np.zeros(total, bool)
-    tested[deal.items] = clients.has_role(TEST).numpy()
+    tested[deal.items] = clients.has_role(splits.TEST).numpy()
     # Each client's copies follow its own nodes, in the order of `keys`.
     places = torch.from_numpy((np.arange(len(keys)) + deal.ptr[holders + 1])[tested[originals]])
     return replace(grown, roles=grown.roles.index_fill(0, places, Role.TEST_ELSEWHERE))

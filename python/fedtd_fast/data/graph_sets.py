@@ -1,4 +1,4 @@
-"""A dataset of many small graphs with a label each, what its readers share, and how it is dealt to clients."""
+"""A dataset of many small graphs with a label each, its settings, and how it is dealt to clients."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field, replace
@@ -9,11 +9,13 @@ import scipy.sparse
 import torch
 
 from fedtd_fast.config import Config, Kind
-from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.deal_graph import row_normalized, split_notes
-from fedtd_fast.data.partitions.base import Partition
+from fedtd_fast.data import copies, splits
+from fedtd_fast.data.client_graphs import UNLABELLED, Role
+from fedtd_fast.data.copies import Copies
+from fedtd_fast.data.deal_graph import overlap_notes, row_normalized
+from fedtd_fast.data.partitions.base import Deal, Partition
 from fedtd_fast.data.roles import draw_roles
-from fedtd_fast.data.sources import MAX_CLASSES, Graph, GraphSource, degree_codes, digest
+from fedtd_fast.data.sources import Graph, GraphSource, digest
 from fedtd_fast.data.whole_graphs import WholeGraphFederation, WholeGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
@@ -39,48 +41,19 @@ class GraphSetSource(GraphSource):
     """Its `paper` is Bkd-FedGNN's split."""
 
     kind: ClassVar[Kind] = "whole-graph"
-    paper: ClassVar[dict[str, Any]] = {"train_share": 0.8, "validation_share": 0.0}
+    paper: ClassVar[dict[str, Any]] = {"train_share": 0.8, "validation_share": 0.0, "copies": "apart"}
 
     largest_component: bool = field(default=False, init=False)
     train_share: Share = 0.7
     validation_share: Share = 0.1
     rounding: Literal["down", "random"] | None = "random"
     """A client rounds those counts `down`, or at `random` so that the shares hold on average."""
+    copies: Copies = "together"
+    """Graphs that are the same but for the order of their nodes stay `together` on one side of a split that is drawn.
+    `apart` splits them as any."""
 
     @abstractmethod
     def read(self, config: Config) -> GraphSet: ...
-
-    def assemble(self, sizes: np.ndarray, edges: np.ndarray, features: Any, labels: np.ndarray | None) -> GraphSet:
-        """`edges` number the nodes of all graphs together. Classes are numbered in the order of their labels."""
-        nodes = int(sizes.sum())
-        names, numbers = ([], np.full(len(sizes), UNLABELLED)) if labels is None else _classes(labels)
-        if self.needs_labels and len(names) < 2:
-            raise InputError(f"training needs labels of at least 2 classes, but it has {len(names)}.")
-        union = Graph.from_arrays(edges, np.zeros((nodes, 1)) if features is None else features, np.zeros(nodes, int))
-        # An undirected edge is usually listed from both ends, and nothing is lost by merging the two.
-        loops = int(np.count_nonzero(edges[0] == edges[1]))
-        graphs = GraphSet(
-            union.adjacency,
-            union.features,
-            numbers.astype(np.int32),
-            len(names),
-            tuple(f"Class 0, the default attack.target, has the label {name!r}." for name in names[:1] if name != "0"),
-            tuple(names),
-            dropped=union.dropped[: bool(loops)],
-            member_ptr=np.concatenate([[0], sizes.cumsum()]).astype(np.int32),
-        )
-        if features is not None:
-            return graphs
-        codes, columns = degree_codes(union.adjacency)
-        note = "The graphs have no node features, so each node gets a one-hot code of its degree."
-        return replace(graphs, features=codes, feature_names=columns, notes=(*graphs.notes, note))
-
-
-def _classes(labels: np.ndarray) -> tuple[list[str], np.ndarray]:
-    found, numbers = np.unique(labels, return_inverse=True)
-    if len(found) > MAX_CLASSES:
-        raise InputError(f"it has {len(found):,} different labels, past the limit of {MAX_CLASSES:,}.")
-    return list(map(str, found.tolist())), numbers
 
 
 def deal_graph_set(
@@ -98,7 +71,7 @@ def deal_graph_set(
         what="graphs",
     )
     _check_total(edges, graphs.member_ptr, deal.items)
-    roles = torch.from_numpy(draw_roles(deal, graphs.labels, source, config.seed, graphs.split))
+    roles, split_notes = _roles(graphs, source, deal, config.seed)
     offsets, neighbors = torch.from_numpy(edges.indptr).int(), torch.from_numpy(edges.indices).int()
     together = WholeGraphs(
         Graphs.unchecked(offsets, neighbors, offsets.new_tensor([0, edges.shape[0]])),
@@ -107,16 +80,28 @@ def deal_graph_set(
         roles.new_zeros(count),
         member_ptr=torch.from_numpy(graphs.member_ptr),
     )
+    notes = (*graphs.notes, *(graphs.dropped if source.own else ()), *deal.notes)
     return WholeGraphFederation(
         replace(together.regrouped(torch.from_numpy(deal.items), torch.from_numpy(deal.ptr)), roles=roles),
         graphs.classes,
         source.test_split == "halves",
         fingerprint,
-        notes=(*graphs.notes, *(graphs.dropped if source.own else ()), *deal.notes, *split_notes(source, partition)),
+        notes=(*notes, *split_notes, *overlap_notes(source, partition)),
         class_names=graphs.class_names,
         feature_names=graphs.feature_names,
         client_names=deal.client_names,
     )
+
+
+def _roles(graphs: GraphSet, source: GraphSetSource, deal: Deal, seed: int) -> tuple[torch.Tensor, list[str]]:
+    given, notes = splits.settled(source.split, graphs.split, graphs.labels != UNLABELLED)
+    first = copies.first_graphs(graphs.adjacency, graphs.features, graphs.member_ptr)
+    if given is None:
+        has_room = len(np.unique(first)) * min(source.train_share, source.test_share) >= 1
+        first, said = copies.kept_together(first, source.copies, has_room, "graphs")
+    else:
+        said = copies.shared_by_split(first, given == Role.TRAIN, given == splits.TEST, "graphs")
+    return torch.from_numpy(draw_roles(deal, graphs.labels, source, seed, given, first)), notes + said
 
 
 def _check_total(edges: scipy.sparse.csr_array, member_ptr: np.ndarray, members: np.ndarray) -> None:

@@ -1,8 +1,9 @@
-"""Splits each client's labelled nodes, or graphs, into those for training, validation and test."""
+"""Draws which labelled nodes, graphs or samples are for training, for validation and for test."""
 
 import numpy as np
 
 from fedtd_fast import seeds
+from fedtd_fast.data import copies
 from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.data.partitions.base import EVERYBODY, Deal, ranks_within
 from fedtd_fast.data.sources import GraphSource
@@ -13,21 +14,30 @@ _IN_ORDER = np.array([Role.TRAIN, Role.VALIDATION, TEST, Role.UNUSED], np.uint8)
 
 
 def draw_roles(
-    deal: Deal, labels: np.ndarray, source: GraphSource, seed: int, given: np.ndarray | None = None
+    deal: Deal,
+    labels: np.ndarray,
+    source: GraphSource,
+    seed: int,
+    given: np.ndarray | None = None,
+    first: np.ndarray | None = None,
 ) -> np.ndarray:
-    """One role per entry of `deal.items`. `given` is the dataset's own split. Fills in `source.rounding`."""
-    holders, labelled, item = deal.holders(), labels[deal.items] != UNLABELLED, source.item
-    if source.split == "random":
-        roles, advice = (
-            _drawn(deal, labelled, source, seed),
-            f"Use fewer clients, more labelled {item}s, or data.rounding=random.",
-        )
-    elif given is None:
-        raise InputError("data.split is 'given', but these data have no split of their own that we can read.")
-    elif given.shape != labels.shape:
-        raise InputError(f"the split must have one value for each of {len(labels):,} {item}s, not shape {given.shape}.")
+    """One role per entry of `deal.items`. Fills in `source.split` and `source.rounding`.
+
+    `given` is the dataset's own split, if it is to be used. Otherwise item i takes the role of its copy `first[i]`.
+    """
+    holders, item = deal.holders(), source.item
+    source.split = "random" if given is None else "given"
+    if given is None:
+        everyone = np.arange(len(labels))
+        first = everyone if first is None else first
+        if source.split_seed is None:
+            roles = _drawn(deal, labels, source, seed, first)
+        else:
+            undivided = Deal(everyone, np.array([0, len(labels)]), np.zeros_like(everyone), ())
+            roles = _drawn(undivided, labels, source, source.split_seed, first)[deal.items]
+        advice = f"Use fewer clients, more labelled {item}s, or data.rounding=random."
     else:
-        roles, advice = given[deal.items] * labelled, "The given split must name some that have labels."
+        roles, advice = given[deal.items], f"None holds such a {item} of the data's own split (data.split)."
 
     test = np.flatnonzero(roles == TEST)
     if not len(test) or Role.TRAIN not in roles:
@@ -42,15 +52,31 @@ def draw_roles(
     return roles
 
 
-def _drawn(deal: Deal, labelled: np.ndarray, source: GraphSource, seed: int) -> np.ndarray:
+def drawn_test_set(
+    strata: np.ndarray, first: np.ndarray, share: float, wanted: copies.Copies, purpose: str
+) -> tuple[np.ndarray, list[str]]:
+    """A mask of `share` of each stratum's samples, the same for every seed, and a note on copies."""
+
+    def drawn(first: np.ndarray) -> np.ndarray:
+        originals, places = np.unique(first, return_inverse=True)
+        own = strata[originals]
+        counts = np.floor(share * np.bincount(own) + 1e-9)
+        return (ranks_within(own, seeds.numpy_rng(0, purpose)) < counts[own])[places]
+
+    first, notes = copies.kept_together(first, wanted, bool(drawn(first).any()), "samples")
+    return drawn(first), notes
+
+
+def _drawn(deal: Deal, labels: np.ndarray, source: GraphSource, seed: int, first: np.ndarray) -> np.ndarray:
     rng, holders = seeds.numpy_rng(seed, "roles"), deal.holders()
-    # The nodes that all clients hold are split once, as if they were one more client's.
-    common = labelled & (deal.owner[deal.items] == EVERYBODY) & (source.shared_roles == "same")
-    own, block = labelled & ~common, np.count_nonzero(common[: deal.ptr[1]])
-    clients = len(deal.ptr) - 1
-    drawn = _split(np.concatenate([np.full(block, clients), holders[own]]), source, rng)
+    labelled, originals = labels[deal.items] != UNLABELLED, first[deal.items]
+    # What has copies, or lies with all clients, is split once, as if it were one more client's.
+    overlaps = deal.owner[deal.items] == EVERYBODY
+    common = labelled & np.where(overlaps, source.shared_roles == "same", np.bincount(originals)[originals] > 1)
+    own, (distinct, places) = labelled & ~common, np.unique(originals[common], return_inverse=True)
+    drawn = _split(np.concatenate([np.full(len(distinct), len(deal.ptr) - 1), holders[own]]), source, rng)
     roles = np.zeros(len(holders), np.uint8)
-    roles[common], roles[own] = np.tile(drawn[:block], clients), drawn[block:]
+    roles[common], roles[own] = drawn[places], drawn[len(distinct) :]
     return roles
 
 

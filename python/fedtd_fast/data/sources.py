@@ -13,10 +13,11 @@ from pydantic import Field
 from fedtd_fast import cache
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.client_graphs import UNLABELLED
+from fedtd_fast.data.splits import Choice
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import MAX_LENGTH, MAX_WIDTH
 from fedtd_fast.ops.graphs import Graphs
-from fedtd_fast.settings import Count, Share
+from fedtd_fast.settings import Count, Index, Share
 
 MAX_CLASSES = 10_000
 GAP_ADVICE = " To fill such gaps, set data.fill_gaps to mean, median or a number."
@@ -30,7 +31,7 @@ class Graph:
     """A whole dataset. `adjacency` is symmetric, with sorted rows and no self-loops.
 
     `ids` is an Arrow array of texts, where the format has ids. `groups` numbers each node's client in `group_names`.
-    `dropped` says what the files hold and the graph does not. `split` has each node's role under `data.split=given`.
+    `dropped` says what the files hold and the graph does not. `split` has each node's role in the data's own split.
     """
 
     adjacency: scipy.sparse.csr_array
@@ -60,6 +61,15 @@ class Graph:
         classes = int(labels.max()) + 1
         dropped = _lost_edges(edge_index, adjacency.nnz // 2)
         return cls(adjacency, features, labels.astype(np.int32), classes, notes, numbered(classes), dropped=dropped)
+
+    def without_empty_classes(self) -> "Graph":
+        """The other classes keep their names."""
+        held = np.bincount(self.labels + 1, minlength=self.classes + 1)[1:] > 0
+        if held.all():
+            return self
+        names = tuple(name for name, is_held in zip(self.class_names, held, strict=True) if is_held)
+        numbers = np.r_[held.cumsum() - 1, UNLABELLED].astype(np.int32)
+        return replace(self, labels=numbers[self.labels], classes=len(names), class_names=names)
 
     def node_ids(self) -> list[str]:
         return list(numbered(len(self.labels))) if self.ids is None else self.ids.to_pylist()
@@ -216,9 +226,11 @@ class GraphSource(ABC):
     shared_roles: Literal["same", "independent"] = "same"
     """Under `partition.overlap`, shared nodes have the `same` role everywhere. The published `independent` splits leak
     test labels into training, and the result says so."""
-    split: Literal["random", "given"] = field(default="random", kw_only=True)
-    """`given` takes the data's masks (`train_mask`, `val_mask`, `test_mask`) or `data.split_column`. Other labelled
-    nodes are not trained on, but attackers may poison them."""
+    split: Choice = field(default="random", kw_only=True)
+    """`given` takes the published split, and not the shares. Other labelled nodes are not trained on, but attackers may
+    poison them."""
+    split_seed: Index | None = field(default=None, kw_only=True)
+    """Draws one split of the whole dataset from this seed, which then holds for every `--seed` and partition."""
     row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = field(default=0.0, kw_only=True)
     """Then scale each row to this Euclidean length, triggers' rows included. 0 leaves them."""
     needs_labels: bool = field(default=True, init=False)

@@ -1,7 +1,6 @@
-"""The training, validation and test split that comes with a dataset, as a role for each node or graph."""
+"""The training, validation and test split that comes with a dataset, as a role for each item."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
@@ -9,43 +8,31 @@ from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.errors import InputError
 
 TEST = Role.CLEAN_TEST | Role.ATTACK_TEST
-WORDS = {
-    **dict.fromkeys(("train", "training"), Role.TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), Role.VALIDATION),
-    **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("", "none", "unused"), Role.UNUSED),
-}
-MASKS = {f"{word}_mask": role for word, role in WORDS.items() if role}
+Choice = Literal["random", "given"] | None
 
 
-def of_words(words: Any, fault: Callable[[int, str], InputError] | None = None) -> np.ndarray:
-    """`fault(i, problem)` is the error for item i."""
-    found, first, places = np.unique(np.asarray(words, str), return_index=True, return_inverse=True)
-    roles = [WORDS.get(word.strip().casefold()) for word in found.tolist()]
-    if wrong := [int(at) for at, role in zip(first, roles, strict=True) if role is None]:
-        problem = f"a split is train, validation, test or empty, but got {str(words[min(wrong)])[:40]!r}."
-        raise fault(min(wrong), problem) if fault else InputError(f"item {min(wrong):,}, counted from 0: {problem}")
-    return np.array(roles, np.uint8)[places]
+def settled(choice: Choice, given: np.ndarray | None, labelled: np.ndarray) -> tuple[np.ndarray | None, list[str]]:
+    """The roles to use, or None if they are to be drawn, and notes. Unless there is a `choice`, a given split is used.
 
-
-def of_masks(masks: Mapping[str, np.ndarray], count: int) -> np.ndarray:
-    """The keys are among `MASKS`. A mask has a flag for each node, or lists the nodes' numbers."""
-    if not {Role.TRAIN, TEST} <= {MASKS[name] for name in masks}:
-        raise InputError("data.split=given needs train_mask and test_mask, or the column data.split_column.")
-    roles = np.zeros(count, np.uint8)
-    for name, mask in masks.items():
-        chosen = _chosen(name, mask, count)
-        if len(twice := chosen[roles[chosen] != Role.UNUSED]):
-            raise InputError(f"node {twice[0]:,}, counted from 0, is in {name} and in another part of the split too.")
-        roles[chosen] = MASKS[name]
-    return roles
-
-
-def _chosen(name: str, mask: np.ndarray, count: int) -> np.ndarray:
-    if mask.ndim == 2 and mask.shape[1] > 1:
-        raise InputError(f"{name} holds {mask.shape[1]} splits. Keep one, as in {name}[:, 0].")
-    if mask.size == count and np.isin(mask, (0, 1)).all():
-        return np.flatnonzero(mask)
-    if mask.dtype.kind in "iu" and ((mask >= 0) & (mask < count)).all() and len(np.unique(mask)) == mask.size:
-        return mask.ravel()
-    raise InputError(f"{name} must have a flag for each of the {count:,} nodes, or list distinct nodes' numbers.")
+    A split may leave out one part, as a lone `test_mask` does, or name test items that have no labels.
+    """
+    if choice == "random" or (choice is None and given is None):
+        return None, []
+    if given is None:
+        raise InputError("data.split is 'given', but these data have no split of their own that we can read.")
+    roles = given * labelled
+    notes = ["The data's own training, validation and test split is used, and not the shares (data.split)."]
+    if TEST in roles and Role.TRAIN not in roles:
+        roles[labelled & (roles == Role.UNUSED)] = Role.TRAIN
+        notes.append("It names nothing to train on, so all that it leaves out is trained on.")
+    elif TEST not in roles and Role.TRAIN in roles:
+        spare = Role.VALIDATION if Role.VALIDATION in roles else Role.UNUSED
+        what = "its validation part" if spare else "the rest"
+        roles[labelled & (roles == spare)] = TEST
+        notes.append(f"It names nothing with a label to test on, so {what} is tested on.")
+    if TEST in roles and Role.TRAIN in roles:
+        return roles, notes
+    cause = "the data's own split has all its labels on one side"
+    if choice:
+        raise InputError(f"data.split is 'given', but {cause}.")
+    return None, [f"A split was drawn at random, since {cause}."]

@@ -15,6 +15,7 @@ from fedtd_fast import __version__, cache, memory, settings, threads
 from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack, NoAttack
 from fedtd_fast.config import Config, Kind
+from fedtd_fast.data.classes import class_setting
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
@@ -191,6 +192,7 @@ class Federation:
             set=self._data_settings
             | self.task.settings
             | settings.values_of(self.attack, "attack")
+            | {"attack.target": class_setting(self.attack.target, self._class_names)}
             | settings.values_of(self.defense, "defense"),
         )
         return dict(json.loads(json.dumps(settings.values_of(chosen), default=str)))

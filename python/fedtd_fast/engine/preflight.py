@@ -10,6 +10,7 @@ from typing import Any
 from fedtd_fast.attacks import ATTACKS, ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.data import PARTITIONS
+from fedtd_fast.data.classes import class_number
 from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.models import GRAPH_MODELS, MODELS_BY_KIND, SAMPLE_MODELS
@@ -73,27 +74,15 @@ def check_settings(config: Config) -> None:
 
 
 def build_method(config: Config, cls: type, group: str, class_names: Sequence[str] | None = None) -> Any:
-    """The method with its settings. `attack.target` may name a class, which only the data can confirm.
-
-    A whole number below the number of classes is a class's number, even where the classes are named by numbers.
-    """
+    """The method with its settings. `attack.target` may name a class, which only the data can confirm."""
     if group != "attack" or (target := config.set.get("attack.target")) is None:
         return config.build(cls, group)
-    name = str(target).strip()
+    if class_names is not None:
+        return _aimed(config, class_number(target, class_names)).build(cls, group)
     with contextlib.suppress(InputError):
-        attack: Any = config.build(cls, group)
-        if class_names is None or name not in class_names or getattr(attack, "target", 0) < len(class_names):
-            return attack
-    attack = _aimed(config, 0).build(cls, group)
-    return attack if class_names is None else _aimed(config, _class_number(name, class_names)).build(cls, group)
+        return config.build(cls, group)
+    return _aimed(config, 0).build(cls, group)
 
 
 def _aimed(config: Config, target: int) -> Config:
     return dataclasses.replace(config, set=config.set | {"attack.target": target})
-
-
-def _class_number(name: str, names: Sequence[str]) -> int:
-    alike = [number for number, known in enumerate(names) if known.casefold() == name.casefold()]
-    if name not in names and len(alike) != 1:
-        raise unknown_name("class for attack.target", name, names)
-    return names.index(name) if name in names else alike[0]

@@ -49,7 +49,7 @@ FORMATS = Registry(
     {
         **_GRAPH_FILES,
         **dict.fromkeys((".content", ".cites", "linqs"), "graphs.text_graphs:Linqs"),
-        **dict.fromkeys(TABLE_ENDINGS, "samples.samples:PlainTable"),
+        **dict.fromkeys(TABLE_ENDINGS, "samples.plain_table:PlainTable"),
         "tables": "graphs.node_tables:NodeTables",
         "geom-gcn": "graphs.text_graphs:GeomGcn",
         "ogb": "graphs.text_graphs:Ogb",

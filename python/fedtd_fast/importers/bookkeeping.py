@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedtd_fast.data import splits
+from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.data.splits import TEST
 from fedtd_fast.importers.tables import Table
 from fedtd_fast.importers.tables.numbers import NUMBER
 
@@ -24,7 +25,16 @@ _ID = re.compile(
     r"|node|label|name|serial|record|sample|subject|patient|obs|observation|instance|item|entry"
 )
 _TITLE = re.compile(r"(.*_)?(label|name|title|text|description|comments?|remarks?|notes?|url|email|id)|username")
-_SPLIT = re.compile(rf"(is_|in_|mask_)?({'|'.join(filter(None, splits.WORDS))})(_masks?|_set)?(_?\d+)?")
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), Role.TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), Role.VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+    **dict.fromkeys(("", "none", "unused"), Role.UNUSED),
+}
+_MASK = re.compile(
+    rf"(?:is_|in_|mask_|idx_|index_)?({'|'.join(filter(None, SPLIT_WORDS))})"
+    r"(_?(masks?|set|idx|index|indices|ids?|nodes))?(_?\d+)?"
+)
 # Gephi saves these together. Its colours usually show the classes.
 _DRAWING = {"r", "g", "b", "x", "y", "size"}
 _FOLD = re.compile(r"split|(cv_|k_?)?fold")
@@ -33,6 +43,32 @@ _FOLD = re.compile(r"split|(cv_|k_?)?fold")
 def words(name: str) -> str:
     """`PassengerId` and `Passenger ID` as `passenger_id`."""
     return re.sub(r"[\s._-]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
+
+
+def part_of(name: str) -> int | None:
+    """The role that a name such as `train_mask`, `idx_val` or `isTest` stands for."""
+    return SPLIT_WORDS[match[1]] if (match := _MASK.fullmatch(words(name))) else None
+
+
+def is_mask(table: Table, column: int) -> bool:
+    return bool(part_of(table.header[column])) and are_flags(table, column)
+
+
+def are_flags(table: Table, column: int) -> bool:
+    return not table.is_nested(column) and _values(table, column, 7) <= {"", "0", "1", "0.0", "1.0", "true", "false"}
+
+
+def has_few_values(table: Table, column: int) -> bool:
+    return not table.is_nested(column) and not table.is_blank(column) and len(_values(table, column, 10)) <= 10
+
+
+def names_both_sides(table: Table, column: int) -> bool:
+    """Whether a column holds only the words of a split, for training and for another part."""
+    first = table.cells.column(column)[0].as_py() if len(table) and not table.is_nested(column) else 0
+    if not isinstance(first, str | None) or (first or "").strip().lower() not in SPLIT_WORDS:
+        return False
+    roles = {SPLIT_WORDS.get(value) for value in _values(table, column, 20)} - {Role.UNUSED}
+    return None not in roles and Role.TRAIN in roles and len(roles) > 1
 
 
 def bookkeeping(table: Table, columns: Iterable[int]) -> dict[str, list[int]]:
@@ -53,9 +89,9 @@ def _kind(table: Table, column: int, top: list[Any]) -> str | None:
     first = {"" if value is None or value != value else str(value).strip().lower() for value in top}
     if first == {""} and table.is_blank(column):
         return "empty"
-    if first <= splits.WORDS.keys() and _is_split(_values(table, column, 20)):
+    if first <= SPLIT_WORDS.keys() and _is_split(_values(table, column, 20)):
         return "a split"
-    if _SPLIT.fullmatch(name) and _values(table, column, 6) <= {"", "0", "1", "0.0", "1.0", "true", "false"}:
+    if is_mask(table, column):
         return "a split"
     if _FOLD.fullmatch(name) and _share(table.text(column), r"^-?\d\d?$") == 1:
         return "a split"
@@ -79,7 +115,7 @@ def _values(table: Table, column: int, most: int) -> set[str]:
 
 
 def _is_split(values: set[str]) -> bool:
-    return values <= splits.WORDS.keys() and any(splits.WORDS[value] for value in values)
+    return values <= SPLIT_WORDS.keys() and any(SPLIT_WORDS[value] for value in values)
 
 
 def _share(texts: Any, pattern: str) -> float:

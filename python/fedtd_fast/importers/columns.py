@@ -15,6 +15,7 @@ from fedtd_fast.importers import formats
 from fedtd_fast.importers.bookkeeping import bookkeeping
 from fedtd_fast.importers.gaps import Gaps
 from fedtd_fast.importers.labels import Coded, Labelling, Texts, refuse_unless_classes
+from fedtd_fast.importers.own_split import Given, OwnSplit
 from fedtd_fast.importers.tables import Table, listed
 from fedtd_fast.importers.tables.numbers import DecimalMark, number_blocks
 
@@ -38,10 +39,11 @@ class Rows:
     labels: Coded | None
     clients: Coded | None
     features: Block
+    split: Given
 
 
 @dataclass
-class Columns(Gaps, Labelling):
+class Columns(OwnSplit, Gaps, Labelling):
     """Every column without another role is a feature, unless it only keeps the table in order."""
 
     label_column: str = "label"
@@ -57,15 +59,15 @@ class Columns(Gaps, Labelling):
     decimal: DecimalMark = None
     """The decimal mark. It is needed only if all numbers with a mark look like `1,234`."""
 
-    def check_named(self, tables: Sequence[Table], *, needs_labels: bool = True) -> None:
+    def check_named(self, tables: Sequence[Table]) -> None:
         """Each column in a list must be in one of the tables, unless its name only comes with a saved model."""
-        for setting in ("category_columns", *("ignore_columns", "keep_columns") * needs_labels):
+        for setting in ("category_columns", *("ignore_columns", "keep_columns") * self.needs_labels):
             for name in getattr(self, setting):
                 if all(table.find(name) is None for table in tables):
                     tables[0].column(name, f"data.{setting}")
 
-    def rows_of(self, table: Table, taken: Iterable[int | None] = (), *, needs_labels: bool = True) -> Rows:
-        """`taken` are the columns that the caller has a use for."""
+    def rows_of(self, table: Table, id_column: int | None = None) -> Rows:
+        needs_labels = self.needs_labels
         label, client = (self.role(table, setting, needs_labels) for setting in ("label_column", "client_column"))
         if needs_labels:
             label = table.column(self.label_column, "data.label_column")
@@ -77,7 +79,13 @@ class Columns(Gaps, Labelling):
                 advice = f" Name the classes in data.label_column. Its other columns: {others or 'none'}."
                 refuse_unless_classes(labels, advice)
             clients = None if named is None else self.values_of_texts(table.filled_text(named), "clients")
-        return Rows(labels, clients, self.features_of(table, (label, client, *taken)))
+        taken = {label, client, id_column}
+        spoken_for = taken | _found(table, (*self.ignore_columns, *self.category_columns, *self.keep_columns))
+        split = self.split_of_table(table, [column for column in range(len(table.header)) if column not in spoken_for])
+        # A named column of the split is no feature, even where the split is not used.
+        if self.split_column != OwnSplit.split_column:
+            taken.add(table.find(self.split_column))
+        return Rows(labels, clients, self.features_of(table, (*taken, *split.used)), split)
 
     def features_of(self, table: Table, taken: Iterable[int | None]) -> Block:
         taken, ignored = set(taken), _found(table, self.ignore_columns)

@@ -41,14 +41,18 @@ class Gaps:
     def checked(self, features: Any, rows: int) -> scipy.sparse.csr_array:
         return checked_features(features, rows, gaps=self.keeps_gaps)
 
-    def filled(self, features: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, tuple[str, ...]]:
-        """With a note, if there were gaps."""
+    def filled(
+        self, features: scipy.sparse.csr_array, known: np.ndarray | None = None
+    ) -> tuple[scipy.sparse.csr_array, tuple[str, ...]]:
+        """With a note, if there were gaps. Means and medians are those of the rows that `known` marks."""
         if not self.keeps_gaps or not (count := int(np.isnan(features.data).sum())):
             return features, ()
         by_column, columns = features.tocsc(), np.unique(features.indices[np.isnan(features.data)])
+        known = np.ones(features.shape[0], bool) if known is None else known
         for column in columns:
-            stored = by_column.data[by_column.indptr[column] : by_column.indptr[column + 1]]
-            stored[np.isnan(stored)] = self._value(stored, features.shape[0], column)
+            entries = slice(by_column.indptr[column], by_column.indptr[column + 1])
+            stored = by_column.data[entries]
+            stored[np.isnan(stored)] = self._value(stored[known[by_column.indices[entries]]], int(known.sum()), column)
         by_column.eliminate_zeros()
         value = f"their column's {self.fill_gaps}" if isinstance(self.fill_gaps, str) else f"{self.fill_gaps:g}"
         return by_column.tocsr(), (

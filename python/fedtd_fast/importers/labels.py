@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import BeforeValidator
 
 from fedtd_fast.config import MAX_CLIENTS
@@ -21,7 +22,9 @@ MISSING = re.compile(
     r"n/a|n\.a\.|#n/a|<na>|nan|null|#null!|\\n|\?|\.[a-z]?|--?|unknown|unlabell?ed|missing|undefined|-1", re.IGNORECASE
 )
 # So do these among numbers. Among words, NA may well be North America.
-MISSING_NUMBER = re.compile(r"na|none|nil|unk|-9{1,4}", re.IGNORECASE)
+MISSING_NUMBER = re.compile(r"na|none|nil|unk|-9{1,4}|-100", re.IGNORECASE)
+# What an unsigned type makes of −1. They stand for no label after classes that count up from 0 or 1.
+WRAPPED = {str(2**bits - 1) for bits in (8, 16, 32)}
 # In fewer rows, most classes could have one member by chance.
 ENOUGH_LABELS = 20
 # Leading zeros are kept, and 1.000 may be a thousand.
@@ -64,23 +67,14 @@ class Labelling:
         return Coded(coded.numbers, coded.names, notes)
 
     def classes_of_array(self, labels: np.ndarray) -> Coded:
-        """Whole numbers are the classes' own numbers, with −1 or NaN for none. Beside one other, −1 is a class."""
+        """Whole numbers are the classes' names, as they would be in a table. NaN is no label."""
         labels = class_numbers(labels)
-        if labels.ndim == 1 and labels.dtype.kind in "US":
-            return self.classes_of_texts(texts_of(labels))
-        with np.errstate(all="ignore"):
-            values = np.where(np.isnan(labels), UNLABELLED, labels.astype(float)) if labels.ndim == 1 else labels
-        if labels.ndim != 1 or (values != np.floor(values)).any():
+        is_float = labels.dtype.kind == "f"
+        if labels.ndim != 1 or (is_float and (np.isinf(labels) | (np.floor(labels) < labels)).any()):
             raise InputError(f"labels must be one integer per node, but are {labels.dtype} of shape {labels.shape}.")
-        is_binary = (labels == -1).any() and len(np.unique(values)) == 2
-        if self.no_label is not None or is_binary:
-            return self.classes_of_texts(texts_of(labels))
-        if len(values) and not UNLABELLED <= values.min() <= values.max() < MAX_CLASSES:
-            raise InputError(
-                f"labels must name up to {MAX_CLASSES:,} classes from 0, with {UNLABELLED} for none, but run from "
-                f"{values.min():g} to {values.max():g}. To have them renumbered, set data.no_label."
-            )
-        return Coded(values.astype(np.int32), numbered(int(values.max(initial=UNLABELLED)) + 1))
+        found, places = np.unique(labels.astype(np.uint8) if labels.dtype == bool else labels, return_inverse=True)
+        coded = self.classes_of_texts(texts_of(found))
+        return Coded(coded.numbers[places], coded.names, coded.notes)
 
     def values_of_texts(self, texts: Any, what: str, *, among_words: bool = False) -> Coded:
         """For clients and categories. With `among_words`, 1.0 is 1 even beside a word."""
@@ -92,6 +86,7 @@ class Labelling:
             return {text for text in found if text in self.no_label or plain(text) in self.no_label}, ()
         doubtful = {text for text in found if MISSING_NUMBER.fullmatch(plain(text))}
         marks = {text for text in found if MISSING.fullmatch(plain(text))}
+        marks |= _wrapped(found - marks - doubtful)
         others = set(map(plain, found - marks - doubtful))
         words = {text for text in others if not re.fullmatch(NUMBER, text.replace(",", "."))}
         # Beside other negative numbers, or beside one other label, -1 is a class.
@@ -99,7 +94,7 @@ class Labelling:
             kept = {
                 text
                 for text in marks | doubtful
-                if plain(text)[:2] == "-1" or (len(others) > 1 and plain(text)[:2] == "-9")
+                if plain(text) == "-1" or (len(others) > 1 and re.match("-[19]", plain(text)))
             }
             marks, doubtful = marks - kept, doubtful - kept
             others |= set(map(plain, kept))
@@ -134,6 +129,13 @@ class Labelling:
         return Coded(np.array([number[text] for text in found], np.int32)[places], tuple(names))
 
 
+def _wrapped(found: set[str]) -> set[str]:
+    marks = {text for text in found if plain(text) in WRAPPED}
+    others = set(map(plain, found - marks))
+    counts_up = any(others == set(map(str, range(first, first + len(others)))) for first in (0, 1))
+    return marks if counts_up and 2 <= len(others) < 254 else set()
+
+
 def class_numbers(labels: np.ndarray) -> np.ndarray:
     """One value per node, from a column or from one-hot rows."""
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -164,6 +166,21 @@ def texts_of(values: np.ndarray) -> Any:
     return as_text(pa.array(values.tolist() if values.dtype.kind in "US" else values))
 
 
+def places_of(texts: Any, ids: Any) -> np.ndarray:
+    """Each text's place among the ids, or −1. Failing a match as typed, 7.0 is 7, unless the ids hold both."""
+    places = np.array(pc.index_in(texts, value_set=ids).fill_null(-1).to_numpy(), np.int64)
+    if not (lacking := places < 0).any():
+        return places
+    others = pc.unique(unmatched := texts.filter(pa.array(lacking)))
+    if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|[eE]\+)")).as_py() for each in (others, ids)):
+        return places
+    number = {plain(name): place for place, name in enumerate(ids.to_pylist())}
+    if len(number) == len(ids):
+        found = np.array([number.get(plain(name), -1) for name in others.to_pylist()])
+        places[lacking] = found[pc.index_in(unmatched, value_set=others).to_numpy()]
+    return places
+
+
 def in_order(name: str) -> tuple[Any, ...]:
     """Numbers by value, then words, with `site 2` before `site 10`."""
     if re.fullmatch(NUMBER, pointed := name.replace(",", ".")):
@@ -174,10 +191,7 @@ def in_order(name: str) -> tuple[Any, ...]:
 def first_class_note(coded: Coded, *, is_target: bool = True) -> str:
     role = ", the default attack.target," if is_target else ""
     others = f" The next {'are' if len(coded.names) > 2 else 'is'} {listed(coded.names[1:])}."
-    empty = "" if (coded.numbers == 0).any() else " Nothing has that label."
-    return (
-        f"Class 0{role} is {coded.names[0][:40]!r}.{empty}{others if coded.names != numbered(len(coded.names)) else ''}"
-    )
+    return f"Class 0{role} is {coded.names[0][:40]!r}.{others if coded.names != numbered(len(coded.names)) else ''}"
 
 
 def _distinct(texts: Any, limit: int, what: str) -> tuple[list[str], np.ndarray]:

@@ -1,7 +1,7 @@
 """Graphs that are already in memory: PyTorch Geometric's `Data`, a list of them, and NetworkX graphs."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ import pyarrow as pa
 import scipy.sparse
 
 from fedtd_fast.config import Config
-from fedtd_fast.data import splits
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.sources import Graph, GraphSource, numbered
 from fedtd_fast.errors import InputError
@@ -17,6 +16,7 @@ from fedtd_fast.importers.graphs.graph import OwnGraph, Parts, whole_numbers
 from fedtd_fast.importers.graphs.networkx_graphs import NetworkX
 from fedtd_fast.importers.graphs.pyg_graphs import PygGraphs, has_graph_labels
 from fedtd_fast.importers.labels import Coded, class_numbers, texts_of
+from fedtd_fast.importers.own_split import WAY_OUT, Given
 from fedtd_fast.importers.tables import listed
 from fedtd_fast.importers.tensors import array_of, matrix_of
 from fedtd_fast.ops.graphs import Graphs
@@ -55,8 +55,6 @@ class Pyg(OwnGraph):
     """The attribute with the labels."""
     client_column: str = "client"
     """The attribute for `--partition natural`."""
-    split_column: str = "split"
-    """The attribute for `data.split=given`."""
 
     def read(self, config: Config) -> Graph:
         data = config.dataset
@@ -67,16 +65,12 @@ class Pyg(OwnGraph):
                 texts_of(array_of(_attribute(data, self.client_column, "client"))), "clients"
             )
         coded = None if labels is None else self.classes_of_array(labels)
-        unused = self._unused([data], self.client_column)
-        parts = Parts(data.num_nodes or 0, edges, features, coded, clients, dropped=unused, split=self._split(data))
-        return self.assemble(parts)
+        split = self._split(data)
+        unused = self._unused([data], self.client_column, *split.used)
+        return self.assemble(Parts(data.num_nodes or 0, edges, features, coded, clients, dropped=unused, split=split))
 
-    def _split(self, data: Any) -> np.ndarray | None:
-        if self.split != "given":
-            return None
-        if self.split_column in data or self.split_column != Pyg.split_column:
-            return splits.of_words(array_of(_attribute(data, self.split_column, "split")))
-        return splits.of_masks({name: array_of(data[name]) for name in splits.MASKS if name in data}, data.num_nodes)
+    def _split(self, data: Any) -> Given:
+        return self.split_of_arrays(data.keys(), lambda name: array_of(data[name]), data.num_nodes or 0)
 
     def _arrays(self, data: Any) -> tuple[np.ndarray, Any, np.ndarray | None]:
         if data.edge_index is None and ("adj_t" in data or "adj" in data):
@@ -89,8 +83,6 @@ class Pyg(OwnGraph):
     def _unused(self, graphs: Any, *used: str) -> tuple[str, ...]:
         names = {name for data in graphs for name in data.keys()}  # noqa: SIM118  (iterating gives pairs)
         names -= {"x", "edge_index", "num_nodes", self.label_column, *used}
-        if self.split == "given":
-            names -= {self.split_column, *splits.MASKS}
         return (f"These attributes are unused: {listed(sorted(names))}.",) if names else ()
 
 
@@ -99,7 +91,7 @@ class PygList(Pyg):
 
     def read(self, config: Config) -> Graph:
         features: list[Any] = []
-        edges, labels, sizes, roles, start = [], [], [], [], 0
+        edges, labels, sizes, splits, start = [], [], [], [], 0
         for number, data in enumerate(config.dataset):
             try:
                 ends, matrix, classes = self._arrays(data)
@@ -113,10 +105,9 @@ class PygList(Pyg):
                     raise InputError(
                         f"it has {matrix.shape[1]:,} features, but the first has {features[0].shape[1]:,}."
                     )
-                if (split := self._split(data)) is not None:
-                    if split.shape != (size,):
-                        raise InputError(f"it has {size:,} nodes and a split of shape {split.shape}.")
-                    roles.append(split)
+                splits.append(self._split(data))
+                if (splits[-1].roles is None) != (splits[0].roles is None):
+                    raise InputError(f"only one of it and the first has a split of its own.{WAY_OUT}")
             except InputError as error:
                 raise InputError(f"dataset[{number}]: {error}") from error
             edges.append(ends.astype(np.int64) + start)
@@ -124,6 +115,7 @@ class PygList(Pyg):
             labels.append(classes)
             sizes.append(size)
             start += size
+        roles = [split.roles for split in splits if split.roles is not None]
         parts = Parts(
             start,
             np.concatenate(edges, axis=1),
@@ -131,8 +123,8 @@ class PygList(Pyg):
             self.classes_of_array(np.concatenate(labels)),
             Coded(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), numbered(len(sizes))),
             pa.array([f"{client}:{node}" for client, size in enumerate(sizes) for node in range(size)]),
-            dropped=self._unused(config.dataset),
-            split=np.concatenate(roles) if roles else None,
+            dropped=self._unused(config.dataset, *(name for split in splits for name in split.used)),
+            split=replace(splits[0], roles=np.concatenate(roles)) if roles else Given(),
         )
         return self.assemble(parts)
 

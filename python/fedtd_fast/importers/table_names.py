@@ -9,6 +9,7 @@ from fedtd_fast.importers.tables import excel, listed, parquet
 
 EDGE_ENDINGS = (".edges", ".edgelist", ".el", ".edges.gz", ".edgelist.gz")
 ARRAY_ENDINGS = (".npy", ".npz", ".json")
+ID_NAMES = ("id", "node_id", "nodeid", "node", "vertex", "name")
 # The words that give a role away. Of the two sets for nodes, the first is preferred.
 EDGES = {"edge", "edges", "edgelist", "link", "links"}
 NODES = (
@@ -70,7 +71,6 @@ def chosen(
     node_file, edge_file = (_one(place, role, paths, tables) for role, paths in found.items())
     if features:
         return node_file, edge_file, None if features.lower() == "none" else place / os.path.expanduser(features)
-    # The first release knew only arrays, and only by this ending.
     beside = [path for path in described[0] if path.stem.lower().endswith("features")] or described[0]
     beside = beside or [path for path in described[1] if path not in (node_file, edge_file)]
     return node_file, edge_file, _one(place, "features", beside, tables) if beside else None

@@ -30,6 +30,11 @@ def off_nodes(saved: Options) -> bool:
     return not on_nodes(saved)
 
 
+def off_images(saved: Options) -> bool:
+    """A folder of images has always kept its own split."""
+    return "data.train_share" in saved or "data.label_column" in saved
+
+
 def earlier_build(saved: Options) -> bool:
     return saved.get("defaults", 1) == 1
 
@@ -65,7 +70,7 @@ class Changed:
 CHANGED = [
     Changed("attack.count_target", True, (on_nodes,)),
     Changed("attack.count_target", False, (off_nodes,)),
-    Changed("data.split", "random"),
+    Changed("data.split", "random", (off_images,)),
     Changed("train.optimizer", "adamw", (earlier_build, on_nodes)),
     Changed("train.attacker_draw", "floor", (earlier_build, off_nodes)),
     Changed("defense.softening", 0.01, (earlier_build, under_fedtd)),
@@ -128,6 +133,8 @@ def upgraded_config(options: Options) -> tuple[dict[str, Any], Upgrade | None]:
     present = {name: value for name, value in options.items() if name not in ("format_version", "defaults")}
     if _format_of(options) == FORMAT_VERSION:
         return present, None
+    if isinstance(target := present.get("attack.target"), int) and not _named_classes_by_number(options):
+        present["attack.target"] = f"#{target}"
     rows = (row for row in CHANGED if row.setting not in options and all(holds(options) for holds in row.where))
     values = {row.setting: row.was for row in rows}
     deleted = [name for name, ours in DELETED.items() if (name in options or name in values) and ours(options)]
@@ -150,6 +157,12 @@ def counts_target(result: Mapping[str, Any]) -> bool:
 def require_known_format(version: int, what: object) -> None:
     if version > FORMAT_VERSION:
         raise InputError(f"{what} has format {version}, from a later release. Upgrade fedtd-fast.")
+
+
+def _named_classes_by_number(saved: Options) -> bool:
+    """Format 1 stored a target's number. The labels in an array were those numbers, so there they are now its name."""
+    is_array = str(saved.get("dataset")).lower().endswith((".npz", ".pt", ".pth"))
+    return is_array and saved.get("data.no_label") is None
 
 
 def _format_of(options: Options) -> int:

@@ -49,9 +49,9 @@ def test_an_npz_may_hold_text_labels_and_clients_and_no_features(read, tmp_path)
 
 def test_pyg_features_may_be_sparse_and_labels_a_float_column(read):
     data = pyg_data(PATH)
-    data.x, data.y, data.train_mask = data.x.to_sparse(), torch.tensor([[2], [0], [torch.nan], [-1]]), data.y > 0
+    data.x, data.y, data.age = data.x.to_sparse(), torch.tensor([[2], [0], [torch.nan], [-1]]), data.y > 0
     graph = read(data)
-    assert (graph.labels.tolist(), graph.classes) == ([2, 0, -1, -1], 3) and "'train_mask'" in graph.dropped[0]
+    assert (graph.labels.tolist(), graph.classes) == ([1, 0, -1, -1], 2) and "'age'" in graph.dropped[0]
     np.testing.assert_array_equal(graph.features.toarray(), PATH.features)
 
 

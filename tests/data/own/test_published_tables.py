@@ -202,7 +202,7 @@ def test_gaps_are_filled_as_pandas_fills_them(folder, how):
 
 
 def test_a_split_in_the_table_is_used_only_on_request(folder):
-    from fedtd_fast.data.splits import WORDS
+    from fedtd_fast.importers.bookkeeping import SPLIT_WORDS as WORDS
 
     words = np.resize(["train", "train", "val", "test"], N)
     masks = {f"{word}_mask": words == word for word in set(words)}

@@ -103,7 +103,7 @@ def test_a_file_keeps_its_values_unless_asked(build, write_graph):
         ({"attr_matrix": np.ones((9, 2))}, "adjacency has shape"),
         ({"labels": [0, 1]}, "2 labels for 10 nodes"),
         ({"labels": [0.5] * 10}, "one integer per node"),
-        ({"labels": [10**9] * 10}, "10,000 classes"),
+        ({"labels": [10**9] * 10}, "at least 2 classes"),
     ],
 )
 def test_a_wrong_file_is_named_with_its_fault(build, write_graph, replaced, message):

@@ -16,12 +16,13 @@ from pydantic import Field
 
 from fedtd_fast import memory
 from fedtd_fast.config import Config
-from fedtd_fast.data import splits
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
+from fedtd_fast.importers.bookkeeping import part_of
 from fedtd_fast.importers.graphs.graph import OwnGraph, Parts, whole_numbers
-from fedtd_fast.importers.labels import Coded, class_numbers, texts_of
+from fedtd_fast.importers.labels import Coded, texts_of
+from fedtd_fast.importers.own_split import Given
 from fedtd_fast.importers.tables import listed
 
 # In order of preference. Letter case is ignored.
@@ -85,11 +86,8 @@ class NpzGraph(OwnGraph):
         with formats.Npz(path) as file:
             return self.assemble(self._parts(_Arrays(file)))
 
-    def classes(self, labels: np.ndarray) -> Coded:
-        return self.classes_of_array(labels)
-
-    def from_zero(self, edges: np.ndarray, nodes: int) -> np.ndarray:
-        return edges
+    def from_zero(self, numbers: np.ndarray, nodes: int) -> np.ndarray:
+        return numbers
 
     def _name(self, arrays: _Arrays, role: str, *, needed: bool = False) -> str | None:
         given = getattr(self, f"{role}_array", None)
@@ -106,7 +104,7 @@ class NpzGraph(OwnGraph):
         assert edge_name
         features = arrays[name] if (name := self._name(arrays, "features")) else None
         features = features[:, None] if features is not None and features.ndim == 1 else features
-        labels = _named(self.classes(_by_node(arrays[label_name])), arrays) if label_name else None
+        labels = _named(self.classes_of_array(_by_node(arrays[label_name])), arrays) if label_name else None
         client_name = self._name(arrays, "client")
         clients = self.values_of_texts(texts_of(_by_node(arrays[client_name])), "clients") if client_name else None
         nodes = features.shape[0] if features is not None else len(labels.numbers) if labels else 0
@@ -131,20 +129,13 @@ class NpzGraph(OwnGraph):
                 else np.zeros((2, 0), int)
             )
         formats.require_memory(32 * nodes)
-        split = self._split(arrays, nodes) if self.split == "given" and self.needs_labels else None
+        split = self._split(arrays, nodes)
         if unused := [name for name in arrays.names if name not in arrays.used]:
             dropped.append(f"These arrays are unused: {listed(unused, 30)}.")
         return Parts(nodes, edges, features, labels, clients, dropped=tuple(dropped), split=split)
 
-    def _split(self, arrays: _Arrays, nodes: int) -> np.ndarray:
-        if name := arrays.find("split"):
-            return splits.of_words(_by_node(arrays[name]))
-        found = {mask: name for mask in splits.MASKS if (name := arrays.find(mask, f"{mask}s"))}
-        masks = {mask: _by_node(arrays[name]) for mask, name in found.items()}
-        # Several splits may lie in rows as well as in columns.
-        return splits.of_masks(
-            {name: mask.T if mask.shape[1:] == (nodes,) else mask for name, mask in masks.items()}, nodes
-        )
+    def _split(self, arrays: _Arrays, nodes: int) -> Given:
+        return self.split_of_arrays(arrays.names, lambda name: _by_node(arrays[name]), nodes)
 
 
 @dataclass
@@ -176,15 +167,20 @@ class MatGraph(NpzGraph):
                 )
             return self.read_npz(converted)
 
-    def classes(self, labels: np.ndarray) -> Coded:
-        """Their numbers are only their names."""
-        coded = self.classes_of_array(labels := class_numbers(labels))
-        return coded if (coded.numbers == 0).any() else self.classes_of_texts(texts_of(labels))
+    def from_zero(self, numbers: np.ndarray, nodes: int, what: str = "edges") -> np.ndarray:
+        if self.first_node is None and numbers.min() > 0 and numbers.max() < nodes:
+            raise InputError(f"its {what} could count the nodes from 0 or from 1. Set data.first_node.")
+        return numbers - (int(numbers.min() > 0) if self.first_node is None else self.first_node)
 
-    def from_zero(self, edges: np.ndarray, nodes: int) -> np.ndarray:
-        if self.first_node is None and edges.min() > 0 and edges.max() < nodes:
-            raise InputError("its edges could count the nodes from 0 or from 1. Set data.first_node.")
-        return edges - (int(edges.min() > 0) if self.first_node is None else self.first_node)
+    def _split(self, arrays: _Arrays, nodes: int) -> Given:
+        """Lists of nodes count from 0 or from 1, all alike."""
+        found = {name: _by_node(arrays[name]) for name in arrays.names if self.seeks_split and part_of(name)}
+        lists = {name: items for name, items in found.items() if items.dtype.kind in "iuf" and items.max(initial=0) > 1}
+        if lists:
+            numbers = whole_numbers(np.concatenate(list(lists.values()), axis=None))
+            first = numbers[0] - self.from_zero(numbers, nodes, "split")[0]
+            found |= {name: items - first for name, items in lists.items()}
+        return self.split_of_arrays(arrays.names, lambda name: found.get(name, _by_node(arrays[name])), nodes)
 
 
 def _by_node(values: Any) -> np.ndarray:
@@ -196,8 +192,12 @@ def _by_node(values: Any) -> np.ndarray:
 
 
 def _named(labels: Coded, arrays: _Arrays) -> Coded:
+    """The array `class_names` has a name for each class, or for each number from 0."""
     with contextlib.suppress(InputError):
         names = tuple(texts_of(_by_node(arrays["class_names"])).to_pylist())
-        if labels.names == tuple(map(str, range(len(labels.names)))) and len(set(names)) == len(labels.names):
-            return replace(labels, names=names) if len(names) == len(labels.names) else labels
+        if len(set(names)) == len(names) and all(map(str.isdecimal, labels.names)):
+            if len(names) == len(labels.names):
+                return replace(labels, names=names)
+            if all(int(number) < len(names) for number in labels.names):
+                return replace(labels, names=tuple(names[int(number)] for number in labels.names))
     return labels

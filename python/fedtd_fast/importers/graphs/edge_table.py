@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats, tables
-from fedtd_fast.importers.graphs.graph import GraphWithIds, places_of
+from fedtd_fast.importers.graphs.graph import GraphWithIds
+from fedtd_fast.importers.labels import places_of
 from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Table, Text, listed
 from fedtd_fast.importers.tables.numbers import NUMBER
 from fedtd_fast.importers.tables.table import filled

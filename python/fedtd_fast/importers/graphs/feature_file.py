@@ -15,7 +15,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.columns import Block
 from fedtd_fast.importers.gaps import Gaps
-from fedtd_fast.importers.samples.table_rows import TextRows
+from fedtd_fast.importers.table_rows import TextRows
 from fedtd_fast.importers.tables import Text, listed
 from fedtd_fast.ops.features import MAX_WIDTH
 

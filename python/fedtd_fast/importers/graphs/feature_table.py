@@ -15,13 +15,13 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats, tables
 from fedtd_fast.importers.columns import Block, Columns, sparse_numbers
 from fedtd_fast.importers.graphs.feature_file import FeatureFile
-from fedtd_fast.importers.graphs.graph import places_of
-from fedtd_fast.importers.samples.table_rows import TextRows, leave_out_summaries
+from fedtd_fast.importers.labels import places_of
+from fedtd_fast.importers.table_names import ID_NAMES
+from fedtd_fast.importers.table_rows import TextRows, leave_out_summaries
 from fedtd_fast.importers.tables import Header, NoHeader, Table, listed
 from fedtd_fast.importers.tables.numbers import GAP, NUMBER, number_blocks
 from fedtd_fast.ops.features import MAX_WIDTH
 
-ID_NAMES = ("id", "node_id", "nodeid", "node", "vertex", "name")
 COLUMN_NAMES = ("column", "col", "feature", "feature_id", "feature_index", "feature_name", "attribute", "variable")
 VALUE_NAMES = ("value", "val", "weight", "count", "data")
 

@@ -2,20 +2,20 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import scipy.sparse
 
 from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.sources import Graph, GraphSource, degree_codes
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.gaps import Gaps
-from fedtd_fast.importers.labels import Coded, Labelling, first_class_note, plain, refuse_unless_classes
-from fedtd_fast.importers.samples.table_rows import TextRows
+from fedtd_fast.importers.labels import Coded, Labelling, first_class_note, places_of, refuse_unless_classes
+from fedtd_fast.importers.own_split import Given, OwnSplit
+from fedtd_fast.importers.table_rows import TextRows
 from fedtd_fast.importers.tables import Table
 
 # Past this, features are probably in their raw units.
@@ -35,11 +35,11 @@ class Parts:
     feature_names: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    split: np.ndarray | None = None
+    split: Given = field(default_factory=Given)
 
 
 @dataclass
-class OwnGraph(Gaps, Labelling, GraphSource):
+class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
     own: ClassVar[bool] = True
 
     binarize: bool = False
@@ -73,11 +73,18 @@ class OwnGraph(Gaps, Labelling, GraphSource):
             class_names=labels.names,
             feature_names=parts.feature_names,
             ids=parts.ids,
-            split=parts.split,
+            split=parts.split.roles,
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
             dropped=(*parts.dropped, *graph.dropped),
-            notes=(*_label_notes(labels), *parts.notes, *gap_notes, *self._scale_notes(graph), *edgeless),
+            notes=(
+                *_label_notes(labels),
+                *parts.notes,
+                *parts.split.notes,
+                *gap_notes,
+                *self._scale_notes(graph),
+                *edgeless,
+            ),
         )
         return self._with_made_up_features(graph) if featureless else graph
 
@@ -118,21 +125,6 @@ class GraphWithIds(TextRows, OwnGraph):
             raise table.error(row, ends[side], f"{name[:40]!r} is not an id in {nodes.path.name}.{hint} {advice}")
         lost = f"{unknown:,} edges in {table.path.name} name an unknown id, such as {name[:40]!r}, and were left out."
         return edges[:, known], [*table.dropped, lost]
-
-
-def places_of(texts: Any, ids: Any) -> np.ndarray:
-    """Each text's place among the ids, or −1. Failing a match as typed, 7.0 is 7, unless the ids hold both."""
-    places = np.array(pc.index_in(texts, value_set=ids).fill_null(-1).to_numpy(), np.int64)
-    if not (lacking := places < 0).any():
-        return places
-    others = pc.unique(unmatched := texts.filter(pa.array(lacking)))
-    if not any(pc.any(pc.match_substring_regex(each, r"^-?\d+([.,]|[eE]\+)")).as_py() for each in (others, ids)):
-        return places
-    number = {plain(name): place for place, name in enumerate(ids.to_pylist())}
-    if len(number) == len(ids):
-        found = np.array([number.get(plain(name), -1) for name in others.to_pylist()])
-        places[lacking] = found[pc.index_in(unmatched, value_set=others).to_numpy()]
-    return places
 
 
 def whole_numbers(edges: np.ndarray) -> np.ndarray:

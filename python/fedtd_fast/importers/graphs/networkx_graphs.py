@@ -15,8 +15,8 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.sources import Graph
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
-from fedtd_fast.importers.graphs.graph import Parts
-from fedtd_fast.importers.graphs.node_columns import NodeColumns
+from fedtd_fast.importers.columns import Columns
+from fedtd_fast.importers.graphs.graph import OwnGraph, Parts
 from fedtd_fast.importers.tables import Table, Text, listed
 from fedtd_fast.importers.tables.table import check_width
 from fedtd_fast.importers.tables.text import Encoding
@@ -28,7 +28,7 @@ GROWTH = 20
 
 
 @dataclass
-class NetworkX(NodeColumns):
+class NetworkX(Columns, OwnGraph):
     def read(self, config: Config) -> Graph:
         with formats.reading(path := Path("the graph")):
             return self.read_graph(config.dataset, path)
@@ -37,8 +37,8 @@ class NetworkX(NodeColumns):
         if not len(graph):
             raise InputError("it has no nodes.")
         table, number = _Attributes(graph, path), {node: number for number, node in enumerate(graph)}
-        self.check_named([table], needs_labels=self.needs_labels)
-        rows, split = self.nodes_of(table)
+        self.check_named([table])
+        rows = self.rows_of(table)
         dropped, names = list(rows.features.dropped), rows.features.names
         if unused := {str(name) for *_, values in graph.edges(data=True) for name in values}:
             dropped.append(f"Edges carry no values, so these attributes are unused: {listed(sorted(unused))}.")
@@ -53,7 +53,7 @@ class NetworkX(NodeColumns):
             pa.array([str(node) for node in graph], pa.large_string()),
             () if is_one_vector else names,
             tuple(dropped),
-            split=split,
+            split=rows.split,
         )
         return self.assemble(parts)
 

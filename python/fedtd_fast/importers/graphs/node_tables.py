@@ -12,15 +12,15 @@ from fedtd_fast.importers import folders, formats, table_names, tables
 from fedtd_fast.importers.bookkeeping import words
 from fedtd_fast.importers.columns import Block
 from fedtd_fast.importers.graphs.edge_table import EdgeTable
-from fedtd_fast.importers.graphs.feature_table import ID_NAMES, FeatureTable
+from fedtd_fast.importers.graphs.feature_table import FeatureTable
 from fedtd_fast.importers.graphs.graph import Parts
-from fedtd_fast.importers.graphs.node_columns import NodeColumns
-from fedtd_fast.importers.samples.table_rows import NO_HEADER, leave_out_summaries
+from fedtd_fast.importers.table_names import ID_NAMES
+from fedtd_fast.importers.table_rows import NO_HEADER, leave_out_summaries
 from fedtd_fast.importers.tables import Header, Table
 
 
 @dataclass
-class NodeTables(FeatureTable, NodeColumns, EdgeTable):
+class NodeTables(FeatureTable, EdgeTable):
     """A relative file lies in the dataset's folder. In a workbook, it is the name of a sheet."""
 
     nodes_file: str | None = None
@@ -41,11 +41,12 @@ class NodeTables(FeatureTable, NodeColumns, EdgeTable):
             ids = self.distinct_ids(nodes, id_column)
             in_table = feature_file and feature_file.suffix.lower() not in table_names.ARRAY_ENDINGS
             beside = self.open_features(feature_file, ids) if feature_file and in_table else None
-            self.check_named([nodes, beside[0]] if beside else [nodes], needs_labels=self.needs_labels)
-            rows, split = self.nodes_of(nodes, id_column)
+            self.check_named([nodes, beside[0]] if beside else [nodes])
+            rows = self.rows_of(nodes, id_column)
         edges, dropped, notes = self.edges_in(edge_file, ids, nodes, numbered=not self.header)
 
         features = rows.features
+        split = self.split_in_folder(place, len(ids), ids) if rows.split.roles is None else rows.split
         if feature_file:
             more = self.features_in_table(*beside, ids) if beside else self.features_in(feature_file, ids)
             features = _joined(features, more, feature_file.stem)
@@ -57,7 +58,7 @@ class NodeTables(FeatureTable, NodeColumns, EdgeTable):
             rows.clients,
             ids,
             features.names,
-            (*features.dropped, *dropped, *folders.unused(place, files)),
+            (*features.dropped, *dropped, *folders.unused(place, (*files, *split.used))),
             (*notes, *features.notes),
             split,
         )

@@ -12,6 +12,7 @@ from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.columns import sparse_numbers
 from fedtd_fast.importers.graphs.feature_file import ones_at
 from fedtd_fast.importers.graphs.graph import GraphWithIds, OwnGraph, Parts
+from fedtd_fast.importers.own_split import Given
 from fedtd_fast.importers.tables import Delimited, Header, Table, Text
 from fedtd_fast.importers.tables.numbers import finite_numbers
 from fedtd_fast.ops.features import MAX_WIDTH
@@ -37,8 +38,10 @@ class Linqs(GraphWithIds):
             features = sparse_numbers(nodes, list(range(1, last)), None, gaps=self.keeps_gaps)
             labels = self.classes_of_texts(nodes.text(last))
             edges, dropped = self.edges_of(_with_columns(Text(cites, self.encoding), 2), (0, 1), ids, nodes)
-            dropped += [*nodes.dropped, *(folders.unused(content.parent, (content, cites)) if path.is_dir() else ())]
-            return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped)))
+            split = self.split_in_folder(content.parent, len(ids), ids) if path.is_dir() else Given()
+            unused = folders.unused(content.parent, (content, cites, *split.used)) if path.is_dir() else ()
+            dropped += [*nodes.dropped, *unused]
+            return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped), split=split))
 
 
 class GeomGcn(GraphWithIds):
@@ -59,8 +62,9 @@ class GeomGcn(GraphWithIds):
                 links = Delimited.under_header(Text(edge_file, self.encoding), GEOM_HEADER)
                 _require_columns(links, 2)
             edges, dropped = self.edges_of(links, (0, 1), ids, nodes)
-            dropped += [*nodes.dropped, *folders.unused(folder, (path, edge_file))]
-            return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped)))
+            split = self.split_in_folder(folder, len(ids), ids)
+            dropped += [*nodes.dropped, *folders.unused(folder, (path, edge_file, *split.used))]
+            return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped), split=split))
 
     def _features(self, nodes: Table) -> object:
         lists = pc.split_pattern(nodes.filled_text(1), ",")
@@ -104,7 +108,16 @@ class Ogb(OwnGraph):
                     raise InputError(f"{stem} says {declared[stem]:,}, but the other files hold {found:,}.")
             edges = np.stack([_whole_numbers(links, column, nodes) for column in (0, 1)])
             dropped = folders.unused(folder, files.values())
-            return self.assemble(Parts(nodes, edges, features, labels, dropped=dropped))
+            return self.assemble(
+                Parts(
+                    nodes,
+                    edges,
+                    features,
+                    labels,
+                    dropped=dropped,
+                    split=self.split_in_folder(folder.parent if folder.name == "raw" else folder, nodes),
+                )
+            )
 
 
 def _with_columns(path: Path | Text, count: int, *, keep_empty: bool = False) -> Table:

@@ -1,8 +1,7 @@
 """The text format of the TUDataset collection (Morris et al., 2020). Nodes and graphs are numbered from 1."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -10,10 +9,11 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from fedtd_fast.config import Config
-from fedtd_fast.data.graph_sets import GraphSet, GraphSetSource
+from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
-from fedtd_fast.importers.tables import Delimited, Table
+from fedtd_fast.importers.graphs.graph_set import Members, OwnGraphSet
+from fedtd_fast.importers.tables import Delimited, Table, as_text
 from fedtd_fast.importers.tables.numbers import number_blocks
 
 PARTS = (
@@ -28,10 +28,8 @@ Block = tuple[scipy.sparse.csr_array, list[str]]
 
 
 @dataclass
-class TuFolder(GraphSetSource):
+class TuFolder(OwnGraphSet):
     """Without `node_attributes`, they are used only where nodes have no labels."""
-
-    own: ClassVar[bool] = True
 
     node_attributes: bool | None = None
     """Use the nodes' attributes. Unset, only where they have no labels."""
@@ -43,17 +41,16 @@ class TuFolder(GraphSetSource):
         files = _Files(folder)
         with formats.reading(folder):
             member = _members(files.table("graph_indicator", columns=1))
-            sizes = np.bincount(member)
             edges = _edges(files.table("A", columns=2), member)
             blocks = self._features(files, len(member))
+            labels = self._labels(files, int(member[-1]) + 1)
+            formats.require_memory(64 * int(member[-1]))
+            sizes = np.bincount(member)
             features = scipy.sparse.hstack([block for block, _ in blocks], "csr") if blocks else None
-            graphs = self.assemble(sizes, edges, features, self._labels(files, len(sizes)))
-        return replace(
-            graphs,
-            feature_names=tuple(name for _, names in blocks for name in names) or graphs.feature_names,
-            ids=pa.array(np.arange(1, len(sizes) + 1)).cast(pa.string()),
-            dropped=(*graphs.dropped, *files.unused()),
-        )
+            names = tuple(name for _, names in blocks for name in names)
+            split = self.split_in_folder(folder, len(sizes), as_text(pa.array(np.arange(len(sizes)) + 1)))
+            dropped = tuple(files.unused())
+            return self.assemble(Members(sizes, edges, features, labels, split, None, names, dropped, first_id=1))
 
     def _features(self, files: "_Files", nodes: int) -> list[Block]:
         blocks: list[Block] = []
@@ -120,8 +117,6 @@ def _members(table: Table) -> np.ndarray:
     steps = np.diff(numbers, prepend=0)
     if len(wrong := np.flatnonzero((steps < 0) | (numbers < 1))):
         raise table.error(wrong[0], 0, f"graph {numbers[wrong[0]]} is out of order. Graphs count up from 1.")
-    if len(wrong := np.flatnonzero(steps > 1)):
-        raise table.error(wrong[0], 0, f"graph {numbers[wrong[0]] - 1} is skipped, so it would have no nodes.")
     return numbers - 1
 
 

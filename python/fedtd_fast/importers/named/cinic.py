@@ -29,7 +29,7 @@ class Cinic10(SampleSource):
             # Decoding every file takes far longer than asking whether any has changed.
             files = sorted(filter(_is_image, path.glob("*/*/*"))) if unpacked else [path]
             stamps = [(str(file.absolute()), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
-            arrays = cache.cached("cinic10", {"files": stamps}, lambda: _decode_all(path), code=["data/readers"])
+            arrays = cache.cached("cinic10", {"files": stamps}, lambda: _decode_all(path), code=["importers/named"])
             train, test = (Split(arrays[f"x_{part}"].numpy(), arrays[f"y_{part}"].numpy()) for part in PARTS)
             notes = subset_note([train, test], PUBLISHED_SAMPLES)
             edge_cases = functools.partial(southwest, config)

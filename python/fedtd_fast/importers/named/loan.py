@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fedtd_fast import seeds
 from fedtd_fast.config import Config
-from fedtd_fast.data.partitions.base import ranks_within
+from fedtd_fast.data import copies
+from fedtd_fast.data.copies import Copies
+from fedtd_fast.data.roles import drawn_test_set
 from fedtd_fast.data.sources import MAX_CLASSES, Samples, SampleSource, Split, subset_note
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.importers import formats, tables
@@ -90,6 +91,8 @@ class Loan(SampleSource):
     """Any that Python knows, as `cp1252`. It is never guessed."""
     decimal: DecimalMark = field(default=None, kw_only=True)
     """The decimal mark. It is needed only if all numbers with a mark look like `1,234`."""
+    copies: Copies = field(default="together", kw_only=True)
+    """Loans with equal inputs stay `together` on one side of the split. `apart` splits them as any."""
 
     def read(self, config: Config) -> Samples:
         names = [self.file] if self.file else [layout.file for layout in LAYOUTS]
@@ -134,9 +137,8 @@ class Loan(SampleSource):
             inputs[:, columns.index(name)] = _categories(table, places[name])[1]
 
         notes = list(table.dropped)
-        tested = (
-            ranks_within(states, seeds.numpy_rng(0, "loan split")) < np.floor(TEST_SHARE * np.bincount(states))[states]
-        )
+        tested, said = drawn_test_set(states, copies.first_rows(inputs), TEST_SHARE, self.copies, "loan split")
+        notes += said
         train, test = (Split(inputs, labels, states).take(rows) for rows in (~tested, tested))
         means = train.inputs.mean(0, dtype=np.float64) * [name not in texts for name in columns]
         divisors = np.select([means > 1000, means > 100, means > 10], [10_000.0, 100.0, 10.0], 1.0)

@@ -47,7 +47,7 @@ class Planetoid(GraphSource):
             stacked = scipy.sparse.vstack(rows).tocoo()
             entries = stacked.data, (node_of_row[stacked.row].astype(np.int32), stacked.col)
             graph = Graph.from_arrays(edges, scipy.sparse.csr_array(entries, shape=(nodes, stacked.shape[1])), labels)
-        if self.split == "random":
+        if self.split != "given":
             return graph
         split, training = np.zeros(nodes, np.uint8), TRAINING_PER_CLASS * graph.classes
         split[:training], split[training : training + VALIDATION_NODES] = Role.TRAIN, Role.VALIDATION

@@ -3,21 +3,30 @@
 import shutil
 import tempfile
 import zipfile
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.graph_sets import GraphSet
+from fedtd_fast.data.splits import Choice
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.graphs.tu import PARTS, TuFolder
 from fedtd_fast.importers.named import locations
+from fedtd_fast.settings import Index
 
 URL = "https://www.chrsmrrs.com/graphkerneldatasets"
 
 
+@dataclass
 class PublishedTu(TuFolder):
     own = False
     name: ClassVar[str]
+
+    split: Choice = field(default="random", kw_only=True)
+    """These sets have no split of their own."""
+    split_column: str = field(default=TuFolder.split_column, init=False)
+    split_number: Index = field(default=0, init=False)
 
     def read(self, config: Config) -> GraphSet:
         places = (f"{parent}{self.name}{raw}" for parent in ("TU/", "") for raw in ("/raw", ""))

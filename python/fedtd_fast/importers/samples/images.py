@@ -12,11 +12,13 @@ from pydantic import Field
 
 from fedtd_fast import memory
 from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.data.sources import MAX_CLASSES, Samples, Split
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import IMAGE_ENDINGS, folders, formats
+from fedtd_fast.importers.bookkeeping import part_of
 from fedtd_fast.importers.labels import Coded, first_class_note, in_order
-from fedtd_fast.importers.samples.samples import OwnSamples
+from fedtd_fast.importers.samples.own_samples import OwnSamples
 from fedtd_fast.importers.tables import listed
 
 # Pillow would hand some other formats, such as EPS, to another program.
@@ -24,7 +26,6 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 MAX_PIXELS = 80_000_000
 LARGEST_KEPT_SIDE = 64
 USUAL_SIDE = 32
-TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 
 @dataclass
@@ -38,7 +39,7 @@ class ImageFolder(OwnSamples):
         folder = folders.path_of(config.dataset)
         with formats.reading(folder):
             files, unused = _files(folder)
-            names = tuple(sorted({name for part, name, _ in files if part == 0}, key=in_order))
+            names = tuple(sorted({name for part, name, _ in files if part in (Role.UNUSED, Role.TRAIN)}, key=in_order))
             if not 2 <= len(names) <= MAX_CLASSES:
                 raise InputError(
                     f"it needs the tables nodes and edges, or 2 to {MAX_CLASSES:,} folders of images, one for each "
@@ -49,8 +50,10 @@ class ImageFolder(OwnSamples):
                 raise InputError(f"there are test images, but no training images, of the class {listed(unknown)}.")
             images, notes = self._decode([path for *_, path in files])
             whole = Split(images, np.array([number[name] for _, name, _ in files]))
-            tested = np.array([part == 1 for part, *_ in files])
-            train, test = (whole.take(~tested), whole.take(tested)) if tested.any() else self.split(whole)
+            roles = np.array([part for part, *_ in files], np.uint8)
+            trained, tested, split_notes = self.sides(whole, roles if len(np.unique(roles)) > 1 else None)
+            train, test = whole.take(trained), whole.take(tested)
+            notes += split_notes
 
         shown = listed((path.relative_to(folder).as_posix() for path in unused), 20)
         dropped = (f"Left out for being no image in a class's folder: {shown}.",) if unused else ()
@@ -81,15 +84,16 @@ class ImageFolder(OwnSamples):
 
 
 def _files(folder: Path) -> tuple[list[tuple[int, str, Path]], list[Path]]:
-    """Each image with its part (1 for a test folder) and class, and whatever else is there."""
+    """Each image with its role in the split, if there is one, and its class, and whatever else is there."""
     top = folders.visible(folder)
-    named = {path.name.lower(): path for path in top if path.is_dir()}
-    parts, unused = [folder], []
-    if "train" in named and not any(path.suffix.lower() in IMAGE_ENDINGS for path in folders.visible(named["train"])):
-        parts = [named["train"], *[named[name] for name in TEST_FOLDERS if name in named][:1]]
-        unused = [path for path in top if path not in parts]
+    parts = {path: role for path in top if path.is_dir() and (role := part_of(path.name))}
+    training = [entry for path, role in parts.items() if role == Role.TRAIN for entry in folders.visible(path)]
+    # A class may be named `train` too, but then it holds images.
+    if not training or any(path.suffix.lower() in IMAGE_ENDINGS for path in training):
+        parts, top = {folder: Role.UNUSED}, []
+    unused = [path for path in top if path not in parts]
     files = []
-    for part, parent in enumerate(parts):
+    for parent, part in parts.items():
         for entry in folders.visible(parent):
             for path in _below(entry):
                 if entry.is_dir() and path.suffix.lower() in IMAGE_ENDINGS:

@@ -1,39 +1,20 @@
-"""A plain table with a label column, and what it shares with a folder of images."""
+"""A plain table with a label column."""
 
-from dataclasses import dataclass
-from typing import Annotated, ClassVar
+from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import Field
 
-from fedtd_fast import memory, seeds
+from fedtd_fast import memory
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.partitions.base import ranks_within
-from fedtd_fast.data.sources import Samples, SampleSource, Split
+from fedtd_fast.data.sources import Samples, Split
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats, table_names
 from fedtd_fast.importers.columns import Columns
 from fedtd_fast.importers.labels import first_class_note
-from fedtd_fast.importers.samples.table_rows import NO_HEADER, TextRows, leave_out_summaries
+from fedtd_fast.importers.samples.own_samples import OwnSamples
+from fedtd_fast.importers.table_rows import NO_HEADER, TextRows, leave_out_summaries
 from fedtd_fast.importers.tables import Header, excel, open_table
-
-
-@dataclass
-class OwnSamples(SampleSource):
-    own: ClassVar[bool] = True
-
-    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """Held out of each class, the same for every seed, unless images have a `test` or `val` folder."""
-
-    def split(self, whole: Split) -> tuple[Split, Split]:
-        """Training and test samples: a share of each class, the same for every seed."""
-        labels = whole.labels
-        counts = np.floor(self.test_share * np.bincount(labels) + 1e-9)
-        tested = ranks_within(labels, seeds.numpy_rng(0, "own split")) < counts[labels]
-        if not tested.any():
-            raise InputError(f"no class is large enough to give a test sample at data.test_share={self.test_share:g}.")
-        return whole.take(~tested), whole.take(tested)
 
 
 @dataclass
@@ -62,7 +43,7 @@ class PlainTable(TextRows, Columns, OwnSamples):
             if self.repeated_rows != "refuse":
                 self.leave_out_repeats(table, id_column)
             self.check_named([table])
-            rows = self.rows_of(table, [id_column])
+            rows = self.rows_of(table, id_column)
             names = rows.features.names
             labels, clients, dropped = rows.labels, rows.clients, list(rows.features.dropped)
             assert labels is not None
@@ -76,11 +57,13 @@ class PlainTable(TextRows, Columns, OwnSamples):
                 first = table.row_in_file(int(labelled.argmin()))
                 dropped.append(f"{(~labelled).sum():,} rows have no label and were left out, from row {first} on.")
             memory.require(16 * len(table) * len(names), "holding its features")
-            features, gap_notes = self.filled(rows.features.matrix)
-            whole = Split(features.toarray(), labels.numbers, clients.numbers if clients else None)
-            train, test = self.split(whole.take(labelled))
+            whole = Split(rows.features.matrix.toarray(), labels.numbers, clients.numbers if clients else None)
+            trained, tested, split_notes = self.sides(whole, rows.split.roles)
+            features, gap_notes = self.filled(rows.features.matrix, trained)
+            whole = replace(whole, inputs=features.toarray()) if gap_notes else whole
+            train, test = whole.take(trained), whole.take(tested)
 
-        notes = [first_class_note(labels), *labels.notes, *gap_notes]
+        notes = [first_class_note(labels), *labels.notes, *gap_notes, *rows.split.notes, *split_notes]
         if table_names.exactly([path], "nodes"):
             notes.append(f"{path.name} was read as a plain table. For the graph, name its folder.")
         if excel.is_workbook(path) and len(excel.sheets(path)) > 1:
