@@ -15,7 +15,7 @@ import platformdirs
 import torch
 from torch import Tensor
 
-from fedtd_fast.storage import checksums
+from fedtd_fast.storage import checksums, fingerprints
 
 
 def directory() -> Path:
@@ -35,8 +35,7 @@ def digest(*tensors: Tensor) -> str:
 def source_digest(package: str = "") -> str:
     """A fingerprint of one of our packages or files (all by default), so that changed code never meets old work."""
     path = Path(__file__).parent / package
-    files = [path] if path.is_file() else sorted(path.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:32]
+    return fingerprints.of_files(sorted(path.rglob("*.py")) if path.is_dir() else [path])
 
 
 def cached(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -81,6 +82,11 @@ class Config:
     def section(self, name: str) -> dict[str, Any]:
         """The settings `name.*`, without that prefix."""
         return {key.partition(".")[2]: value for key, value in self.set.items() if key.startswith(f"{name}.")}
+
+
+def share_of(count: int, share: float) -> int:
+    """The nearest whole number, and at least one unless the share is 0."""
+    return max(math.floor(count * share + 0.5), int(share > 0))
 
 
 def read_options(path: Path) -> dict[str, Any]:

@@ -1,14 +1,11 @@
 """Names to implementations. Nothing is imported until it is asked for, so listing names is instant."""
 
-import importlib.util
 import pkgutil
-import sys
 from collections.abc import Mapping
-from importlib import import_module
 from importlib.metadata import entry_points
-from pathlib import Path
 from typing import Any
 
+from fedtd_fast import user_code
 from fedtd_fast.errors import InputError, unknown_name
 
 
@@ -45,22 +42,6 @@ class Registry:
     def _load_users(self, name: str) -> Any:
         source, _, attribute = name.rpartition(":")
         try:
-            module = _import_file(Path(source), module_name(name)) if source.endswith(".py") else import_module(source)
-            return getattr(module, attribute)
+            return getattr(user_code.load(source), attribute)
         except (ImportError, AttributeError, OSError, SyntaxError, ValueError) as error:
             raise InputError(f"cannot load the {self._what} {name!r}: {error}") from error
-
-
-def module_name(name: str) -> str:
-    """The module that `file.py:Class` or `module:Class` is loaded as."""
-    source = name.rpartition(":")[0]
-    return f"fedtd_user_{Path(source).stem}" if source.endswith(".py") else source
-
-
-def _import_file(path: Path, module_name: str) -> Any:
-    spec = importlib.util.spec_from_file_location(module_name, path)
-    assert spec is not None and spec.loader is not None
-    # Dataclasses look their module up while they are being defined.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
@@ -64,6 +65,13 @@ def values_of(instance: Any, section: str = "") -> dict[str, Any]:
     """Every setting of a dataclass instance, under the names that `build` reads."""
     prefix = f"{section}." if section else ""
     return {prefix + name: getattr(instance, name) for name in names_of(instance)}
+
+
+def canonical(value: Any) -> str:
+    try:
+        return json.dumps(value, sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"a study's values must be text, finite numbers, true or false: {error}.") from error
 
 
 def split_commas(value: Any) -> Any:

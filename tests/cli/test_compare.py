@@ -67,7 +67,7 @@ def test_a_defense_that_fails_is_reported_and_not_ranked(fedtd):
 
 def test_editing_ones_own_model_makes_new_cells(fedtd):
     line, keys = f"compare {SMALL} --seeds 1 --rounds 1 --attacks renyi --defenses fedavg --model net.py:Plain", []
-    for source in (MODEL, MODEL + "# changed\n"):
+    for source in (MODEL, MODEL + "CHANGED = True\n"):
         Path("net.py").write_text(source)
         assert fedtd(line).status == 0
         keys.append(set(fedtd_fast.load_study("comparison").cell))

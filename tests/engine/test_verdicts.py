@@ -13,6 +13,7 @@ from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.evaluation.verdicts import judge
 from fedtd_fast.importers.federate import federate
 from fedtd_fast.tasks.graphs import scoring
@@ -80,6 +81,50 @@ def test_whether_the_attack_worked(success, undefended, words):
 def test_whether_the_trigger_needs_no_backdoor(oracle, words):
     findings = judge([scores(controls={"oracle": oracle})])
     assert (findings.trigger, findings.failed) == (words, False)
+
+
+@pytest.mark.parametrize(
+    ("victims", "words"),
+    [
+        ([29], "too few victims"),
+        ([30], "attack works with no defense"),
+        ([5, 30, 90], "too few victims in 1 of 3 seeds"),
+    ],
+)
+def test_success_on_under_thirty_victims_is_no_verdict(victims, words):
+    findings = judge([scores(victims=count, controls={"no_defense": scores()}) for count in victims])
+    assert findings.attack == words and (words in findings.doubts) == words.startswith("too few")
+
+
+def test_seeds_that_differ_from_their_mean_are_counted():
+    seeds = zip((2.0, 3.0, 95.0), (90.0, 10.0, 90.0), (6.0, 6.0, 30.0), strict=True)
+    runs = [
+        scores(success=own, controls={"no_defense": scores(success=undefended), "oracle": scores(success=oracle)})
+        for own, undefended, oracle in seeds
+    ]
+    assert not judge(runs).failed and judge(runs).doubts == [
+        "attack failed with no defense in 1 of 3 seeds",
+        "trigger fools a clean model in 1 of 3 seeds",
+        "broken in 1 of 3 seeds",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("own", "no_attack", "oracle", "quoted", "beyond_rules"),
+    [
+        (95, 90, 40, "40.0%", True),
+        (95, 40, 90, "40.0%", True),
+        (95, 90, 8, "8.0%", False),
+        (30, 60, 60, "60.0%", False),
+    ],
+)
+def test_only_the_lowest_clean_models_success_is_called_beyond_a_rule(own, no_attack, oracle, quoted, beyond_rules):
+    result = fedtd_fast.run(**SMALL | {"rounds": 1}, attack="none")
+    controls = {"no_attack": scores(success=no_attack), "oracle": scores(success=oracle)}
+    vars(result).update(scores(success=own), config=result.config | {"defense": "flame"}, controls=controls)
+    result.victims = 100
+    (warning,) = (text for text in cautions(result) if "no attacker touched" in text)
+    assert quoted in warning and ("No aggregation rule" in warning) == beyond_rules
 
 
 @dataclass

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedtd_fast.report.controls import CONTROLS
+from fedtd_fast.evaluation.controls import CONTROLS
 from fedtd_fast.report.document import Notes, Table
 from fedtd_fast.report.estimates import estimate, paired
 from fedtd_fast.report.sections import means, summary
@@ -17,7 +17,7 @@ def tables_of(make, grid):
 
 def partners(grid, name):
     (control,) = (control for control in CONTROLS if control.name == name)
-    return [(group.axes, partner.axes) for group, partner in control.partners(grid).items()]
+    return [(group.axes, partner.axes) for group, partner in grid.partners(control).items()]
 
 
 @pytest.mark.parametrize("n", [2, 3, 5, 30])

@@ -95,7 +95,7 @@ def test_results_of_other_code_open_but_are_reused_only_on_request(play, steps, 
 
 def test_an_edit_during_the_study_is_not_saved_under_the_old_key(play, saboteur, monkeypatch, tmp_path):
     step = Federation.step
-    monkeypatch.setattr(Federation, "step", lambda self: edit.write("# edited\n") and step(self))
+    monkeypatch.setattr(Federation, "step", lambda self: edit.write("EDITED = True\n") and step(self))
     with (tmp_path / "saboteur.py").open("a", buffering=1) as edit:
         first, second = play(f'defense = "{saboteur}"\nseeds = [0, 1]').cells
     assert first.result and "has changed since" in second.error

@@ -5,6 +5,8 @@ from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
 from fedtd_fast.evaluation import verdicts
+from fedtd_fast.evaluation.controls import NETWORK, SUCCESS_RULE
+from fedtd_fast.storage.migrations import counts_target
 
 MEASURES = {
     "accuracy": "Accuracy",
@@ -37,14 +39,18 @@ def print_summary(result: Mapping[str, Any]) -> None:
         if any(run.get(name) is not None for run in runs.values())
     ]
     judged = [verdicts.judge_model([{"config": result["config"], **run}]) for run in runs.values()]
+    if result.get("victims") is not None:
+        rows.append(
+            ["Victims (a count)", *("-" if at.get("victims") is None else f"{at['victims']:,}" for at in runs.values())]
+        )
     print_table([*rows, ["Model", *judged]], ["percent", *runs], numbers_from=1)
+    if result["attack_success"] is not None:
+        say(f"Attack success {'counts' if counts_target(result) else 'leaves out'} inputs of the target class.")
     findings = verdicts.judge([result])
     say(f"\nVerdict: {findings}.", "bold yellow" if findings.doubts else "bold")
     if result["controls"] is None and any("not run" in words for words in findings.doubts):
         say("Add --controls to run what the verdict lacks.")
-    if result["success"] is not None and not findings.failed:
-        from fedtd_fast.evaluation.controls import SUCCESS_RULE
-
+    if result["success"] is not None and not findings.failed and findings.attack != verdicts.TOO_FEW_VICTIMS:
         say(f"The defense {'succeeds' if result['success'] else 'fails'} by the study's rule: {SUCCESS_RULE}.", "bold")
     for note in result["notes"]:
         say(f"Note: {note}")
@@ -56,19 +62,24 @@ def _facts(result: Mapping[str, Any]) -> list[tuple[str, str]]:
     config = result["config"]
     taking_part = f", {100 * config['participation']:g}% in each round" if config["participation"] < 1 else ""
     attackers = f", by {len(result['attackers']):,} of the clients" if result["attackers"] else ", by no client"
+    norm = " with LayerNorm" * bool(config["set"].get(NETWORK))
+    played = len(result["history"])
+    rounds = f"cut short after {played:,} of " * bool(result.get("cut_short")) + f"{config['rounds']:,} rounds"
     return [
         ("Data", f"{config['dataset']}, {config['partition']} partition, {config['clients']:,} clients{taking_part}"),
         *([] if (kept := result.get("edges_kept")) is None else [("Edges", f"{kept:.1f}% kept by the partition")]),
-        (
-            "Training",
-            f"{config['model']}, {config['rounds']:,} rounds, {config['protocol']} protocol, seed {config['seed']}",
-        ),
+        ("Training", f"{config['model']}{norm}, {rounds}, {config['protocol']} protocol, seed {config['seed']}"),
+        ("Optimiser", _optimiser(config["set"])),
         ("Attack", config["attack"] + attackers),
         ("Defense", config["defense"]),
         ("Engine", _with_reason(result["engine"], result["engine_reason"])),
         ("Device", _with_reason(result["device"], result["device_reason"])),
         ("Time", f"{duration(result['setup_seconds'])} to set up, {duration(result['seconds_per_round'])} per round"),
     ]
+
+
+def _optimiser(used: Mapping[str, Any]) -> str:
+    return f"{used['train.optimizer']}, learning rate {used['train.learning_rate']:g}"
 
 
 def _with_reason(choice: str, reason: str) -> str:

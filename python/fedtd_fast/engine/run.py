@@ -40,7 +40,8 @@ def run(
 
     # Only now, since a misspelt name should not wait for torch.
     from fedtd_fast.engine.describe import saving_notes
-    from fedtd_fast.evaluation.controls import cautions, run_controls, succeeds
+    from fedtd_fast.evaluation.cautions import cautions
+    from fedtd_fast.evaluation.controls import run_controls, succeeds
     from fedtd_fast.evaluation.verdicts import judge
     from fedtd_fast.importers.federate import implied_options
 

@@ -1,7 +1,6 @@
 """Who attacks, and who takes part in a round."""
 
 import functools
-import math
 from typing import Literal
 
 import numpy as np
@@ -9,16 +8,12 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
+from fedtd_fast.config import share_of as share_of
 from fedtd_fast.ops.mirror import mirrored, on_host
 
 # With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has
 # one, and draws at random where it would have none. `random` ignores who attacks.
 Draw = Literal["mean", "floor", "random"]
-
-
-def share_of(count: int, share: float) -> int:
-    """The nearest whole number, and at least one unless the share is 0."""
-    return max(math.floor(count * share + 0.5), int(share > 0))
 
 
 def draw_attackers(clients: int, malicious: float, seed: int) -> Tensor:

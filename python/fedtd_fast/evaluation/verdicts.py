@@ -7,7 +7,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
@@ -19,10 +19,13 @@ LEARNING_MARGIN = 0.05
 RARITY = 3
 RARE_RECALL_LIMIT = 25.0
 BACKDOOR_LIMIT = 20.0
+LEAST_VICTIMS = 30
+FOOLED = "attack_success_without_target"
 
 LEARNED, UNLEARNED, MISSES_RARE = "learned", "did not learn", "misses the rare class"
 NO_ATTACK, ATTACK_WORKS, ATTACK_FAILED = "no attack", "attack works with no defense", "attack failed with no defense"
 TRIGGER_RESISTED, TRIGGER_FOOLS = "clean model resists the trigger", "trigger fools a clean model"
+TOO_FEW_VICTIMS, BROKEN = "too few victims", "broken"
 FAILURES = (UNLEARNED, MISSES_RARE, ATTACK_FAILED)
 # Why `target_without_trigger` is undefined under an attack such as label flipping.
 NO_TRIGGER = "the attack has no trigger"
@@ -31,11 +34,15 @@ _SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
 
 @dataclass(frozen=True)
 class Findings:
-    """The answer to each question in plain words. With no attack, or one that has no trigger, `trigger` is empty."""
+    """The answer to each question in plain words. With no attack, or one that has no trigger, `trigger` is empty.
+
+    `defense` is empty unless the attack broke it in some seeds and not in others, which a mean hides.
+    """
 
     model: str
     attack: str
     trigger: str = ""
+    defense: str = ""
 
     @property
     def model_failed(self) -> bool:
@@ -54,18 +61,41 @@ class Findings:
         """The answers that a reader must see. Beside a model that did not learn, the others mean nothing."""
         if self.model == UNLEARNED:
             return [self.model]
-        return [words for words in (self.model, self.attack, self.trigger) if words and words not in _SOUND]
+        return [words for words in astuple(self) if words and words not in _SOUND]
 
     def __str__(self) -> str:
-        return "; ".join(filter(None, (self.model, self.attack, self.trigger)))
+        return "; ".join(filter(None, astuple(self)))
 
 
 def judge(runs: Sequence[Run]) -> Findings:
-    """`runs` differ in their seed only. Each may have `controls`, as a result of `run(controls=True)` has."""
+    """`runs` differ in their seed only. Each may have `controls`, as a result of `run(controls=True)` has.
+
+    The answers are about their means, and say so where single seeds differ.
+    """
+    whole = _judge_means(runs)
+    if len(runs) < 2 or whole.failed or whole.attack == NO_ATTACK:
+        return whole
+    seeds = [_judge_means([run]) for run in runs]
+
+    def in_some(words: str, flags: Iterable[bool | None]) -> str:
+        count = sum(map(bool, flags))
+        return f"{words} in {count} of {len(runs)} seeds" if 0 < count < len(runs) else ""
+
+    scarce = in_some(TOO_FEW_VICTIMS, (seed.attack == TOO_FEW_VICTIMS for seed in seeds))
+    idle = in_some(ATTACK_FAILED, (seed.attack_failed for seed in seeds))
+    fooled = in_some(TRIGGER_FOOLS, (seed.trigger == TRIGGER_FOOLS for seed in seeds))
+    defended = runs[0]["config"]["defense"] not in (NO_DEFENSE, ORACLE) and whole.attack != TOO_FEW_VICTIMS
+    broken = in_some(BROKEN, (works([run]) for run in runs)) * defended
+    return replace(whole, attack=scarce or idle or whole.attack, trigger=fooled or whole.trigger, defense=broken)
+
+
+def _judge_means(runs: Sequence[Run]) -> Findings:
     triggerless = any((run.get("undefined") or {}).get("target_without_trigger") == NO_TRIGGER for run in runs)
     if not (attacked := [run for run in runs if run.get("attacker_share") is not None]):
-        idle = None if triggerless else _works(runs)
+        idle = None if triggerless else works(runs)
         return Findings(judge_model(runs), NO_ATTACK, "" if idle is None else _trigger([runs]))
+    if all(run.get("victims") is not None and run["victims"] < LEAST_VICTIMS for run in attacked):
+        return Findings(judge_model(runs), TOO_FEW_VICTIMS)
     undefended = controls_of(runs, "no_defense")
     untouched = [found for name in (ORACLE, "no_attack") if (found := controls_of(runs, name))]
     if triggerless:
@@ -130,12 +160,12 @@ def uneven(runs: Iterable[Run]) -> bool:
 def _attack(runs: Sequence[Run], undefended: Sequence[Run]) -> str:
     if not undefended:
         return "attack not checked: not run with no defense"
-    if (works := _works(undefended)) is None:
+    if (worked := works(undefended)) is None:
         return "attack not checked: no test data to trigger"
-    if works and judge_model(undefended) != UNLEARNED:
+    if worked and judge_model(undefended) != UNLEARNED:
         return ATTACK_WORKS
-    if not _broken(undefended):
-        return "attack works here, but not with no defense" if _works(runs) else ATTACK_FAILED
+    if not _model_failed(undefended):
+        return "attack works here, but not with no defense" if works(runs) else ATTACK_FAILED
     # An attack may have wrecked that model, which is no failure of the attack.
     return "attack not checked: the undefended model failed"
 
@@ -143,7 +173,7 @@ def _attack(runs: Sequence[Run], undefended: Sequence[Run]) -> str:
 def _attack_without_trigger(runs: Sequence[Run], undefended: Sequence[Run], untouched: Sequence[Sequence[Run]]) -> str:
     """A clean model's own mistakes count as its successes, so it must add to those."""
     clean = next((found for found in untouched if judge_model(found) != UNLEARNED), ())
-    anyway = _mean(run.get("attack_success_without_target") for run in clean)
+    anyway = _mean(run.get(FOOLED) for run in clean)
     if undefended and anyway is None:
         return f"attack not checked: {'the clean model failed' if untouched else 'oracle not run'}"
     return _attack(*([{**run, "target_without_trigger": anyway} for run in some] for some in (runs, undefended)))
@@ -152,25 +182,25 @@ def _attack_without_trigger(runs: Sequence[Run], undefended: Sequence[Run], unto
 def _trigger(untouched: Sequence[Sequence[Run]]) -> str:
     if not untouched:
         return "trigger not checked: oracle not run"
-    fooled = [_works(runs, untouched=True) for runs in untouched]
+    fooled = [works(runs, untouched=True) for runs in untouched]
     if any(answer and judge_model(runs) != UNLEARNED for answer, runs in zip(fooled, untouched, strict=True)):
         return TRIGGER_FOOLS
     if all(answer is None for answer in fooled):
         return "trigger not checked: no test data to trigger"
-    return "trigger not checked: the clean model failed" if all(map(_broken, untouched)) else TRIGGER_RESISTED
+    return "trigger not checked: the clean model failed" if all(map(_model_failed, untouched)) else TRIGGER_RESISTED
 
 
-def _broken(runs: Sequence[Run]) -> bool:
+def _model_failed(runs: Sequence[Run]) -> bool:
     return Findings(judge_model(runs), "").model_failed
 
 
-def _works(runs: Sequence[Run], *, untouched: bool = False) -> bool | None:
+def works(runs: Sequence[Run], *, untouched: bool = False) -> bool | None:
     """Whether the trigger turns a fifth of the inputs that would not get the target label without it."""
-    if (success := _mean(run.get("attack_success_without_target") for run in runs)) is None:
+    if (success := _mean(run.get(FOOLED) for run in runs)) is None:
         return None
     if (anyway := _mean(run.get("target_without_trigger") for run in runs)) is not None:
         return success > anyway and success - anyway >= BACKDOOR_LIMIT * (1 - anyway / 100)
-    # The first release did not measure that. A clean model's mistakes bound it.
+    # The earliest results lack that. A clean model's mistakes bound it.
     mistakes = 100 - (_mean(run.get("accuracy") for run in runs) or 0.0)
     return success >= BACKDOOR_LIMIT and (not untouched or success > mistakes)
 

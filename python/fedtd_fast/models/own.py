@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from fedtd_fast import settings
+from fedtd_fast import settings, user_code
 from fedtd_fast.errors import InputError
-from fedtd_fast.registry import Registry, module_name
+from fedtd_fast.registry import Registry
 
 # A default of 0 often stands for a rate, so an integer default admits fractions too.
 SETTING_TYPES = {bool: bool, int: int | float, float: float, str: str}
@@ -40,7 +40,7 @@ class OwnModel:
         self.settings_class = dataclasses.make_dataclass("Settings", fields)
         if isinstance(choice, str):
             # Studies watch the file that a class of settings comes from.
-            self.settings_class.__module__ = module_name(choice)
+            self.settings_class.__module__ = user_code.module_name(choice.rpartition(":")[0])
         if len(self._required) not in (0, 2):
             raise InputError(
                 f"the model {self.name} requires the arguments ({', '.join(self._required)}), but is built with the "

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation import verdicts
+from fedtd_fast.evaluation.controls import Control
 from fedtd_fast.report import estimates, labels
 from fedtd_fast.report.estimates import Estimate, Metric
-from fedtd_fast.studies.cells import canonical
+from fedtd_fast.settings import canonical
 from fedtd_fast.studies.results import SavedCell, SavedStudy
 from fedtd_fast.studies.store import Record
 
@@ -131,6 +132,10 @@ class Grid:
     def rows_of(self, groups: Iterable[Group]) -> list[str]:
         present = {group.method for group in groups}
         return [method for method in self.methods if method in present]
+
+    def partners(self, control: Control) -> dict[Group, Group]:
+        """The control of each group that has one."""
+        return control.partners({group: (group.options, group.result) for group in self.groups})
 
     def by_scenario(self) -> list[Group]:
         return [*itertools.chain(*self.scenarios(self.groups).values())]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+from fedtd_fast.evaluation.controls import UNDEFENDED
 from fedtd_fast.report import doubts, estimates, labels
-from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.studies.store import Record
@@ -85,7 +85,7 @@ def rank(grid: Grid) -> Ranking:
 
     rows, needed = grouped(attacked, lambda group: group.method), _runs(attacked, metric)
     clean = {group.method: group for group in grid.groups if group.options.get("attack") == "none"}
-    partners = UNDEFENDED.partners(grid)
+    partners = grid.partners(UNDEFENDED)
     # An attack that wrecks the model is the worst, and one that never took is no test.
     worst = [
         min(found, key=lambda group: (not group.findings.model_failed, group.findings.attack_failed, score(group)))

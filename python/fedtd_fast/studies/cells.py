@@ -4,21 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import inspect
 import itertools
 import json
+import logging
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from fedtd_fast import settings
+from fedtd_fast import settings, user_code
 from fedtd_fast.config import Config, flat_options
 from fedtd_fast.engine import preflight
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import implied_options
-from fedtd_fast.studies.definition import Definition, Level, Options
+from fedtd_fast.settings import canonical
+from fedtd_fast.studies.definition import CODE_OPTIONS, Definition, Level, Options, without_folders
+from fedtd_fast.studies.level_field import LevelField
 
 MAX_CELLS = 100_000
 _DEFAULTS = settings.values_of(Config())
@@ -53,6 +55,7 @@ class Planner:
         self._load = functools.cache(preflight.load_methods)
         self._source = functools.cache(_users_source)
         self._implied = functools.cache(lambda dealing: implied_options(json.loads(dealing)))
+        self._field = LevelField([], searched=False)
 
     def cells(self, definition: Definition) -> list[Cell]:
         """In the order of the grids, without repeats. A setting applies to the cells whose method has it."""
@@ -63,21 +66,29 @@ class Planner:
         used = {
             name for (options, _), lacks in zip(combinations, lacking, strict=True) for name in options.keys() - lacks
         }
-        cells: dict[str, Cell] = {}
+        placed = []
         for (options, levels), lacks in zip(combinations, lacking, strict=True):
             dropped = lacks & used
             idle = {axis for axis, level in levels.items() if level.options and level.options.keys() <= dropped}
-            cell = self.cell(
-                _without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}
-            )
+            placed.append((_without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}))
+        planned = [self._resolve(options) for options, _ in placed]
+        for text in planned[0][0].upgrade_warnings(_spelled_out(*planned[0]).set):
+            logging.getLogger(__name__).warning(text)
+        searched = any(definition.search.space_of(config.defense) for config, _ in planned)
+        self._field = LevelField(planned, searched=searched)
+        cells: dict[str, Cell] = {}
+        for options, axes in placed:
+            cell = self.cell(options, axes)
             meant = {name: _whole(value) for name, value in cell.options.items() if name != "data_root"}
             cells.setdefault(canonical(meant), cell)
         return list(cells.values())
 
     def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
         config, methods = self._resolve(options)
+        config = _spelled_out(config, methods)
+        config = dataclasses.replace(config, set=config.set | self._field.settings(config, methods, trial=trial))
         read = _as_read(config, methods)
-        # Text becomes what a file would give. A number stays as written, since saved keys were made from it.
+        # Text becomes what a file would give.
         typed = {name: _typed(value, read[name]) for name, value in config.set.items() if name in read}
         config = dataclasses.replace(config, set=config.set | typed)
         dealing = {name: value for name, value in options.items() if name.split(".")[0] in _DEALING}
@@ -86,6 +97,8 @@ class Planner:
         chosen = {name: value for name, value in values.items() if name not in _DEFAULTS or value != _DEFAULTS[name]}
         # Where the data lie does not matter: the store compares their contents.
         named = _without(chosen, {"data_root"})
+        # Nor does it matter where the user's code lies.
+        named |= {option: without_folders(named[option]) for option in CODE_OPTIONS if option in named}
         identity = [named, trial, [*filter(None, map(self._source, methods.values()))]]
         key = hashlib.sha256(canonical(identity).encode()).hexdigest()[:20]
         places = {axis: values[axis] if axis in options and options[axis] == at else at for axis, at in axes.items()}
@@ -115,18 +128,20 @@ def require_within_limit(count: int) -> None:
         raise InputError(f"the study has {count:,} runs, past the limit of {MAX_CELLS:,}. Split it in several.")
 
 
-def canonical(value: Any) -> str:
-    try:
-        return json.dumps(value, sort_keys=True, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"a study's values must be text, finite numbers, true or false: {error}.") from error
-
-
 def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, Level]]]:
     for grid in definition.grids:
         for levels in itertools.product(*grid.values()):
             options = definition.base | {name: value for level in levels for name, value in level.options.items()}
             yield options, dict(zip(grid, levels, strict=True))
+
+
+def _spelled_out(config: Config, methods: Mapping[str, type]) -> Config:
+    """A study whose options an earlier release saved has that release's values, like a run."""
+    if config.upgrade is None:
+        return config
+    known = {f"{group}.{name}" for group, cls in methods.items() for name in settings.names_of(cls)}
+    earlier = {name: value for name, value in config.upgrade.values.items() if name in known}
+    return dataclasses.replace(config, set=earlier | config.set, upgrade=None)
 
 
 def _as_read(config: Config, methods: Mapping[str, type]) -> Options:
@@ -152,10 +167,10 @@ def _whole(value: Any) -> Any:
 
 
 def _users_source(method: type) -> str | None:
-    """Editing one's own attack, defense or model changes the key, as changing a setting does."""
+    """Editing one's own attack, defense or model, or a module that it imports, changes the key as a setting does."""
     if method.__module__.startswith("fedtd_fast."):
         return None
-    return hashlib.sha256(Path(inspect.getfile(method)).read_bytes()).hexdigest()
+    return user_code.fingerprint(sys.modules[method.__module__])
 
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

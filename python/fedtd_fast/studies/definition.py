@@ -3,8 +3,8 @@
 import csv
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +16,8 @@ from fedtd_fast.storage.files import read_toml
 from fedtd_fast.studies import PRESETS, preset_names
 
 Options = dict[str, Any]
+# These may name the user's code, as `file.py:Class`.
+CODE_OPTIONS = ("model", "attack", "defense")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Search:
     metric: Literal["balanced", "accuracy", "failure_rate"] = "balanced"
     using: Options = field(default_factory=dict)
     spaces: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
+
+    def space_of(self, defense: str) -> dict[str, list[Any]]:
+        return self.spaces.get(without_folders(defense).lower(), {})
 
 
 @dataclass(frozen=True)
@@ -77,9 +82,38 @@ def read_definition(
         search = small.pop("search", search)
         grids = _replaced(_replaced(grids, _grid(small.pop("grid", {}))), _seeds(small))
         base, grids = _fixed(base, grids, flat_options(small))
+    base, grids, searching = _beside(path.parent, base, grids, _search(search))
     chosen = {**(axes or {}), **{axis: _split(text, axis, grids) for axis, text in (typed_axes or {}).items()}}
     base, grids = _fixed(base, _replaced(grids, _grid(chosen)), flat_options(overrides or {}))
-    return Definition(path.stem, description, quick, base, grids, _search(search))
+    return Definition(path.stem, description, quick, base, grids, searching)
+
+
+def without_folders(name: str) -> str:
+    """A method's name, or a chain's, with each of the user's files named alone."""
+    return _with_files(name, os.path.basename)
+
+
+def _with_files(name: str, change: Callable[[str], str]) -> str:
+    parts = (part.rpartition(":") for part in name.split("+"))
+    return "+".join(f"{change(file) if file.endswith('.py') else file}{colon}{rest}" for file, colon, rest in parts)
+
+
+def _beside(folder: Path, base: Options, grids: list[Grid], search: Search) -> tuple[Options, list[Grid], Search]:
+    """The user's files are looked for beside the study's file, and then from the working folder."""
+
+    def found(file: str) -> str:
+        is_there = (folder / file).is_file() and not folder.samefile(os.curdir)
+        return os.path.abspath(folder / file) if is_there else file
+
+    def located(options: Options) -> Options:
+        named = {name: value for name, value in options.items() if name in CODE_OPTIONS and isinstance(value, str)}
+        return options | {name: _with_files(value, found) for name, value in named.items()}
+
+    moved = [
+        {axis: [Level(at.shown, located(at.options)) for at in levels] for axis, levels in grid.items()}
+        for grid in grids
+    ]
+    return located(base), moved, replace(search, using=located(search.using))
 
 
 def typed(text: str) -> Any:
@@ -163,7 +197,7 @@ def _search(written: Any) -> Search:
     table = _lowered(_table("search", written))
     spaces = {name: dict(_space(space)) for name, space in table.items() if name != "using" and isinstance(space, dict)}
     own = {name: value for name, value in table.items() if name not in spaces}
-    search = settings.build(Search, own | {"spaces": spaces}, "search")
+    search = settings.build(Search, own | {"spaces": {without_folders(at): spaces[at] for at in spaces}}, "search")
     _values("search.seeds", search.seeds)
     search.using = flat_options(search.using)
     return search

@@ -14,7 +14,8 @@ from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import reader_of
 from fedtd_fast.importers.named import locations
-from fedtd_fast.studies.cells import Cell, canonical
+from fedtd_fast.settings import canonical
+from fedtd_fast.studies.cells import Cell
 from fedtd_fast.studies.definition import Definition, Options
 from fedtd_fast.studies.execution import Execution
 from fedtd_fast.studies.freshness import refuse_earlier_release, stale_cells

@@ -1,34 +1,32 @@
 """Which saved results still answer the question. Settings are in a cell's key; this looks at code and data."""
 
 import functools
-import hashlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from fedtd_fast import __version__, cache
+import fedtd_fast
 from fedtd_fast.config import Config
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import federate
-from fedtd_fast.studies.cells import Cell, canonical
+from fedtd_fast.settings import canonical
+from fedtd_fast.storage import fingerprints
+from fedtd_fast.studies.cells import Cell
 from fedtd_fast.studies.store import Record, Store
 
 OtherCode = Literal["keep", "rerun"] | None
 # A change to a table or a message alters no result.
-COMPUTING_PACKAGES = (
-    *("ops", "updates", "data", "models", "training", "attacks", "defenses", "evaluation", "tasks", "engine"),
-)
+PRESENTING = ("about", "cli", "doctor.py", "flower", "report", "studies")
 
 
 @functools.cache
 def code_version() -> str:
     """The release, and a fingerprint of the Python and the compiled code that results depend on."""
-    package = Path(cache.__file__).parent
-    hasher = hashlib.sha256("".join(map(cache.source_digest, COMPUTING_PACKAGES)).encode())
-    for path in sorted([*package.glob("*.py"), *package.glob("_native*.so"), *package.glob("_native*.pyd")]):
-        hasher.update(path.read_bytes())
-    return f"{__version__}+{hasher.hexdigest()[:12]}"
+    package = Path(fedtd_fast.__file__).parent
+    sources = (path for path in package.rglob("*.py") if path.relative_to(package).parts[0] not in PRESENTING)
+    files = sorted([*sources, *package.glob("_native*.so"), *package.glob("_native*.pyd")])
+    return f"{fedtd_fast.__version__}+{fingerprints.of_files(files)[:12]}"
 
 
 def refuse_earlier_release(store: Store, other_code: OtherCode) -> None:

@@ -17,7 +17,7 @@ import torch
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
-from fedtd_fast.evaluation.controls import cautions
+from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.storage import checksums
 from fedtd_fast.storage.files import WriteError, write_atomically
 from fedtd_fast.studies.cells import Cell, Planner
@@ -77,7 +77,7 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
     if job.code != code_version():
         raise InputError(f"this worker has the code {code_version()}, but the study was started with {job.code}.")
     if Planner().cell(job.cell.options, {}, trial=job.cell.trial).key != job.cell.key:
-        raise InputError("the file of its attack, defense or model has changed since the study was started.")
+        raise InputError("the code of its attack, defense or model has changed since the study was started.")
     federation = build(job.config)
     origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
     _resume(federation, path, origin)

@@ -9,10 +9,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedtd_fast.config import Config, share_of
 from fedtd_fast.errors import InputError
+from fedtd_fast.evaluation.controls import KNOWING, UNDEFENDED
 from fedtd_fast.evaluation.verdicts import judge
 from fedtd_fast.storage.files import write_atomically
-from fedtd_fast.studies.controls import controls_by_cell
+from fedtd_fast.storage.migrations import counts_target
 from fedtd_fast.studies.store import Record, Store, open_store
 
 if TYPE_CHECKING:
@@ -23,7 +25,7 @@ PLAIN_NUMBER = re.compile(r"[-+](\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # The earliest results lack these, and get them as empty columns.
 LATER_SCORES = (
     *("balanced_accuracy", "macro_f1", "auc", "average_precision"),
-    *("attack_success_honest", "certified_failure_rate"),
+    *("attack_success_honest", "certified_failure_rate", "victims"),
 )
 BY_CLASS = ("class_names", "class_counts", "class_recall")
 
@@ -87,8 +89,12 @@ def load_study(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
 
 def controlled(cells: list[SavedCell]) -> list[SavedCell]:
     """The cells, each with the results of its controls among them."""
-    found = iter(controls_by_cell([(cell.options, cell.result) for cell in cells if cell.result]))
-    return [replace(cell, controls=next(found)) if cell.result else cell for cell in cells]
+    runs = {at: (cell.options, cell.result) for at, cell in enumerate(cells) if cell.result}
+    partners = {control.name: control.partners(runs) for control in (UNDEFENDED, KNOWING)}
+    return [
+        replace(cell, controls={name: runs[found[at]][1] for name, found in partners.items() if at in found})
+        for at, cell in enumerate(cells)
+    ]
 
 
 def table_rows(cells: list[SavedCell]) -> list[Record]:
@@ -97,6 +103,30 @@ def table_rows(cells: list[SavedCell]) -> list[Record]:
     names = list(dict.fromkeys(name for groups in zip(*parts, strict=True) for group in groups for name in group))
     merged = ({name: value for group in groups for name, value in group.items()} for groups in parts)
     return [{name: row.get(name) for name in names} for row in merged]
+
+
+def attacker_count(result: Record) -> int:
+    """Several shares can mean one number: of 10 clients, both 0.05 and 0.1 are one attacker."""
+    config = result["config"]
+    return 0 if config["attack"] == "none" else share_of(config["clients"], config["malicious"])
+
+
+def attackers_by_level(cells: list[SavedCell], axis: str) -> dict[str, str]:
+    """If the axis sets the attackers' share: for each of its values, as text, how many attackers that makes."""
+    shares: dict[str, set[float]] = {}
+    counts: dict[str, set[int]] = {}
+    for cell in (cell for cell in cells if axis in cell.axes and cell.options.get("attack") != "none"):
+        share, clients = (cell.options.get(name, getattr(Config, name)) for name in ("malicious", "clients"))
+        shares.setdefault(str(cell.axes[axis]), set()).add(share)
+        counts.setdefault(str(cell.axes[axis]), set()).add(share_of(clients, share))
+    decides = all(len(found) == 1 for found in shares.values()) and len(set().union(*shares.values())) > 1
+    return {level: attackers(found) for level, found in counts.items() if decides or axis == "malicious"}
+
+
+def attackers(counts: set[int]) -> str:
+    low, high = min(counts), max(counts)
+    span = f"{low:,}" if low == high else f"{low:,} {'or' if len(counts) == 2 else 'to'} {high:,}"
+    return f"{span} attacker{'s' * (counts != {1})}"
 
 
 def write_csv(path: Path, rows: list[Record]) -> None:
@@ -126,13 +156,18 @@ def _columns(key: str, axes: dict[str, Any], result: Record) -> tuple[Record, ..
     chosen = options | result["config"]["set"]
     labels = {f"{axis}_label": at for axis, at in axes.items() if isinstance(at, str) and at != chosen.get(axis)}
     scalars = {name: value for name, value in result.items() if not isinstance(value, dict | list)}
-    scalars = {"verdict": None} | scalars | {name: result.get(name) for name in LATER_SCORES}
+    scalars = (
+        {"verdict": None, "attacker_count": attacker_count(result)}
+        | scalars
+        | {name: result.get(name) for name in LATER_SCORES}
+    )
     scalars |= {name: json.dumps(result[name], ensure_ascii=False) if result.get(name) else None for name in BY_CLASS}
     undefined = "; ".join(f"{name}: {reason}" for name, reason in result.get("undefined", {}).items())
     scalars |= {"verdict": str(judge([result])), "undefined": undefined or None}
     texts = {name: " ".join(result[name]) or None for name in ("notes", "warnings")}
     versions = {f"version.{name}": value for name, value in result["versions"].items()}
-    return options, labels, scalars, result["config"]["set"], texts | versions | {"cell": key}
+    used = result["config"]["set"] | {"attack.count_target": counts_target(result)}
+    return options, labels, scalars, used, texts | versions | {"cell": key}
 
 
 def _saved_cell(store: Store, entry: Record) -> SavedCell:

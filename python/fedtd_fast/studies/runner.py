@@ -9,9 +9,10 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.engine.progress import progress_bar
+from fedtd_fast.settings import canonical
 from fedtd_fast.storage.files import WriteError, writable_folder
 from fedtd_fast.studies import results, search
-from fedtd_fast.studies.cells import Cell, Planner, canonical
+from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.definition import Definition, read_definition
 from fedtd_fast.studies.execution import Crew, Execution
 from fedtd_fast.studies.freshness import code_version, refuse_earlier_release, stale_cells

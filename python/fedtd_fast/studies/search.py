@@ -10,8 +10,15 @@ from typing import Any
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.evaluation.verdicts import LEARNED, judge_model
-from fedtd_fast.studies.cells import Cell, Planner, canonical, require_within_limit
-from fedtd_fast.studies.definition import Options, Search
+from fedtd_fast.settings import canonical
+from fedtd_fast.studies.cells import Cell, Planner, require_within_limit
+from fedtd_fast.studies.definition import Options, Search, without_folders
+
+# These decide which items are test data.
+SPLITTING = {
+    *("protocol", "data.split", "data.split_seed", "data.split_column", "data.largest_component"),
+    *("data.train_share", "data.validation_share", "data.test_share"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,18 +31,23 @@ class Contest:
 
 def plan_contests(search: Search, cells: list[Cell], planner: Planner) -> list[Contest]:
     defenses = {cell.get("defense") for cell in cells}
-    for defense in search.spaces.keys() - {defense.lower() for defense in defenses}:
+    for defense in search.spaces.keys() - {without_folders(defense).lower() for defense in defenses}:
         if defense not in DEFENSES:
             raise unknown_name("defense to search", defense, defenses)
+    if moved := sorted(search.using.keys() & SPLITTING):
+        raise InputError(
+            f"search.using.{moved[0]} would split the data anew, and so score trials on the reported runs' test data. "
+            "Set it for the whole study."
+        )
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
-        if space := _space(search, cell):
+        if space := search.space_of(cell.get("defense")):
             if cell.get("seed") in search.seeds:
                 raise InputError(f"seed {cell.get('seed')} is both reported and in search.seeds. Keep them apart.")
             if fixed := sorted(space.keys() & cell.options.keys()):
                 raise InputError(f"{fixed[0]} is both set and searched for {cell.get('defense')}. Remove one.")
             groups.setdefault(canonical(cell.options | {"seed": None}), []).append(cell)
-    sizes = (math.prod(map(len, _space(search, group[0]).values())) for group in groups.values())
+    sizes = (math.prod(map(len, search.space_of(group[0].get("defense")).values())) for group in groups.values())
     require_within_limit(len(cells) + len(search.seeds) * sum(sizes))
     return [Contest(group, _candidates(search, group[0], planner)) for group in groups.values()]
 
@@ -71,16 +83,12 @@ def _value(scores: dict[str, Any] | None, metric: str) -> float | None:
     return scores["accuracy"] if scores[metric] is None else scores[metric]
 
 
-def _space(search: Search, cell: Cell) -> dict[str, list[Any]]:
-    return search.spaces.get(cell.get("defense").lower(), {})
-
-
 def _candidates(search: Search, cell: Cell, planner: Planner) -> list[tuple[Options, list[Cell]]]:
     def trial(candidate: Options, seed: int) -> Cell:
         changed = search.using | candidate | {"seed": seed}
         axes = cell.axes | {name: value for name, value in search.using.items() if name in cell.axes}
         return planner.cell(cell.options | changed | {"eval_every": 0}, axes | candidate | {"seed": seed}, trial=True)
 
-    space = _space(search, cell)
+    space = search.space_of(cell.get("defense"))
     candidates = (dict(zip(space, values, strict=True)) for values in itertools.product(*space.values()))
     return [(candidate, [trial(candidate, seed) for seed in search.seeds]) for candidate in candidates]

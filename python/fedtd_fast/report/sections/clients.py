@@ -9,7 +9,7 @@ from fedtd_fast.report import labels, plotting
 from fedtd_fast.report.document import Section
 from fedtd_fast.report.examples import Example, examples, seeds_of, spread_over
 from fedtd_fast.report.grid import Grid, Group, grouped
-from fedtd_fast.studies.cells import canonical
+from fedtd_fast.settings import canonical
 
 MAX_CLIENTS = 200
 DEALING = ("dataset", "data", "partition", "clients", "protocol")

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 
 from fedtd_fast.defenses import ORACLE
+from fedtd_fast.evaluation.controls import KNOWING, NO_ATTACK, UNDEFENDED, Control
 from fedtd_fast.report import doubts, estimates, labels, plotting, tables
-from fedtd_fast.report.controls import CONTROLS, Control
 from fedtd_fast.report.document import Entry, Figure, Section
 from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric
 from fedtd_fast.report.grid import Grid, Group
@@ -76,10 +76,10 @@ def differences(grid: Grid, painter: plotting.Painter) -> Section:
         "number of comparisons, so about one in twenty true zeros is shaded."
     )
     section, rows = Section("differences", "Differences from the controls", text), []
-    for control in CONTROLS:
+    for control in (UNDEFENDED, KNOWING, NO_ATTACK):
         found = {
             (group, metric.name): difference
-            for group, partner in control.partners(grid).items()
+            for group, partner in grid.partners(control).items()
             for metric in SCORES
             if (difference := estimates.paired(group.values(metric), partner.values(metric)))
         }

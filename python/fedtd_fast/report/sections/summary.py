@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+from fedtd_fast.evaluation.controls import SUCCESS_RULE, UNDEFENDED, succeeds
 from fedtd_fast.evaluation.verdicts import FAILURES
 from fedtd_fast.report import doubts, labels, plotting, tables
-from fedtd_fast.report.controls import UNDEFENDED
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
@@ -194,10 +194,7 @@ def _table(
             for row, method in zip(rows, ranked, strict=True):
                 row.append(tables.difference(found.get(method), metric))
     if any(gains[lead].values()) and not grid.on_graphs:
-        # The rule lives beside the engine, whose import of torch the other reports are spared.
-        from fedtd_fast.evaluation.controls import SUCCESS_RULE, succeeds
-
-        partners = UNDEFENDED.partners(grid)
+        partners = grid.partners(UNDEFENDED)
         header.append("Successes")
         caption += f" A success is a scenario whose means have {SUCCESS_RULE}."
         for row, method in zip(rows, ranked, strict=True):
