@@ -36,6 +36,14 @@ const look = view => {
     const sizes = [...svg.matchAll(/font(?:-size)?: ([\\d.]+)px/g)].map(match => match[1]);
     return Math.min(...sizes) * picture.getBoundingClientRect().width / points;
   };
+  const splitWords = box => [...box.querySelectorAll("*"), box].flatMap(part => [...part.childNodes])
+    .filter(node => node.nodeType == Node.TEXT_NODE && !box.matches(".long"))
+    .flatMap(node => [...node.data.matchAll(/[A-Za-z]+/g)].filter(word => {
+      const range = page.createRange();
+      range.setStart(node, word.index);
+      range.setEnd(node, word.index + word[0].length);
+      return range.getClientRects().length > 1;
+    }).map(word => word[0]));
   return {
     cut: all("main *").filter(part => part.getBoundingClientRect().right > edge + 1).length,
     scrolled: all(".scroll, td").filter(part => part.scrollWidth > part.clientWidth + 1).length,
@@ -44,6 +52,9 @@ const look = view => {
     title: page.title,
     pictures: all("img").map(picture => picture.naturalWidth),
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+    contents: all("nav a").filter(link => link.offsetWidth).length,
+    alertEnds: Math.max(0, ...all(".failure").map(alert => alert.getBoundingClientRect().bottom)),
+    split: all("td, th").flatMap(splitWords),
     targets: all("nav a").map(link => page.querySelector(link.hash) !== null),
     rows: all("#results td.text").map(box => box.textContent),
     loaders: all("script, link, iframe, object, #injected, [src]:not([src^='data:'])").length,
@@ -86,7 +97,12 @@ def test_every_figure_is_drawn_and_every_heading_can_be_reached(seen, real):
 @pytest.mark.parametrize("name", ["desktop", "phone", "awkward", "wide"])
 def test_the_page_fits_its_window_and_loads_nothing(seen, name):
     assert (seen[name]["overflow"], seen[name]["loaders"], seen[name]["fetched"]) == (0, 0, 0)
-    assert (seen[name]["cut"], seen[name]["scrolled"]) == (0, 0)
+    assert (seen[name]["cut"], seen[name]["scrolled"], seen[name]["split"]) == (0, 0, [])
+
+
+def test_a_phone_shows_the_contents_and_on_its_first_screen_what_failed(seen):
+    assert seen["phone"]["contents"] == seen["desktop"]["contents"] > 10
+    assert 0 < seen["awkward"]["alertEnds"] < 600
 
 
 @pytest.mark.parametrize("name", ["phone", "wide"])

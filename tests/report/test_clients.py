@@ -8,7 +8,7 @@ from fedtd_fast.report.examples import Example
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.sections import clients, features
 from fedtd_fast.studies.results import open_study
-from tests.report.made_up import cell, grid_of
+from tests.report.made_up import Unpainted, cell, grid_of
 
 
 @pytest.fixture
@@ -21,15 +21,31 @@ def test_the_virtual_graph_gives_the_weights_that_fedtd_used(runs):
     assert len(runs) == 2
     for run in runs:
         judged = features.Judged.last_of(run, 100)
-        degrees = features.links(judged.features, 0.8, True).sum(1)
+        degrees = features.links(run.group, judged.features).sum(1)
         assert len(set(degrees)) > 1
         assert judged.shares == pytest.approx(len(degrees) * softmax(degrees / degrees.max()))
 
 
-def test_homophily_counts_only_where_it_is_known_and_used():
-    reports = np.array([[1, 0, 0.9], [1, 0, 0.1], [1, 1, -1], [0, 0, 0.9]])
-    assert features.links(reports, 0.5, True).sum(1).tolist() == [1, 1, 2, 0]
-    assert features.links(reports, 0.5, False).sum(1).tolist() == [2, 2, 2, 0]
+@pytest.mark.parametrize(
+    ("defense", "stored", "width", "names"),
+    [
+        ("mine.py:Mine", ["loss", "size"], 3, ["loss", "size"]),
+        ("mine.py:Mine", ["loss"], 1, ["client", "loss"]),
+        ("mine.py:Mine", ["code…", "size"], 5, ["code, component 1", "size"]),
+        ("mine.py:Mine", ["code…"], 5, ["code, component 1", "code, component 2"]),
+        ("mine.py:Mine", None, 2, ["feature 1", "feature 2"]),
+        ("fltrust", None, 2, ["cosine to the root's update", "length"]),
+    ],
+)
+def test_a_defense_names_its_own_features(tmp_path, monkeypatch, defense, stored, width, names):
+    grid = grid_of(tmp_path, [cell({"defense": defense}, options={"keep_features": True}, feature_names=stored)])
+    values = np.random.default_rng(0).normal(size=(4, width))
+    record = {"clients": None, "features": values.tolist(), "rejected": None, "weights": None}
+    monkeypatch.setattr(grid, "details", lambda cell: {"history": [record], "attackers": []})
+    (panel,) = features.detectors(grid, Unpainted()).blocks[0].panels
+    assert [panel.get_xlabel(), panel.get_ylabel()] == names
+    if names[1] == "size":
+        assert panel.lines[0].get_ydata().tolist() == values[:, 1 if width == 3 else -1].tolist()
 
 
 def test_weights_go_to_the_clients_that_took_part(runs):

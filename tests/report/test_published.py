@@ -68,6 +68,11 @@ def test_values_of_several_tables_meet_in_one_run(tmp_path):
         (CORA, {"participation": 0.5}),
         (CORA, {"partition.overlap": 0.1}),
         (CORA, {"attack.report": "collude"}),
+        (CORA | {"rounds": 100, "attack.last_round": 100}, {"attack.last_round": 30}),
+        (CORA | {"attack.first_round": 1}, {"attack.first_round": 50}),
+        (CORA | {"attack.count_target": True}, {"attack.features": "fixed"}),
+        (CORA, {"attack.scale": 5.0}),
+        (CORA, {"attack.trigger_size": 1}),
         (CIFAR, {"partition.alpha": 0.15}),
         (CIFAR, {"model": "mlp"}),
         (CIFAR, {"attack.poison_rate": 0.5}),
@@ -80,10 +85,18 @@ def test_any_difference_ends_the_match(tmp_path, base, change):
 
 
 def test_the_section_credits_the_paper_and_marks_doubts(tmp_path):
-    options = {"dataset": "cora", "partition": "louvain", "attack": "gta", "attack.features": "fixed"}
+    options = {"dataset": "cora", "partition": "louvain", "attack": "gta", "attack.scale": 1.0}
     section = beside_published(grid_of(tmp_path, [cell({}, 81, options=options)]), Unpainted())
     notes, _, table = section.blocks
     assert texts(table)[0][1].startswith("81.0 (") and texts(table)[0][1].endswith("†)")
     assert notes.lines[0].startswith("Table 13 of “Topology-")
     assert "plus a constant" in notes.lines[1]
-    assert "attack.features=fixed" in notes.lines[2]
+    assert "attack.scale=1.0" in notes.lines[2]
+
+
+def test_ours_is_read_as_the_paper_reads_it_whatever_the_run_counted(tmp_path):
+    options = {"dataset": "cora", "attack.count_target": False}
+    grid = grid_of(tmp_path, [cell({}, 80, 90, options=options, attack_success_with_target=40.0)])
+    table = beside_published(grid, Unpainted()).blocks[-1]
+    assert texts(table)[0][1:] == ["80.0 (74.25)", "60.0 (19.47)", "70.0 (46.86)"]
+    assert "count victims that truly have the target class" in table.caption and "leaves out" not in table.caption

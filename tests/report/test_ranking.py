@@ -42,8 +42,8 @@ def test_the_worst_attack_decides_and_controls_stand_apart(tmp_path):
         (None, "no-edges", "renyi", 55),
     ]
     assert places(ranking.controls) == [(None, "oracle", "renyi", 89.5), (None, "fedavg", "renyi", 45)]
-    tied, idle = ranking.notes
-    assert tied.endswith("is not shown to be better than Median.") and idle.endswith("every backdoor too: No-edges.")
+    assert "Prune is not shown to be better than Median." in ranking.certainty
+    assert ranking.notes[-1].endswith("every backdoor too: No-edges.")
 
 
 def test_a_missing_run_could_be_the_worst(tmp_path):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import sys
-import textwrap
 import time
 from typing import TYPE_CHECKING, Annotated
 
@@ -83,7 +82,8 @@ def command(
     summary = study_summary.summarise(study, time.monotonic() - started)
     if as_json:
         rows = {"ranking": [at.row() for at in ranking.ranked], "controls": [at.row() for at in ranking.controls]}
-        print(json.dumps(summary | rows | {"notes": summary["notes"] + ranking.notes, "report": str(page)}))
+        notes = [*summary["notes"], *filter(None, [ranking.certainty]), *ranking.notes]
+        print(json.dumps(summary | rows | {"notes": notes, "report": str(page)}))
     else:
         say(definition.description)
         _print_ranking(ranking)
@@ -99,6 +99,7 @@ def _names(text: str | None) -> list[str]:
 
 def _print_ranking(ranking: "Ranking") -> None:
     from fedtd_fast.cli.printing import print_table, say
+    from fedtd_fast.report.labels import wrapped
     from fedtd_fast.report.sections.worst_case import entries, explanation, header
 
     if not ranking.attacks:
@@ -108,21 +109,24 @@ def _print_ranking(ranking: "Ranking") -> None:
     def row(standing: "Standing", rank: str = "") -> list[str]:
         """On two lines, to fit 80 columns."""
         place, defense, attack, *figures = entries(brief, standing)
-        named = "\n".join(filter(None, (defense.text, f"  {attack.text}", textwrap.fill(figures[0].verdict, 16))))
+        named = "\n".join(filter(None, (defense.text, f"  {attack.text}", wrapped(defense.verdict, 16))))
         return [rank or place.text, named, *(f"{entry.text}\n{entry.aside}".strip() for entry in figures)]
 
     titles = [
         "Rank",
         "Defense\n  worst attack",
-        *header(brief)[3:-2],
+        *header(brief)[3:-3],
         "Δ success from no defense",
-        "Accuracy, no attack",
+        "Worst accuracy",
+        "Accuracy with no attack",
     ]
     rows = [*map(row, ranking.ranked), [], *(row(standing, "control") for standing in ranking.controls)]
     say()
-    print_table(rows, [title if "\n" in title else textwrap.fill(title, 9) for title in titles], numbers_from=2)
+    print_table(rows, [title if "\n" in title else wrapped(title, 8) for title in titles], numbers_from=2)
     for remark in ranking.remarks:
         say(f"{remark}.", "yellow")
     say(f"\n{explanation(ranking)} In percent; ± is the 95% interval over the seeds.")
+    if ranking.certainty:
+        say(ranking.certainty, "bold")
     for note in ranking.notes:
         say(f"Warning: {note}", "yellow")

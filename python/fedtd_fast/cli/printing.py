@@ -28,6 +28,7 @@ def print_table(
     """Columns from `numbers_from` on are aligned right."""
     table = Table(*map(printable, header), box=box.SIMPLE_HEAD if header else None, show_header=bool(header))
     table.pad_edge = table.show_edge = False
+    table.collapse_padding = len(header) > 7
     for row in rows:
         table.add_row(*map(printable, row))
     for index, column in enumerate(table.columns):

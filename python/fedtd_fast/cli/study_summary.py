@@ -7,9 +7,10 @@ from typing import Any
 from fedtd_fast.cli.printing import duration, print_table, say
 from fedtd_fast.evaluation import verdicts
 from fedtd_fast.studies.notes import remarks
-from fedtd_fast.studies.results import SavedStudy
+from fedtd_fast.studies.places import Places
+from fedtd_fast.studies.results import SavedStudy, attacker_count, success_reading
 
-MEASURES = ("accuracy", "balanced_accuracy", "attack_success", "failure_rate", "balanced")
+MEASURES = ("accuracy", "balanced_accuracy", "attack_success", "failure_rate", "balanced", "victims")
 SHOWN = ("accuracy", "balanced_accuracy", "attack_success", "balanced")
 ROWS_SHOWN = 60
 FAILURES_SHOWN = 10
@@ -22,22 +23,26 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
         if cell.result:
             groups.setdefault(tuple(str(cell.axes.get(axis, "-")) for axis in axes), []).append(cell.with_controls)
     judged = {place: verdicts.judge(runs) for place, runs in groups.items()}
-    finished = sum(map(len, groups.values()))
+    finished, places = [cell for cell in study.cells if cell.result], Places.of(study.cells)
     return {
         "name": study.name,
         "folder": str(study.folder),
         "cells": len(study.cells),
-        "finished": finished,
+        "finished": len(finished),
         "seconds": seconds,
+        "success_reading": success_reading([cell.with_controls for cell in finished]),
         "means": [
             {"axes": dict(zip(axes, place, strict=True)), "runs": len(runs)}
+            | {"attackers": attacker_count(runs[0])}
             | {name: _mean(runs, name) for name in MEASURES}
             | {"verdict": str(judged[place]), "doubts": judged[place].doubts}
             for place, runs in groups.items()
         ],
-        **{field: [at.line(finished) for at in remarks(study.cells, field)] for field in ("notes", "warnings")},
+        **{field: [at.line(places, finished) for at in remarks(study.cells, field)] for field in ("notes", "warnings")},
         "failures": [
-            {"cell": cell.key, "axes": cell.axes, "error": cell.error} for cell in study.cells if not cell.result
+            {"cell": cell.key, "axes": cell.axes, "place": places.name(cell.axes), "error": cell.error}
+            for cell in study.cells
+            if not cell.result
         ],
     }
 
@@ -48,6 +53,8 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
             [
                 *mean["axes"].values(),
                 mean["runs"],
+                f"{mean['attackers']:,}",
+                "-" if mean["victims"] is None else f"{mean['victims']:,.0f}",
                 *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in SHOWN),
                 "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED,
             ]
@@ -55,7 +62,14 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
         )
         print_table(
             rows,
-            [*means[0]["axes"], "runs", *(name.replace("_", "\n") for name in SHOWN), "verdict"],
+            [
+                *means[0]["axes"],
+                "runs",
+                "attackers",
+                "victims",
+                *(name.replace("_", "\n") for name in SHOWN),
+                "verdict",
+            ],
             numbers_from=len(means[0]["axes"]),
         )
         for words in dict.fromkeys(words for mean in means for words in mean["doubts"] if ":" in words):
@@ -66,12 +80,14 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
 
 
 def print_progress(summary: Mapping[str, Any]) -> None:
+    if summary["success_reading"]:
+        say(summary["success_reading"])
     for note in summary["notes"]:
         say(f"Note: {note}")
     for warning in summary["warnings"]:
         say(f"Warning: {warning}", "yellow")
     for failure in summary["failures"][:FAILURES_SHOWN]:
-        say(f"Failed ({_place(failure['axes']) or 'the only cell'}): {failure['error']}", "red")
+        say(f"Failed ({failure['place'] or 'the only cell'}): {failure['error']}", "red")
     say(f"{summary['finished']:,} of {summary['cells']:,} cells are finished, after {duration(summary['seconds'])}.")
     if summary["failures"]:
         say(f"{len(summary['failures']):,} failed: see {summary['folder']}/failed. The same command tries them again.")
@@ -79,8 +95,9 @@ def print_progress(summary: Mapping[str, Any]) -> None:
 
 def print_forecast(forecast: Mapping[str, Any]) -> None:
     cells = forecast["cells"]
+    places = Places([(cell["axes"], cell["options"]) for cell in cells])
     for cell in cells:
-        say(f"{cell['state']:<9} {'trial: ' if cell['trial'] else ''}{_place(cell['axes']) or 'the only cell'}")
+        say(f"{cell['state']:<9} {'trial: ' if cell['trial'] else ''}{places.name(cell['axes']) or 'the only cell'}")
     say(f"\n{forecast['name']}: {forecast['description']}" if forecast["description"] else "")
     counts = {state: sum(cell["state"] == state for cell in cells) for state in ("finished", "to run", "no data")}
     say(f"{len(cells):,} cells: " + ", ".join(f"{count:,} {state}" for state, count in counts.items()) + ".")
@@ -94,10 +111,6 @@ def print_forecast(forecast: Mapping[str, Any]) -> None:
         bound = "more than" if forecast["lower_bound"] else "about"
         say(f"Time estimate: {bound} {duration(forecast['seconds'])} on {forecast['workers']} worker(s).")
         say("It counts the rounds of cells that have their data, and not the training of triggers.")
-
-
-def _place(axes: Mapping[str, Any]) -> str:
-    return ", ".join(f"{axis}={value}" for axis, value in axes.items())
 
 
 def _mean(runs: list[dict[str, Any]], name: str) -> float | None:

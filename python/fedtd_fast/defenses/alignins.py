@@ -18,6 +18,8 @@ from fedtd_fast.updates import Updates
 class AlignIns(Defense):
     """Signs are compared on each update's `top` share of coordinates. The radii are in standard deviations."""
 
+    feature_names = ("cosine to the model", "sign agreement")
+
     top: Annotated[float, Field(gt=0, le=1)] = 0.3
     """The share of an update's largest coordinates whose signs are compared."""
     angle_radius: Positive = 1.0

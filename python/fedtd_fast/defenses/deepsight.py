@@ -33,6 +33,7 @@ class DeepSight(Defense):
     """
 
     needs = Needs.NOISE_INPUTS
+    feature_names = ("threshold exceedings", "cluster")
 
     tau: Share = 1 / 3
     """A cluster is accepted if its share of suspicious models is lower."""

@@ -26,6 +26,7 @@ class FedCPA(Defense):
     """`critical` is the share of the weights that is taken from each end."""
 
     needs = Needs.HISTORY
+    feature_names = ("normality",)
 
     critical: Annotated[float, Field(gt=0, le=0.5)] = 0.01
     """The share of the weights that is taken from each end."""

@@ -29,6 +29,7 @@ class FedGTA(Defense):
     kinds = ("graph",)
     limited_because = "it spreads labels along the edges between labelled nodes"
     needs = Needs.REPORTS | Needs.HISTORY
+    feature_names = ("confidence", "group size")
 
     moments: Literal["raw", "central", "hybrid"] = "hybrid"
     """Which moments of the propagated labels a client reports. `hybrid` is both kinds."""

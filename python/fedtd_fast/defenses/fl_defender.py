@@ -14,6 +14,7 @@ class FLDefender(CountingDefense):
     """The original weighs by summed scores above their first quartile. The study averages the round's best K − f."""
 
     needs = Needs.ATTACKER_COUNT | Needs.HISTORY
+    feature_names = ("component 1", "component 2")
 
     variant: Variant = "original"
     """`original` weighs by trust summed over rounds. `study` averages the round's best K − f, from cosine distances."""

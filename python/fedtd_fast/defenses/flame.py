@@ -15,6 +15,8 @@ class FLAME(Defense):
     The study takes the rows of cosine distances as Euclidean points, and measures norms without running statistics.
     """
 
+    feature_names = ("component 1", "component 2")
+
     variant: Variant = "original"
     """`original` clusters by cosine distance. `study` clusters the rows of that matrix as Euclidean points, and leaves
     BatchNorm statistics out of its norms."""

@@ -23,6 +23,7 @@ class FLTrust(Defense):
     """
 
     needs = Needs.ROOT_DATA
+    feature_names = ("cosine to the root's update", "length")
 
     variant: Variant = "original"
     """`study` only shrinks, and averages equally all whose cosine is not negative."""

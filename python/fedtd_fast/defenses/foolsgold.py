@@ -21,6 +21,7 @@ class FoolsGold(Defense):
     """The study leaves out the layer's bias, and the ε that the authors add in pardoning and in the logit."""
 
     needs = Needs.HISTORY
+    feature_names = ("likeness",)
 
     variant: Variant = "original"
     """`original` looks at the layer's weights and bias, with the authors' ε. `study` has no bias and no ε."""

@@ -11,6 +11,8 @@ from fedtd_fast.defenses.parts.limits import Variant
 class FreqFed(Defense):
     """The original clusters by cosine distance. The study takes the rows of those distances as Euclidean points."""
 
+    feature_names = ("component 1", "component 2")
+
     variant: Variant = "original"
     """`original` clusters by cosine distance. `study` clusters the rows of that matrix as Euclidean points."""
 

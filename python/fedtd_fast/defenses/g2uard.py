@@ -44,6 +44,7 @@ class G2uard(Defense):
     """
 
     needs = Needs.HISTORY
+    feature_names = ("embedding 1", "embedding 2")
 
     smoothing: Share = 0.2
     """The share of a client's features and edges that carries over to the next round."""

@@ -17,6 +17,8 @@ class MultiMetrics(CountingDefense):
     The study averages the best K − f equally, and leaves running statistics out of its distances.
     """
 
+    feature_names = ("cosine distances", "L1 distances")
+
     variant: Variant = "original"
     """`original` averages the best share `keep` by size. `study` averages the best K − f equally, and leaves BatchNorm
     statistics out of its distances."""

@@ -11,6 +11,8 @@ from fedtd_fast.settings import NonNegative, Positive
 class NormClip(Defense):
     """The paper fixes `bound` for each task. No number suits every model, so the default is the round's median norm."""
 
+    feature_names = ("length",)
+
     bound: Positive | None = None
     """The longest update. Unset, the round's median norm."""
 

@@ -13,6 +13,8 @@ from fedtd_fast.settings import Count, Positive
 class RFA(Defense):
     """Clients count equally, as in this lab's FedAvg, or `by_size`. No distance counts as less than `smoothing`."""
 
+    feature_names = ("distance",)
+
     iterations: Count = 3
     """Weiszfeld steps."""
     smoothing: Positive = 1e-6

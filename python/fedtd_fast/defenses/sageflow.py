@@ -24,6 +24,7 @@ class Sageflow(Defense):
     """
 
     needs = Needs.ROOT_DATA
+    feature_names = ("entropy", "loss")
 
     entropy: Positive = 0.87
     """The mean entropy that is rejected, as a share of ln(classes). 0.87 is the authors' 2 nats on ten classes."""

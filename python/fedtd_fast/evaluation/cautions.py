@@ -45,7 +45,11 @@ def _evasion(result: Result, findings: verdicts.Findings) -> str | None:
         )
     said = f"The trigger works on a model that no attacker touched: {least[verdicts.FOOLED]:.1f}% {inputs}."
     beaten = (result[verdicts.FOOLED] or 0) < least[verdicts.FOOLED] - CHANCE
-    return said if beaten else f"{said} No aggregation rule can remove that part of the attack."
+    return (
+        said
+        if beaten or not verdicts.controls_of([result], ORACLE)
+        else f"{said} No aggregation rule can remove that part of the attack."
+    )
 
 
 def _harmless(result: Result, findings: verdicts.Findings) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from fedtd_fast import __version__
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.report import estimates, labels, latex, local_paths, plotting
-from fedtd_fast.report.document import Figure, Section, Table
+from fedtd_fast.report.document import Figure, Section, Table, has_long_word
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.sections import (
     clients,
@@ -19,8 +19,8 @@ from fedtd_fast.report.sections import (
     means,
     papers,
     records,
-    scaling,
     summary,
+    sweeps,
     verdicts,
     worst_case,
 )
@@ -37,6 +37,7 @@ SECTIONS = (
     means.results,
     verdicts.verdicts,
     verdicts.recall_by_class,
+    sweeps.sweeps,
     heat_maps.heat_maps,
     means.differences,
     papers.beside_published,
@@ -46,7 +47,7 @@ SECTIONS = (
     features.virtual_graphs,
     features.detectors,
     clients.label_shares,
-    scaling.scaling,
+    sweeps.scaling,
     records.search,
     records.times,
     records.settings,
@@ -108,10 +109,14 @@ def _page(grid: Grid, sections: list[Section], where: Mapping[str, Sequence[str]
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["plain"] = labels.plain
+    environment.filters["long"] = lambda text: " long" * has_long_word(labels.plain(text))
     return environment.get_template("page.html").render(
         study=grid.study,
         files=_main_files(grid),
         facts=summary.facts(grid),
+        alerts=summary.alerts(grid),
+        reading=grid.reading,
+        packages=latex.PACKAGES,
         sections=sections,
         where=where,
         folder=FILES,

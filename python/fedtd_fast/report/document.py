@@ -1,6 +1,7 @@
 """The parts of a report. They hold plain text only: each format escapes it as it is written."""
 
 import itertools
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,12 +9,14 @@ from fedtd_fast.report.estimates import Estimate
 from fedtd_fast.report.labels import ABSENT
 from fedtd_fast.studies.store import Record
 
+LONGEST_UNBROKEN = 16
+
 
 @dataclass(frozen=True)
 class Entry:
     """One box of a table. `aside` is set small, `mark` is raised, and `tone` is 1 for better and −1 for worse.
 
-    `failed` marks the figures of a cell whose model or attack failed, and `verdict` says so under one of them.
+    `failed` marks the figures of a group whose model or attack failed, and `verdict` says so under one of them.
     """
 
     text: str = ABSENT
@@ -100,6 +103,11 @@ class Section:
     text: str = ""
     blocks: list[Table | Figure | Notes] = field(default_factory=list)
     data: dict[str, list[Record]] = field(default_factory=dict)
+
+
+def has_long_word(text: str) -> bool:
+    """Only such a word may be broken between its letters, where the page has no room for it."""
+    return any(len(word) > LONGEST_UNBROKEN for word in re.split(r"[\s-]", text))
 
 
 def number(value: float, *, signed: bool = False) -> str:

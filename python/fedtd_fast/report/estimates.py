@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedtd_fast.errors import unknown_name
@@ -46,12 +46,13 @@ FAILURE_RATE = Metric("failure_rate", "Failure rate")
 BALANCED = Metric("balanced", "Balanced score")
 CLASS_BALANCED = Metric("class_balanced", "Class-balanced score")
 ATTACK_SUCCESS = Metric("attack_success", "Attack success", sign=-1)
-# On graphs `attack_success` counts the target class too, and so stays near its share however weak the attack is.
+# Where `attack_success` counts the target class too, it stays near that class's share however weak the attack is.
 FOOLED = Metric("attack_success_without_target", "Attack success on other classes", sign=-1)
 ATTACKER_WEIGHT = Metric("attacker_weight", "Attackers' weight", sign=-1)
 TPR = Metric("tpr", "Attackers rejected (TPR)")
 TNR = Metric("tnr", "Honest accepted (TNR)")
 ATTACKER_SHARE = Metric("attacker_share", "Attackers among the participants")
+VICTIMS = Metric("victims", "Victims")
 DETECTION = (ATTACKER_WEIGHT, TPR, TNR)
 # The metrics that a user may choose, as a report explains them.
 MEANINGS = {
@@ -74,8 +75,8 @@ MEANINGS = {
     ),
     FAILURE_RATE: "The failure rate is 100 − attack success.",
     Metric("certified_failure_rate", "Certified failure rate"): (
-        "The certified failure rate is the share of victims that provably no trigger within the guard's budget of "
-        "edges can give the attacker's label."
+        "The certified failure rate is the share of victims that provably no trigger within the certificate's "
+        "budget of edges can give the attacker's label."
     ),
     BALANCED: "The balanced score is the mean of accuracy and 100 − attack success.",
     CLASS_BALANCED: (
@@ -108,6 +109,12 @@ class Estimate:
     mean: float
     margin: float | None
     n: int
+    seeds: tuple[float, ...] = field(default=(), compare=False)
+
+    @property
+    def overruns(self) -> bool:
+        """Whether the interval of a percentage runs past 0 or 100, and so describes the seeds badly."""
+        return self.margin is not None and abs(self.mean - 50) + self.margin > 50 + ROUNDING
 
     @property
     def direction(self) -> int:
@@ -130,7 +137,7 @@ def estimate(values: Iterable[float]) -> Estimate | None:
         return Estimate(sample[0], None, 1) if sample else None
     mean = statistics.fmean(sample)
     variance = math.fsum((value - mean) ** 2 for value in sample) / (n - 1)
-    return Estimate(mean, float(stdtrit(n - 1, 0.975)) * math.sqrt(variance / n), n)
+    return Estimate(mean, float(stdtrit(n - 1, 0.975)) * math.sqrt(variance / n), n, tuple(sample))
 
 
 def paired(ours: Mapping[int, float], control: Mapping[int, float]) -> Estimate | None:

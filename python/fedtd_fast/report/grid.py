@@ -1,4 +1,4 @@
-"""A study's cells, grouped so that only runs that differ in nothing but their seed are ever averaged.
+"""A *cell* is one run. A *group* is the cells that differ in nothing but their seed, and only those are ever averaged.
 
 A group lies in one row, its *method*, which is usually a defense, and in one *scenario*: its place on the other axes.
 """
@@ -16,7 +16,8 @@ from fedtd_fast.evaluation.controls import Control
 from fedtd_fast.report import estimates, labels
 from fedtd_fast.report.estimates import Estimate, Metric
 from fedtd_fast.settings import canonical
-from fedtd_fast.studies.results import SavedCell, SavedStudy
+from fedtd_fast.studies.places import Places
+from fedtd_fast.studies.results import SavedCell, SavedStudy, attacker_count, success_reading
 from fedtd_fast.studies.store import Record
 
 Item = TypeVar("Item")
@@ -30,6 +31,7 @@ class Group:
 
     axes: dict[str, Any]
     options: dict[str, Any]
+    places: Places
     runs: dict[int, SavedCell] = field(default_factory=dict)
     method: str = ""
     scenario: tuple[str, ...] = ()
@@ -59,6 +61,12 @@ class Group:
     def findings(self) -> verdicts.Findings:
         return verdicts.judge([cell.with_controls for cell in self.runs.values()])
 
+    @functools.cached_property
+    def counts(self) -> Record:
+        """The attackers, and the fewest victims that a seed had."""
+        victims = min(self.values(estimates.VICTIMS).values(), default=None)
+        return {"attackers": attacker_count(self.result), "victims": victims}
+
     def values(self, metric: Metric) -> dict[int, float]:
         found = {seed: metric.value(cell.result or {}) for seed, cell in self.runs.items()}
         return {seed: value for seed, value in found.items() if value is not None}
@@ -67,7 +75,9 @@ class Group:
         return estimates.estimate(self.values(metric).values())
 
     def level(self, axis: str) -> str:
-        return labels.level(axis, self.axes[axis]) if axis in self.axes else labels.ABSENT
+        if axis not in self.axes:
+            return labels.ABSENT
+        return labels.level(axis, self.axes[axis]) + self.places.aside(axis, self.axes[axis])
 
 
 class Grid:
@@ -78,7 +88,8 @@ class Grid:
 
     def __init__(self, study: SavedStudy, chosen: Sequence[Metric] = ()) -> None:
         self.study, self.chosen = study, list(chosen)
-        planned = _groups(study)
+        self.places = Places.of(study.cells)
+        planned = _groups(study, self.places)
         self.axes = [axis for axis in study.axes if axis != "seed"]
         varying = [axis for axis in self.axes if len({group.level(axis) for group in planned}) > 1]
         self.method_axes = _method_axes(varying, planned)
@@ -87,6 +98,7 @@ class Grid:
         self.methods = list(dict.fromkeys(group.method for group in planned))
         self.groups = [group for group in planned if group.runs]
         self.on_graphs = any(group.result["kind"] in ("graph", "whole-graph") for group in self.groups)
+        self.reading = success_reading([group.result for group in self.groups])
         datasets = grouped(self.groups, lambda group: group.config["dataset"]).values()
         self.uneven = bool(datasets) and all(
             verdicts.uneven(cell.result or {} for group in groups for cell in group.runs.values())
@@ -151,12 +163,12 @@ class Grid:
 
     def columns(self, axes: dict[str, Any], reserved: Sequence[str] = ()) -> Record:
         """The leading columns of a row of a CSV file. An axis may have any name, so ours are kept clear."""
-        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", "verdict", *reserved}
+        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", "verdict", "attackers", "victims", *reserved}
         return {f"{axis}_label" if axis in taken else axis: axes.get(axis) for axis in self.axes}
 
     def row(self, group: Group, values: Record, reserved: Sequence[str] = ()) -> Record:
-        """A row of a CSV file, which never goes without its verdict."""
-        return self.columns(group.axes, reserved) | values | {"verdict": str(group.findings)}
+        """A row of a CSV file, which never goes without its verdict, or the counts that it rests on."""
+        return self.columns(group.axes, reserved) | values | group.counts | {"verdict": str(group.findings)}
 
     def details(self, cell: SavedCell) -> Record | None:
         """None if the history was deleted to save space, which leaves the tables whole."""
@@ -185,14 +197,14 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return found
 
 
-def _groups(study: SavedStudy) -> list[Group]:
+def _groups(study: SavedStudy, places: Places) -> list[Group]:
     searched = {canonical(entry["axes"]): entry["chosen"] or {} for entry in study.search}
     groups: dict[str, Group] = {}
     for cell in study.cells:
         axes = {axis: value for axis, value in cell.axes.items() if axis != "seed"}
         options = {name: value for name, value in cell.options.items() if name != "seed"}
         asked = {name: value for name, value in options.items() if name not in searched.get(canonical(axes), {})}
-        group = groups.setdefault(canonical([axes, options]), Group(axes, asked))
+        group = groups.setdefault(canonical([axes, options]), Group(axes, asked, places))
         if cell.result:
             group.runs[cell.result["config"]["seed"]] = cell
     return list(groups.values())

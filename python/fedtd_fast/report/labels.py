@@ -1,21 +1,16 @@
 """What the report calls things."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from fedtd_fast.about.spellings import SPELLINGS
+
 ABSENT = "–"
-# Only the letter case differs from the names that commands take.
-_SPELLINGS = {
-    name.lower(): name
-    for name in """
-        Cora CiteSeer PubMed CS Physics Photo Actor MNIST Fashion-MNIST EMNIST FEMNIST CIFAR10 CIFAR100 CINIC10 LOAN
-        IID Louvain Dirichlet GCN GAT SAGE MLP CNN ResNet18 ResNet34 ResNet50
-        Renyi WS BA GTA UGBA Opt-GDBA BadNets DBA Neurotoxin CerP A3FL Own-features Renyi-lying Renyi-adaptive
-        FedAvg Oracle FedTD FedTGE FedGTA FGGP G2uard Sageflow FLTrust CrowdGuard FLShield DeepSight Median Trimmed-mean
-        Krum Multi-Krum Bulyan RFA Norm-clip Weak-DP RLR DnC FoolsGold Multi-metrics FreqFed FedCPA FLAME FL-Defender
-        FLDetector AlignIns FedTD-guard Prune No-edges
-    """.split()  # noqa: SIM905
-}
+# A longer word is cut, since no column or panel has room for it.
+LONGEST_WORD = 28
+# After a hyphen, a slash and the like, or a point that is not a number's.
+_JOINT = re.compile(r"(?<=[-/_=:+])(?=\w)|(?<=\.)(?=[^\W\d])")
 
 
 def plain(value: object) -> str:
@@ -28,7 +23,7 @@ def level(axis: str, value: Any) -> str:
     if (axis, value) == ("attack", "none"):
         return "no attack"
     if isinstance(value, str) and "." not in axis:
-        return _SPELLINGS.get(value) or plain(value)
+        return "+".join(SPELLINGS.get(part) or plain(part) for part in value.split("+"))
     return setting(axis, value)
 
 
@@ -43,6 +38,24 @@ def written(value: Any) -> str:
 
 def joined(parts: Iterable[str]) -> str:
     return ", ".join(part for part in parts if part and part != ABSENT)
+
+
+def lines(text: str, width: int, most: int | None = None) -> list[str]:
+    """Breaks between words, or at the joints of a word too long for a line, but never between two letters.
+
+    Past `most` lines it keeps both ends, since labels tend to differ at the last.
+    """
+    found = [""]
+    for word in text.split():
+        for number, piece in enumerate(_JOINT.split(word) if len(word) > width else [word]):
+            piece = piece if len(piece) <= max(width, LONGEST_WORD) else f"{piece[:13]}…{piece[-13:]}"
+            longer = found[-1] + " " * bool(found[-1] and not number) + piece
+            found[-1:] = [longer] if len(longer) <= width or not found[-1] else [found[-1], piece]
+    return found if most is None or len(found) <= most else [*found[: most - 1], f"… {found[-1]}"]
+
+
+def wrapped(text: str, width: int, most: int | None = None) -> str:
+    return "\n".join(line for part in text.split("\n") for line in lines(part, width, most))
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,13 +1,13 @@
 """Tables as LaTeX. They need the packages booktabs and graphicx."""
 
-import textwrap
 from collections.abc import Iterable, Iterator
 
+from fedtd_fast.report import labels
 from fedtd_fast.report.document import Entry, Table
-from fedtd_fast.report.labels import plain
 
 # Letters in a line, and lines in a float.
 HEADING_WIDTH, LABEL_WIDTH, VERDICT_WIDTH, MAX_LINES = 10, 36, 21, 44
+PACKAGES = r"\usepackage{booktabs,graphicx}"
 _ESCAPES = str.maketrans(
     {letter: f"\\{letter}" for letter in "#$%&_{}"}
     | {
@@ -35,11 +35,15 @@ _ESCAPES = str.maketrans(
 
 
 def escaped(text: str) -> str:
-    return plain(text).translate(_ESCAPES)
+    return labels.plain(text).translate(_ESCAPES)
 
 
 def table_source(table: Table) -> str:
     """As many floats as the rows need. Each shrinks to the width of the line if it must."""
+    return f"% The document's preamble needs {PACKAGES}\n{_floats(table)}"
+
+
+def _floats(table: Table) -> str:
     return "".join(_float(table, rows, number) for number, rows in enumerate(_parts(table)))
 
 
@@ -59,7 +63,7 @@ def _parts(table: Table) -> Iterator[list[str]]:
 
 def _float(table: Table, rows: list[str], number: int) -> str:
     kind, title = "table*" if table.wide else "table", escaped(table.title + ", continued" * bool(number))
-    headings = (textwrap.wrap(heading, HEADING_WIDTH, break_long_words=False) for heading in table.header)
+    headings = (labels.lines(heading, HEADING_WIDTH) for heading in table.header)
     remarks = [rf"\par{{\footnotesize {escaped(remark)}.\par}}" for remark in table.remarks]
     lines = [
         rf"\begin{{{kind}}}",
@@ -82,9 +86,10 @@ def _float(table: Table, rows: list[str], number: int) -> str:
 
 
 def document_source(tables: Iterable[Table]) -> str:
-    inputs = "".join(f"\\input{{{table.name}}}\\clearpage\n" for table in tables)
-    packages = "\\usepackage{booktabs,graphicx}\n\\usepackage[a4paper,margin=2cm]{geometry}\n"
-    return f"\\documentclass{{article}}\n{packages}\\begin{{document}}\n{inputs}\\end{{document}}\n"
+    """It compiles by itself."""
+    floats = "".join(f"{_floats(table)}\\clearpage\n" for table in tables)
+    packages = PACKAGES + "\n\\usepackage[a4paper,margin=2cm]{geometry}\n"
+    return f"\\documentclass{{article}}\n{packages}\\begin{{document}}\n{floats}\\end{{document}}\n"
 
 
 def _spans(table: Table) -> list[str]:
@@ -100,14 +105,14 @@ def _row(boxes: Iterable[str]) -> str:
 
 
 def _lines(entry: Entry, table: Table, column: int) -> list[str]:
-    lines = [*map(escaped, textwrap.wrap(plain(entry.text), LABEL_WIDTH))] or [""]
+    lines = [*map(escaped, labels.lines(labels.plain(entry.text), LABEL_WIDTH))]
     lines = [rf"\textbf{{{line}}}" for line in lines] if entry.bold else lines
     lines[-1] += rf"\textsuperscript{{{escaped(entry.mark)}}}" if entry.mark else ""
     if entry.aside:
         aside = rf"{{\scriptsize {escaped(entry.aside)}}}"
         lines[-1:] = [lines[-1], aside] if table.wide else [rf"{lines[-1]}\,{aside}"]
     width = LABEL_WIDTH if column < table.labels else VERDICT_WIDTH
-    words = (line for part in entry.verdict.split("; ") for line in textwrap.wrap(part, width))
+    words = (line for part in entry.verdict.split("; ") if part for line in labels.lines(part, width))
     return lines + [rf"{{\scriptsize\itshape {escaped(line)}}}" for line in words]
 
 

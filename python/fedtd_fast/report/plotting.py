@@ -3,7 +3,7 @@
 import math
 import statistics
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from fedtd_fast.report.estimates import Estimate
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sheets import Canvas as Canvas
 from fedtd_fast.report.sheets import Painter as Painter
-from fedtd_fast.report.sheets import shortened as shortened
+from fedtd_fast.report.sheets import longest_line, row_label
 
 Item = TypeVar("Item")
 BLUE, VERMILION, INK, GREY, PALE = "#0072B2", "#D55E00", "#222222", "#777777", "#D4D4D4"
@@ -49,6 +49,7 @@ _STYLE = {
     "savefig.dpi": 200,
 }
 FAILED = {"color": GREY, "marker": "x"}
+SEEDS_MEANING = "Where an interval would run past 0 or 100, small dots show the seeds instead."
 
 
 @contextmanager
@@ -80,7 +81,15 @@ def canvas(
 
 
 def margin_for(rows: Sequence[str]) -> float:
-    return 0.3 + 0.068 * max(len(shortened(row)) for row in rows)
+    return 0.3 + 0.068 * longest_line(map(row_label, rows))
+
+
+def height_for(rows: Sequence[str]) -> float:
+    return len(rows) * (0.3 if any("\n" in row_label(row) for row in rows) else 0.18)
+
+
+def label_rows(panel: Any, rows: Sequence[str]) -> None:
+    panel.set_yticks(range(len(rows)), map(row_label, rows))
 
 
 def dots(
@@ -89,22 +98,41 @@ def dots(
     values: Mapping[str, Estimate | None],
     controls: Mapping[str, str],
     failed: Collection[str] = (),
+    *,
+    percent: bool = True,
 ) -> None:
     """A dot and its interval on each row. `controls` maps the rows that are controls to their defense."""
     found = [(place, row, value) for place, row in enumerate(rows) if (value := values.get(row))]
     styles = ({"color": BLUE, "marker": "o"}, {"color": INK, "marker": "D", "mfc": "w"}, FAILED)
-    for style, points in grouped(found, lambda point: 2 if point[1] in failed else int(point[1] in controls)).items():
-        means, places, margins = zip(*((value.mean, at, value.margin or 0) for at, _, value in points), strict=True)
-        panel.errorbar(means, places, xerr=margins, linestyle="", elinewidth=1, **styles[style])
-    panel.set_yticks(range(len(rows)), map(shortened, rows))
+    for place, row, value in found:
+        style = styles[2 if row in failed else int(row in controls)]
+        panel.plot([value.mean], [place], linestyle="", zorder=3, **style)
+        spread(panel, value, place, style["color"], percent=percent, across=True)
+    label_rows(panel, rows)
     panel.set_ylim(len(rows) - 0.4, -0.6)
     panel.tick_params(axis="y", length=0)
     panel.locator_params(axis="x", nbins=4)
     panel.grid()
 
 
+def spread(panel: Any, value: Estimate, at: float, colour: str, *, percent: bool = True, across: bool = False) -> None:
+    """The interval around a mean or, if that is of a percentage and runs past 0 or 100, the seeds themselves."""
+    if value.margin is None:
+        return
+    if percent and value.overruns:
+        along, looks = value.seeds, {"linestyle": "", "marker": "o", "ms": 2.6, "mew": 0, "alpha": 0.6, "gid": "seeds"}
+    else:
+        along, looks = (value.mean - value.margin, value.mean + value.margin), {"linewidth": 1, "alpha": 0.8}
+    level = [at] * len(along)
+    panel.plot(*((along, level) if across else (level, along)), color=colour, **looks)
+
+
+def seeds_meaning(values: Iterable[Estimate | None]) -> str:
+    return SEEDS_MEANING * any(value and value.overruns for value in values)
+
+
 def failed_meaning(groups: Iterable[Group]) -> str:
-    return "× marks a cell whose model or attack failed." * any(group.findings.failed for group in groups)
+    return "× marks a group whose model or attack failed." * any(group.findings.failed for group in groups)
 
 
 def percent_limits(low: float, high: float) -> tuple[float, float]:
@@ -113,28 +141,28 @@ def percent_limits(low: float, high: float) -> tuple[float, float]:
     return max(low - spare, -3), min(high + spare, 103)
 
 
-def control_rows(groups: Sequence[Group]) -> dict[str, str]:
+def _method(group: Group) -> str:
+    return group.method
+
+
+def control_rows(groups: Sequence[Group], name: Callable[[Group], str] = _method) -> dict[str, str]:
     """The rows that are controls, with their defense. Where all rows have one defense, they are something else."""
-    defenses = {group.method: group.defense for group in groups}
+    defenses = {name(group): group.defense for group in groups}
     mixed = len(set(defenses.values())) > 1
     return {method: defense for method, defense in defenses.items() if mixed and defense in CONTROL_LINES}
 
 
-def line_styles(grid: Grid) -> dict[str, dict[str, Any]]:
-    """For the controls, and as many other methods as there are colours: FedTD, then those that score best."""
-    controls, lead = control_rows(grid.groups), grid.lead
-    rows = grouped((group for group in grid.groups if group.method not in controls), lambda group: group.method)
+def line_styles(grid: Grid, name: Callable[[Group], str] = _method) -> dict[str, dict[str, Any]]:
+    """For the controls, and for as many of the other lines as there are colours: those that score best."""
+    controls, lead = control_rows(grid.groups, name), grid.lead
+    rows = grouped((group for group in grid.groups if name(group) not in controls), name)
 
-    def merit(method: str) -> tuple[bool, bool, float]:
+    def merit(method: str) -> tuple[bool, float]:
         scores = [lead.sign * value for group in rows[method] for value in group.values(lead).values()]
-        sound = not any(group.findings.failed for group in rows[method])
-        return rows[method][0].defense == "fedtd", sound, statistics.fmean(scores or [-math.inf])
+        return not any(group.findings.failed for group in rows[method]), statistics.fmean(scores or [-math.inf])
 
     best = sorted(rows, key=merit, reverse=True)[: len(COLOURS)]
-    others = sorted(
-        (method for method in rows if method in best), key=lambda method: rows[method][0].defense != "fedtd"
-    )
-    coloured = zip(others, COLOURS, MARKERS, strict=False)
+    coloured = zip((method for method in rows if method in best), COLOURS, MARKERS, strict=False)
     styles: dict[str, dict[str, Any]] = {method: {"color": colour, "marker": mark} for method, colour, mark in coloured}
     dashed = {defense: method for method, defense in reversed(controls.items())}
     return styles | {method: dict(CONTROL_LINES[defense]) for defense, method in dashed.items()}

@@ -5,11 +5,14 @@ papers/*.csv hold their tables under our names for datasets and methods. A blank
 
 import csv
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedtd_fast.attacks import ATTACKS_BY_KIND
+from fedtd_fast.report.estimates import Metric
 from fedtd_fast.report.grid import Group
 
 KEY = ("dataset", "partition", "attack", "malicious", "model", "defense")
@@ -30,11 +33,16 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Paper:
-    """`requires` holds the settings that the paper varies in other studies than its tables, with their values there."""
+    """`requires` holds the settings that the paper varies in other studies than its tables, with their values there.
+
+    `method` is the defense that it proposes, and `reading` says what its attack success counts.
+    """
 
     name: str
     credit: str
     caveat: str
+    method: str | None
+    reading: str
     requires: dict[str, tuple[Any, ...]]
     doubt: Callable[[dict[str, str], str], str | None]
 
@@ -73,6 +81,9 @@ PAPERS = (
         "It states neither the number of clients nor the number of rounds, and it chose every method's settings by "
         "grid search. It has no oracle. Learned triggers can fool a model that no attacker touched, so read each "
         "failure rate beside our oracle's.",
+        "fedtd",
+        "As in the paper, the failure rate and the balanced score here count victims that truly have the target class, "
+        "whatever the other tables count.",
         {"participation": (1,), "partition.overlap": (0,), "attack.report": ("honest",)}
         | {f"defense.{part}": (True,) for part in ("topology", "energies", "esc", "homophily")},
         _fedtd_doubt,
@@ -83,7 +94,10 @@ PAPERS = (
         "Data”, IEEE TIFS, doi 10.1109/TIFS.2025.3643155.",
         "It gives no round counts, repeats or error bars. Its figures come from its own versions of the defenses, "
         "which are ours under defense.variant=study.",
-        {"attack.poison_rate": (0.2,), "attack.epochs": (None, 3), "partition.overlap": (0,)}
+        None,
+        "Our attack success here leaves out inputs of the target class.",
+        {"attack.poison_rate": (0.2,), "attack.epochs": (None, 3), "attack.extra_poisoned": (1, 2)}
+        | {"partition.overlap": (0,)}
         | {"data.split": ("digits",), "data.digits": (True,), "data.file": ("loan.csv",)},
         _noniid_doubt,
     ),
@@ -100,8 +114,34 @@ def published(group: Group) -> dict[str, Value]:
     return {
         metric: value
         for metric, value in _values().get(tuple(key[name] for name in KEY), {}).items()
-        if group.attacked and all(config.get(name, ok[0]) in ok for name, ok in value.paper.requires.items())
+        if group.attacked and _is_like(group, value.paper)
     }
+
+
+def _is_like(group: Group, paper: Paper) -> bool:
+    """Beside what the paper `requires`, the attack must be left as it is: its defaults are the papers'."""
+    config = group.config
+    if not all(config.get(name, ok[0]) in ok for name, ok in paper.requires.items()):
+        return False
+    asked = {name for name in group.options if name.startswith("attack.")} - {*paper.requires, "attack.count_target"}
+    if (config.get("attack.last_round") or math.inf) >= config["rounds"]:
+        asked -= {"attack.last_round"}
+    if not asked:
+        return True
+    attack = ATTACKS_BY_KIND[group.result["kind"]].load(config["attack"])
+    return all(config[name] == getattr(attack, name.partition(".")[2], None) for name in asked)
+
+
+@dataclass(frozen=True)
+class AsPublished(Metric):
+    """Read as the papers read it, whatever the run's `attack.count_target`: on nodes with the target class."""
+
+    def value(self, scores: Mapping[str, Any]) -> float | None:
+        counted = f"attack_success_{'with' if scores['kind'] == 'graph' else 'without'}_target"
+        if (success := scores.get(counted)) is None or scores["accuracy"] is None:
+            return super().value(scores)
+        rates = {"attack_success": success, "failure_rate": 100 - success}
+        return super().value({**scores, **rates, "balanced": (scores["accuracy"] + 100 - success) / 2})
 
 
 @functools.cache

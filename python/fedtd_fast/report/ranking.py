@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.evaluation.controls import UNDEFENDED
-from fedtd_fast.report import doubts, estimates, labels
+from fedtd_fast.report import doubts, estimates, labels, order
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.studies.store import Record
@@ -16,13 +16,20 @@ EXPORTED = (BALANCED, ACCURACY, ATTACK_SUCCESS, estimates.FOOLED, estimates.BALA
 @dataclass(frozen=True)
 class Standing:
     """`worst` holds a method's runs under its worst attack, `undefended` that attack's runs with no defense, and
-    `clean` the method's runs with no attack. A control has no rank, and nor has a method whose `worst` failed."""
+    `clean` the method's runs with no attack. A control has no rank, and nor has a method whose `worst` failed.
+
+    `least_accurate` holds its runs under the attack, or none, that leaves it the least accuracy, and `accuracy_change`
+    their difference from no defense. With `is_worse`, its worst case is worse than that of no defense.
+    """
 
     worst: Group
     clean: Group | None
     rank: int | None = None
     undefended: Group | None = None
     metric: Metric = BALANCED
+    least_accurate: Group | None = None
+    accuracy_change: Estimate | None = None
+    is_worse: bool = False
 
     @property
     def method(self) -> str:
@@ -32,6 +39,16 @@ class Standing:
     def clean_accuracy(self) -> Estimate | None:
         return self.clean.mean(ACCURACY) if self.clean else None
 
+    @property
+    def worst_accuracy(self) -> Estimate | None:
+        return self.least_accurate.mean(ACCURACY) if self.least_accurate else None
+
+    @property
+    def accuracy_loss(self) -> str:
+        """In words, if it is notable."""
+        lost = -self.accuracy_change.mean if self.accuracy_change else 0.0
+        return f"{lost:.1f} below no defense" * (lost >= order.NOTABLE_LOSS)
+
     def change(self, metric: Metric) -> Estimate | None:
         return paired(self.worst.values(metric), self.undefended.values(metric)) if self.undefended else None
 
@@ -40,11 +57,14 @@ class Standing:
         figures = {metric.name: self.worst.mean(metric) for metric in EXPORTED}
         figures |= {"score": self.worst.mean(self.metric), "clean_accuracy": self.clean_accuracy}
         figures["attack_success_difference"] = self.change(ATTACK_SUCCESS)
+        figures |= {"worst_accuracy": self.worst_accuracy, "worst_accuracy_difference": self.accuracy_change}
         row = names | {name: found and found.mean for name, found in figures.items()}
         for name in ("score", "balanced", "attack_success", "attack_success_difference"):
             row[f"{name}_ci95"] = found.margin if (found := figures[name]) else None
         described = {"seeds": len(self.worst.runs), "label": self.method, "verdict": str(self.worst.findings)}
-        return row | {"ranked_by": self.metric.name} | described
+        row["worst_accuracy_attack"] = self.least_accurate and self.least_accurate.axes.get("attack")
+        row["worse_than_no_defense"] = self.is_worse
+        return row | {"ranked_by": self.metric.name} | self.worst.counts | described
 
 
 @dataclass(frozen=True)
@@ -60,6 +80,7 @@ class Ranking:
     notes: list[str]
     shown: list[Metric] = field(default_factory=lambda: [BALANCED])
     main: list[Metric] = field(default_factory=lambda: [BALANCED])
+    certainty: str = ""
 
     @property
     def attack_metric(self) -> Metric:
@@ -81,7 +102,12 @@ def rank(grid: Grid) -> Ranking:
         return round(metric.sign * found.mean, 9) if (found := group.mean(metric)) else 0.0
 
     def standing(group: Group, rank: int | None = None) -> Standing:
-        return Standing(group, clean.get(group.method), rank, partners.get(group), metric)
+        scored = {at: found.mean for at in grid.groups if at.method == group.method and (found := at.mean(ACCURACY))}
+        least = min(scored, key=scored.__getitem__, default=None)
+        change = paired(least.values(ACCURACY), partners[least].values(ACCURACY)) if least in partners else None
+        bars = [round(score(at), 1) for at in sound if at.defense == NO_DEFENSE and group.defense not in CONTROLS]
+        is_worse = bool(bars) and round(score(group), 1) < min(bars)
+        return Standing(group, clean.get(group.method), rank, partners.get(group), metric, least, change, is_worse)
 
     rows, needed = grouped(attacked, lambda group: group.method), _runs(attacked, metric)
     clean = {group.method: group for group in grid.groups if group.options.get("attack") == "none"}
@@ -94,7 +120,7 @@ def rank(grid: Grid) -> Ranking:
     ]
     sound = sorted((group for group in worst if not group.findings.failed), key=score, reverse=True)
     ordered = sound + [group for group in worst if group.findings.failed]
-    # Where every attack failed with no defense, the only sound cells are those of defenses that let one in.
+    # Where every attack failed with no defense, the only sound groups are those of defenses that let one in.
     tested = not any(group.findings.attack_failed and not group.findings.model_failed for group in worst)
     ordered = ordered if tested else worst
     rivals = [group for group in sound if tested and group.defense not in CONTROLS]
@@ -102,26 +128,23 @@ def rank(grid: Grid) -> Ranking:
     ranked = [standing(group, ranks.get(group)) for group in ordered if group.defense not in CONTROLS]
     controls = [standing(group) for group in ordered if group.defense in CONTROLS]
     attacks = list(dict.fromkeys(group.level("attack") for group in attacked))
-    notes = _cautions(ranked, controls, metric) + _idle(attacked) + _gaps(grid, worst, attacks)
+    notes = _cautions(ranked) + _idle(attacked) + _gaps(grid, worst, attacks)
     shown, main = (list(dict.fromkeys([metric, *others])) for others in (grid.scores, grid.drawn))
-    return Ranking(ranked, controls, attacks, notes, shown, main)
+    placed = {at.method: at.values(metric) for at in sound if at in ranks or (ranks and at.defense == NO_DEFENSE)}
+    return Ranking(ranked, controls, attacks, notes, shown, main, order.certainty(placed, metric))
 
 
-def _cautions(ranked: list[Standing], controls: list[Standing], metric: Metric) -> list[str]:
-    notes = []
-    if placed := [at for at in ranked if at.rank]:
-        undefended = [at for at in controls if at.worst.defense == NO_DEFENSE and not at.worst.findings.failed]
-        first, others = placed[0], placed[1:] + undefended
-        leads = {at.method: paired(first.worst.values(metric), at.worst.values(metric)) for at in others}
-        if len(first.worst.runs) < 2:
-            notes.append("One seed gives no interval, so the order may be chance.")
-        elif close := [method for method, lead in leads.items() if lead and metric.sign * lead.direction <= 0]:
-            notes.append(
-                f"By the 95% interval of the paired difference, {first.method} is not shown to be better than "
-                f"{labels.joined(close)}."
-            )
-    elif ranked:
+def _cautions(ranked: list[Standing]) -> list[str]:
+    if ranked and not any(at.rank for at in ranked):
         return ["No defense is ranked, since the models failed, or every attack did with no defense."]
+    notes = []
+    if worse := [at.method for at in ranked if at.is_worse]:
+        notes.append(f"At its worst, each of these is {order.WORSE} at its worst: {labels.joined(worse)}.")
+    for at in ranked:
+        if at.least_accurate and at.accuracy_loss:
+            notes.append(
+                f"Under {at.least_accurate.level('attack')}, the accuracy of {at.method} is {at.accuracy_loss}."
+            )
     if broken := [at.method for at in ranked if at.worst.findings.model_failed]:
         notes.append(f"Not ranked, since a model that failed can resist every backdoor too: {labels.joined(broken)}.")
     return notes

@@ -2,17 +2,19 @@
 
 import io
 import math
-import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedtd_fast.report import labels
 from fedtd_fast.report.document import Figure, Sheet
 
 # In inches. Figures are drawn at the size at which they are read, so that their letters keep theirs.
 PAGE_WIDTH, PAGE_HEIGHT, PHONE_WIDTH = 7.0, 8.8, 3.7
 LINE, COLOUR_BAR = 0.14, 0.1
 LETTERS_PER_INCH = 14
+# In points.
+NOTE_LINE, TITLE_GAP = 9.7, 5
 DOUBT = "#9A3F00"
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
@@ -45,7 +47,7 @@ class Canvas:
         self.figure.colorbar(image, cax=self._bar, label=label, orientation="horizontal", **options)
 
     def note(self, panel: Any, lines: Sequence[str]) -> None:
-        """Verdicts, to stand under the panel. A line that all panels have is written once."""
+        """Verdicts, to stand between the panel and its own title. A line that all panels have is written once."""
         self._notes[panel] = list(lines)
 
     def sheets(self) -> list[list[Any]]:
@@ -63,20 +65,20 @@ class Canvas:
         rows, letters = math.ceil(len(shown) / across), self._letters(width, across)
         ratios = [self.height - 0.4] * rows + [COLOUR_BAR] * (self._bar is not None)
         places = figure.add_gridspec(len(ratios), across, height_ratios=ratios)
-        lines = [0] * rows
+        heights = [len(self._own_notes(panel, letters).splitlines()) for panel in shown]
+        lines = [max(heights[row * across : (row + 1) * across]) for row in range(rows)]
         for panel, title in zip(self.panels, self.titles, strict=True):
             row, column = divmod(shown.index(panel) if panel in shown else 0, across)
             panel.set_subplotspec(places[row, column])
             panel.set(visible=panel in shown, in_layout=panel in shown)
-            panel.set_title("\n".join(textwrap.fill(line, letters, max_lines=3) for line in title.split("\n")))
+            panel.set_title(labels.wrapped(title, letters, 4), pad=TITLE_GAP + NOTE_LINE * lines[row])
             panel.yaxis.set_tick_params(labelleft=column == 0 or not self.labels_once)
-            if panel in shown:
-                lines[row] = max(lines[row], self._write_notes(panel, letters))
+            self._write_notes(panel, letters)
         if self._bar is not None:
             self._bar.set_subplotspec(places[-1, :])
         around = self._write_legend(width) + self._write_labels(width) + 4 * (self._bar is not None)
         figure.set_size_inches(width, 0.25 + rows * self.height + LINE * (sum(lines) + around))
-        figure.set_layout_engine("constrained")
+        figure.set_layout_engine("constrained", hspace=0.06 * (rows > 1))
         figure.get_layout_engine().execute(figure)
         # Laid out once, where each format would do it again.
         figure.set_layout_engine("none")
@@ -97,29 +99,31 @@ class Canvas:
 
     def _own_notes(self, panel: Any, letters: int) -> str:
         shared = self._shared_notes()
-        return "\n".join(textwrap.fill(line, letters) for line in self._notes.get(panel, []) if line not in shared)
+        return "\n".join(labels.wrapped(line, letters) for line in self._notes.get(panel, []) if line not in shared)
 
-    def _write_notes(self, panel: Any, letters: int) -> int:
+    def _write_notes(self, panel: Any, letters: int) -> None:
         for earlier in [text for text in panel.texts if text.get_gid() == "verdict"]:
             earlier.remove()
         if text := self._own_notes(panel, letters):
-            looks = {"ha": "center", "va": "top", "color": DOUBT, "size": 8, "gid": "verdict"}
-            panel.annotate(text, (0.5, 0), (0, -1), xycoords=panel.xaxis.label, textcoords="offset points", **looks)
-        return len(text.splitlines())
+            looks = {"ha": "center", "va": "top", "color": DOUBT, "size": 8, "gid": "verdict", "in_layout": False}
+            panel.annotate(text, (0.5, 0), (0, -1), xycoords=panel.title, textcoords="offset points", **looks)
 
     def _write_legend(self, width: float) -> int:
         self.figure.legends.clear()
         if not self._handles:
             return 0
-        names = [shortened(name) for name in self._handles]
-        columns = max(1, int(width / (0.6 + max(map(len, names)) / LETTERS_PER_INCH)))
+        names = [row_label(name) for name in self._handles]
+        columns = max(1, int(width / (0.6 + longest_line(names) / LETTERS_PER_INCH)))
         self.figure.legend(self._handles.values(), names, loc="outside upper center", ncols=columns)
-        return 1 + math.ceil(1.3 * len(names) / columns)
+        return 1 + math.ceil(1.3 * sum(name.count("\n") + 1 for name in names) / columns)
 
     def _write_labels(self, width: float) -> int:
         x, y = self._labels
         below = [
-            part for line in (x, *self._shared_notes()) for part in textwrap.wrap(line, int(LETTERS_PER_INCH * width))
+            part
+            for line in (x, *self._shared_notes())
+            if line
+            for part in labels.lines(line, int(LETTERS_PER_INCH * width))
         ]
         for write, text in ((self.figure.supxlabel, "\n".join(below)), (self.figure.supylabel, y)):
             if text:
@@ -144,9 +148,12 @@ class Painter:
         return Figure(name, title, " ".join(caption.split()), sheets)
 
 
-def shortened(label: str, letters: int = 32) -> str:
-    """Keeps both ends, since labels tend to differ at the last."""
-    return label if len(label) <= letters else f"{label[: letters // 2]}…{label[1 - letters // 2 :]}"
+def row_label(name: str) -> str:
+    return labels.wrapped(name, 32, 2)
+
+
+def longest_line(names: Iterable[str]) -> int:
+    return max(len(line) for name in names for line in name.split("\n"))
 
 
 def _saved(canvas: Canvas, suffix: str) -> bytes:

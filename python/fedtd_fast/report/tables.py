@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 Columns = dict[str, dict[str, Group]]
 # So many columns of numbers fit the width of A4.
 MAX_COLUMNS = 9
+FROM_SUCCESS = ("attack_success", "failure_rate", "balanced")
 
 
 def pivot(
@@ -28,10 +29,12 @@ def pivot(
     folded: bool = False,
     groups: Sequence[Group] | None = None,
     judged: bool = True,
+    reading_said: bool = False,
 ) -> list[Table]:
     """Every box is one group. Axes that the rows and columns cannot hold each split the table in several.
 
-    If `judged`, the groups' verdicts stand with their numbers.
+    If `judged`, the groups' verdicts stand with their numbers. With `reading_said`, `caption` itself says what attack
+    success counts.
     """
     boxes = {(group, metric): entry(group, metric) for group in groups or grid.groups for metric in metrics}
     tables: list[Table] = []
@@ -46,18 +49,26 @@ def pivot(
                 spans.append((heading, len(kept)))
                 for row, group in zip(rows, map(column.get, methods), strict=True):
                     run = [boxes[group, metric] if group else Entry() for metric in kept]
-                    row += flagged(run, group) if group and judged else run
+                    row += flagged(run, group, kept) if group and judged else run
             alone = [*columns] if len(columns) == 1 else []
             table = Table(f"{name}-{len(tables) + 1}", titled(title, [*place, *alone]), "", header, rows, folded=folded)
             table = dataclasses.replace(table, spans=spans * any(columns), remarks=_remarks(columns) * judged)
-            tables.append(with_counts(table, caption))
+            tables.append(with_counts(table, f"{caption} {reading(grid, some) * (not reading_said)}".strip()))
     return tables
 
 
-def flagged(run: list[Entry], group: Group) -> list[Entry]:
-    """The boxes of one group. If it failed, none stands out, and the first says why."""
+def reading(grid: Grid, metrics: Sequence[Metric]) -> str:
+    """A table may be copied into a paper alone, so its caption says what attack success counts."""
+    return grid.reading if any(metric.name in FROM_SUCCESS for metric in metrics) else ""
+
+
+def flagged(run: list[Entry], group: Group, metrics: Sequence[Metric]) -> list[Entry]:
+    """The boxes of one group, which begin with those of `metrics`. If it failed, none stands out, and the first says
+    why. If the attack broke it in some seeds only, the box of the attack's success says so."""
     if not group.findings.failed:
-        return run
+        of_attack = (at for at, metric in enumerate(metrics) if metric.name.startswith(("attack_", "failure_")))
+        place, said = next(of_attack, 0), group.findings.defense
+        return [dataclasses.replace(box, verdict=said) if at == place and said else box for at, box in enumerate(run)]
     first, *others = map(Entry.muted, run)
     return [dataclasses.replace(first, verdict=doubts.failure(group.findings)), *others]
 
@@ -113,6 +124,7 @@ def _remarks(columns: Columns) -> list[str]:
     places: dict[tuple[str, str], list[str]] = {}
     for heading, column in columns.items():
         in_boxes = {group.findings.model for group in column.values() if group.findings.model_failed}
+        in_boxes |= {group.findings.defense for group in column.values()}
         for words, who in doubts.concerned([*column.values()], lambda group: group.method).items():
             if words not in in_boxes:
                 places.setdefault((who, words), []).append(heading)

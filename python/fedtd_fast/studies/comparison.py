@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedtd_fast.attacks import ATTACKS_BY_KIND
-from fedtd_fast.config import Config
+from fedtd_fast.config import Config, share_of
 from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import implied_options, reader_of
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
+from fedtd_fast.studies.places import attackers
 
 NO_ATTACK, GUARD = "none", "fedtd-guard"
 LEVEL_FIELD = f"Like its rivals, {GUARD} has only the data.row_length and train.label_prior that are set for all."
@@ -58,7 +59,9 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
     }
     grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}
     grid["attack"] = [Level(name, VARIANTS.get(name, {"attack": name})) for name in axes["attack"]]
-    description = f"Defenses on {config.dataset}, ranked by their worst case."
+    clients = Config.from_options(options | implied_options(options)).clients
+    attacking = f"{attackers({share_of(clients, config.malicious)})} among {clients:,} clients"
+    description = f"Defenses on {config.dataset}, ranked by their worst case against {attacking}."
     if GUARD in axes["defense"]:
         shared = _level_field(options)
         kept = {name: value for name, value in shared.items() if name not in options}

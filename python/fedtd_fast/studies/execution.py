@@ -12,11 +12,13 @@ import psutil
 from pydantic import ByteSize, Field
 
 from fedtd_fast import memory
-from fedtd_fast.config import MAX_THREADS, Config
+from fedtd_fast.config import MAX_THREADS, Config, share_of
+from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers.federate import federate, reader_of
 from fedtd_fast.importers.named import locations
-from fedtd_fast.ops.devices import choose_device
-from fedtd_fast.settings import NonNegative
+from fedtd_fast.ops.devices import choose_device, is_small_graph_job
+from fedtd_fast.settings import NonNegative, canonical
 from fedtd_fast.studies import jobs, ray_cluster
 from fedtd_fast.studies.cells import Cell
 from fedtd_fast.studies.freshness import OtherCode
@@ -62,7 +64,7 @@ class Execution:
         """One per core that memory allows, or one if the cells share a GPU."""
         if self.workers is not None:
             return min(self.workers, len(cells))
-        if _on_gpu(cells):
+        if _on_gpu(cells, self.machine):
             return 1
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = max((cell.get("threads") or self.threads for cell in cells), default=1)
@@ -81,11 +83,11 @@ class Execution:
         workers: list[Worker] = [LocalProcess(self.threads) for _ in range(count)] or [ThisProcess()]
         if self.memory_budget or count < 2:
             return Crew(workers, self.machine)
-        share = memory.default_budget(choose_device("cuda" if _on_gpu(cells) else "cpu")[0]) // count
+        share = memory.default_budget(choose_device("cuda" if _on_gpu(cells, self.machine) else "cpu")[0]) // count
         return Crew(workers, self.machine | {"memory_budget": share})
 
     def _ray_crew(self, cells: list[Cell], stack: ExitStack) -> Crew:
-        gpus = any(cell.get("device") != "cpu" for cell in cells)
+        gpus = any(cell.get("device") != "cpu" for cell in cells) if self.address else _on_gpu(cells, self.machine)
         local = self.shards or self.local_workers(cells) or 1
         cluster = stack.enter_context(ray_cluster.cluster(self.address, local, self.threads, gpus=gpus))
         budget = self.memory_budget or int(memory.SHARE_OF_FREE_MEMORY * cluster.memory)
@@ -99,5 +101,26 @@ class Execution:
         return Crew(workers, self.machine if on_gpus else self.machine | {"memory_budget": budget})
 
 
-def _on_gpu(cells: list[Cell]) -> bool:
-    return any(choose_device(name)[0].type == "cuda" for name in {cell.get("device") for cell in cells})
+def _on_gpu(cells: list[Cell], machine: dict[str, Any]) -> bool:
+    """Under `auto` that depends on the size of the data, which are read only where there is a GPU."""
+    on_gpu = {name for name in {cell.get("device") for cell in cells} if choose_device(name)[0].type == "cuda"}
+    if on_gpu != {"auto"}:
+        return bool(on_gpu)
+    sizes = {_size(cell): cell for cell in cells if cell.get("device") == "auto"}
+    return not all(_is_small(Config.from_options(machine | cell.options)) for cell in sizes.values())
+
+
+def _size(cell: Cell) -> str:
+    data = {name: value for name, value in cell.options.items() if name.startswith("data")}
+    return canonical([data, cell.get("clients"), cell.get("participation")])
+
+
+def _is_small(config: Config) -> bool:
+    try:
+        data = federate(config) if reader_of(config.dataset).kind in ("graph", "whole-graph") else None
+    except InputError:
+        return True  # Its cells will fail, and say why.
+    participants = share_of(config.clients, config.participation)
+    return isinstance(data, GraphFederation) and is_small_graph_job(
+        data.clients.graph, data.clients.features, participants
+    )

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fedtd_fast.studies.places import Places
 from fedtd_fast.studies.results import SavedCell
 
 # A number that stands alone. Text in quotes is matched so as to be passed over: it is a name, whatever it holds.
@@ -13,19 +14,18 @@ _NUMBER = re.compile(r"(?<!\w)'[^']*'(?!\w)|(?<![\w./=-])(\d+(?:,\d{3})*(?:\.\d+
 
 @dataclass(frozen=True)
 class Remark:
-    """Where the cells' texts differ, `text` has the means of their figures. `dataset` is named if that matters."""
+    """Where the cells' texts differ, `text` has the means of their figures."""
 
     text: str
     cells: list[SavedCell]
     averaged: bool
-    dataset: str = ""
 
-    def line(self, finished: int, who: str = "") -> str:
-        who = f" on {self.dataset}" * bool(self.dataset) + who
-        if self.averaged:
-            return f"Mean of {len(self.cells):,} cells{who}: {self.text}"
-        count = len(self.cells)
-        return self.text if count == finished else f"In {count:,} cell{'s' * (count > 1)}{who}: {self.text}"
+    def line(self, places: Places, finished: list[SavedCell]) -> str:
+        who, count = places.describe(self.cells, finished), len(self.cells)
+        if not who and not self.averaged:
+            return self.text
+        cells = f"{count:,} cell{'s' * (count > 1)}" + f" ({who})" * bool(who)
+        return f"{'Mean of' if self.averaged else 'In'} {cells}: {self.text}"
 
 
 def remarks(cells: Iterable[SavedCell], field: str) -> list[Remark]:
@@ -38,10 +38,10 @@ def remarks(cells: Iterable[SavedCell], field: str) -> list[Remark]:
             form = _NUMBER.sub(lambda match: "\0" if match[1] else match[0], text)
             of_data = several and form != text and (field == "notes" or " '" in text)
             kinds.setdefault((form, result["config"]["dataset"] * of_data), []).append((text, cell))
-    return [_pooled(found, dataset) for (_, dataset), found in kinds.items()]
+    return [*map(_pooled, kinds.values())]
 
 
-def _pooled(found: list[tuple[str, SavedCell]], dataset: str) -> Remark:
+def _pooled(found: list[tuple[str, SavedCell]]) -> Remark:
     texts = [text for text, _ in found]
     columns = zip(*(filter(None, _NUMBER.findall(text)) for text in texts), strict=True)
 
@@ -50,4 +50,4 @@ def _pooled(found: list[tuple[str, SavedCell]], dataset: str) -> Remark:
             return match[0]
         return f"{statistics.fmean(float(number.replace(',', '')) for number in written):,.1f}"
 
-    return Remark(_NUMBER.sub(mean, texts[0]), [cell for _, cell in found], len(set(texts)) > 1, dataset)
+    return Remark(_NUMBER.sub(mean, texts[0]), [cell for _, cell in found], len(set(texts)) > 1)

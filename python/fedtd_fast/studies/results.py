@@ -5,11 +5,12 @@ import io
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedtd_fast.config import Config, share_of
+from fedtd_fast.config import share_of
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation.controls import KNOWING, UNDEFENDED
 from fedtd_fast.evaluation.verdicts import judge
@@ -111,22 +112,16 @@ def attacker_count(result: Record) -> int:
     return 0 if config["attack"] == "none" else share_of(config["clients"], config["malicious"])
 
 
-def attackers_by_level(cells: list[SavedCell], axis: str) -> dict[str, str]:
-    """If the axis sets the attackers' share: for each of its values, as text, how many attackers that makes."""
-    shares: dict[str, set[float]] = {}
-    counts: dict[str, set[int]] = {}
-    for cell in (cell for cell in cells if axis in cell.axes and cell.options.get("attack") != "none"):
-        share, clients = (cell.options.get(name, getattr(Config, name)) for name in ("malicious", "clients"))
-        shares.setdefault(str(cell.axes[axis]), set()).add(share)
-        counts.setdefault(str(cell.axes[axis]), set()).add(share_of(clients, share))
-    decides = all(len(found) == 1 for found in shares.values()) and len(set().union(*shares.values())) > 1
-    return {level: attackers(found) for level, found in counts.items() if decides or axis == "malicious"}
-
-
-def attackers(counts: set[int]) -> str:
-    low, high = min(counts), max(counts)
-    span = f"{low:,}" if low == high else f"{low:,} {'or' if len(counts) == 2 else 'to'} {high:,}"
-    return f"{span} attacker{'s' * (counts != {1})}"
+def success_reading(runs: Sequence[Record]) -> str:
+    """What attack success counts in these results, as a sentence."""
+    readings = {counts_target(run) for run in runs if run.get("attack_success") is not None}
+    if len(readings) > 1:
+        return (
+            "Attack success counts inputs that truly have the target class in some cells and not in others: see "
+            "attack.count_target in results.csv."
+        )
+    counted = "counts inputs that truly have the target class, so even a perfect defense shows some"
+    return "".join(f"Attack success {counted if at else 'leaves out inputs of the target class'}." for at in readings)
 
 
 def write_csv(path: Path, rows: list[Record]) -> None:

@@ -38,7 +38,7 @@ def weights(grid: Grid, painter: plotting.Painter) -> Section:
     caption = f"""
         A row per client, attackers above the line. Red is less than an equal share, white an equal share and blue more;
         grey is a round that the client sat out or that gave no weights.
-        {_sampled(shown.runs)} Single runs: {shown.said}"""
+        {_sampled(shown.runs)} Single cells: {shown.said}"""
     section.blocks.append(painter.finish(canvas, "weights", "Weight by client and round", caption))
     return section
 

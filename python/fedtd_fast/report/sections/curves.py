@@ -53,7 +53,10 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
                 (unnamed["the others"],) = panel.plot(rounds, means, color=plotting.PALE, linewidth=0.8, zorder=1.5)
                 continue
             (handles[group.method],) = panel.plot(rounds, means, markevery=max(1, len(rounds) // 4), ms=3.5, **style)
-            if banded:
+            if banded and any(point.overruns for point in points):
+                for number, point in drawn[group].items():
+                    plotting.spread(panel, point, number, style["color"])
+            elif banded:
                 low, high = ([point.mean + side * (point.margin or 0) for point in points] for side in (-1, 1))
                 panel.fill_between(rounds, low, high, color=style["color"], alpha=0.12, linewidth=0)
         panel.locator_params(axis="x", nbins=4, integer=True)
@@ -62,7 +65,8 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
     canvas.panels[0].set_ylim(plotting.percent_limits(*canvas.panels[0].get_ylim()))
     canvas.legend(handles | unnamed)
     canvas.label("Round", f"{metric.title} (%)")
-    spread = "Bands are 95% intervals." if banded else "curves.csv has each point's n and interval."
+    spread = "Bands and bars are 95% intervals." if banded else "curves.csv has each point's n and interval."
+    spread += f" {plotting.seeds_meaning(point for curve in drawn.values() for point in curve.values())}" * banded
     others = "Those that score worse overall are in grey: name them with --where." if unnamed else ""
     name = f"curves-{metric.name.replace('_', '-')}"
     return painter.finish(canvas, name, f"{metric.title} by round", f"{spread} {others} {cut}")

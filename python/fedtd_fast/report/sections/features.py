@@ -1,11 +1,15 @@
 """What defenses judged clients by. A study records it when it sets keep_features."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from fedtd_fast.report import plotting
+from fedtd_fast.config import Config
+from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.errors import InputError
+from fedtd_fast.report import labels, plotting
 from fedtd_fast.report.document import Section
 from fedtd_fast.report.examples import Example, examples, spread_over
 from fedtd_fast.report.grid import Grid, Group
@@ -14,29 +18,8 @@ from fedtd_fast.studies.store import Record
 MAX_NODES = 40
 MAX_POINTS = 1000
 SIDES = {False: ("honest", plotting.BLUE, "o"), True: ("attacker", plotting.VERMILION, "^")}
-_COMPONENTS = ("component 1", "component 2")
-# The first columns of each defense's features. One with a single name has a single score.
-AXES = {
-    "flame": _COMPONENTS,
-    "freqfed": _COMPONENTS,
-    "fl-defender": _COMPONENTS,
-    "g2uard": ("embedding 1", "embedding 2"),
-    "crowdguard": ("HLBIM, cosine", "HLBIM, Euclidean"),
-    "flshield": ("LIPC, lowest class", "LIPC, mean of classes"),
-    "fltrust": ("cosine to the root's update", "length"),
-    "multi-metrics": ("cosine distances", "L1 distances"),
-    "alignins": ("cosine to the model", "sign agreement"),
-    "sageflow": ("entropy", "loss"),
-    "fedtge": ("mean energy", "degree"),
-    "fedgta": ("confidence", "group size"),
-    "deepsight": ("threshold exceedings", "cluster"),
-    "fedtd": ("estimate, component 1", "homophily"),
-    "foolsgold": ("likeness",),
-    "fedcpa": ("normality",),
-    "rfa": ("distance",),
-    "norm-clip": ("length",),
-    "weak-dp": ("length",),
-}
+# A feature's name that ends so stands for all the columns that have no name of their own.
+MANY = "…"
 
 
 @dataclass(frozen=True)
@@ -61,31 +44,37 @@ class Judged:
         return cls(clients, features, run.attacks(clients), np.isin(rows, record["rejected"] or []), shares)
 
 
-def links(features: np.ndarray, tau: float, use_homophily: bool) -> np.ndarray:
-    """FedTD's virtual graph from its features: each client's estimate, then its homophily, negative if unknown."""
-    estimates, homophily = features[:, :-1], features[:, -1]
-    units = estimates / np.maximum(np.linalg.norm(estimates, axis=1, keepdims=True), np.finfo(float).tiny)
-    known = (homophily >= 0) & use_homophily
-    gaps = np.abs(homophily[:, None] - homophily) * np.outer(known, known)
-    return (units @ units.T * (1 - gaps) >= tau) & ~np.eye(len(features), dtype=bool)
+def built_in(group: Group) -> Any:
+    """The group's defense with its settings, or None if it is the user's, whose code a report never runs."""
+    if group.defense not in DEFENSES:
+        return None
+    with contextlib.suppress(InputError):
+        return Config.from_options(group.result["config"]).build(DEFENSES.load(group.defense), "defense")
+    return None
+
+
+def links(group: Group, features: np.ndarray) -> np.ndarray:
+    import torch
+
+    linked = built_in(group).links(torch.from_numpy(features).float()).numpy()
+    return linked & ~np.eye(len(features), dtype=bool)
 
 
 def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
     from matplotlib.collections import LineCollection
 
     text = (
-        "FedTD links two clients whose reports are alike, and weighs each by its number of links. When all pairs "
-        "are linked, or none, the weights are FedAvg's. At γ = 1 no client weighs less than 1/e of another. "
-        "Clients write their own reports, and an attacker may lie in them."
+        "The defense links two clients whose reports are alike, and weighs each by its number of links. When all pairs "
+        "are linked, or none, the weights are equal. Clients write their own reports, and an attacker may lie in them."
     )
-    section = Section("virtual-graph", "FedTD's virtual graph", text)
-    shown = examples(grid, (group for group in _keeping(grid) if group.defense == "fedtd"), _last_with_features)
+    section = Section("virtual-graph", "Virtual graph", text)
+    shown = examples(grid, (at for at in _keeping(grid) if hasattr(built_in(at), "links")), _last_with_features)
     if not shown.runs:
         return section
     canvas, handles = plotting.canvas(shown.titles, 2.2, margin=0.6, widths=(1.9, 2.6)), {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
-        judged, config = Judged.last_of(run, MAX_NODES), run.group.config
-        linked = links(judged.features, config["defense.tau"], config["defense.homophily"])
+        judged = Judged.last_of(run, MAX_NODES)
+        linked = links(run.group, judged.features)
         count = len(linked)
         angles = 2 * np.pi * np.argsort(np.argsort(~judged.attacks, kind="stable")) / count
         points = np.column_stack([np.sin(angles), np.cos(angles)])
@@ -96,13 +85,13 @@ def virtual_graphs(grid: Grid, painter: plotting.Painter) -> Section:
                 sizes = min(60, 900 / count) * judged.shares[side]
                 handles[name] = panel.scatter(*points[side].T, s=sizes, color=colour, marker=marker)
         panel.set(xlim=(-1.15, 1.15), ylim=(-1.15, 1.15), aspect="equal", xticks=[], yticks=[])
-        panel.set_xlabel(f"{len(ends)} of {count * (count - 1) // 2} links, τ = {config['defense.tau']:g}")
+        panel.set_xlabel(f"{len(ends)} of {count * (count - 1) // 2} links")
         panel.spines[:].set_visible(False)
         canvas.note(panel, run.failure)
     canvas.legend(handles)
     caption = f"""
         The last round. A mark's area is the client's weight. {_sampled(shown.runs, MAX_NODES)}
-        Single runs: {shown.said}"""
+        Single cells: {shown.said}"""
     section.blocks.append(painter.finish(canvas, "virtual-graph", "Links between clients", caption))
     return section
 
@@ -116,7 +105,7 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     handles: dict[str, Any] = {}
     for panel, run in zip(canvas.panels, shown.runs, strict=True):
         judged = Judged.last_of(run, MAX_POINTS)
-        points, names = _plane(run.group.defense, judged)
+        points, names = _plane(run.group, judged)
         for attacks, (name, colour, marker) in SIDES.items():
             for rejected, face in ((False, colour), (True, "none")):
                 if (chosen := (judged.attacks == attacks) & (judged.rejected == rejected)).any():
@@ -129,21 +118,28 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     canvas.legend(dict(sorted(handles.items())))
     caption = f"""
         Each defense's own view of the last round that it judged: two of its features, or its one score by client.
-        {_sampled(shown.runs, MAX_POINTS)} Single runs: {shown.said}"""
+        {_sampled(shown.runs, MAX_POINTS)} Single cells: {shown.said}"""
     section.blocks.append(painter.finish(canvas, "features", "Clients as each defense sees them", caption))
     return section
 
 
-def _plane(defense: str, judged: Judged) -> tuple[np.ndarray, tuple[str, ...]]:
-    features = judged.features
-    if features.shape[1] == 1:
-        return np.column_stack([judged.clients, features]), ("client", AXES.get(defense, ("score",))[0])
-    if defense == "flshield":
-        features = np.column_stack([features.min(1), features.mean(1)])
-    elif defense == "fedtd":
-        left, singular, _ = np.linalg.svd(features[:, :-1] - features[:, :-1].mean(0), full_matrices=False)
-        features = np.column_stack([left[:, 0] * singular[0], np.where(features[:, -1] < 0, np.nan, features[:, -1])])
-    return features[:, :2], AXES.get(defense, ("feature 1", "feature 2"))
+def _plane(group: Group, judged: Judged) -> tuple[np.ndarray, list[str]]:
+    """Two columns to draw, and their names."""
+    # Earlier releases did not store the names.
+    names = group.result.get("feature_names") or getattr(built_in(group), "feature_names", ())
+    columns, rest = {}, judged.features
+    for name in names:
+        width = max(1, judged.features.shape[1] - len(names) + 1) if name.endswith(MANY) else 1
+        block, rest = rest[:, :width], rest[:, width:]
+        if block.shape[1] > 1:
+            left, singular, _ = np.linalg.svd(block - block.mean(0), full_matrices=False)
+            components = (left * singular).T[: 1 + (len(names) == 1)]
+            columns |= {f"{name.removesuffix(MANY)}, component {at}": own for at, own in enumerate(components, 1)}
+        elif block.size:
+            columns[name.removesuffix(MANY)] = block[:, 0]
+    columns |= {f"feature {at}": column for at, column in enumerate(rest.T[:2], len(columns) + 1)}
+    drawn = [*columns.items()][:2] if len(columns) > 1 else [("client", judged.clients), *columns.items()]
+    return np.column_stack([column for _, column in drawn]), [labels.plain(name) for name, _ in drawn]
 
 
 def _keeping(grid: Grid) -> list[Group]:

@@ -1,6 +1,5 @@
 """Every defense against every attack. A study of one attack has its scenarios across instead."""
 
-import textwrap
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +11,8 @@ from fedtd_fast.report.estimates import Metric
 from fedtd_fast.report.grid import Grid, Group, grouped
 
 MAX_COLUMNS = 20
-# So many fit a phone.
-COLUMNS_IN_A_PANEL = 4
+# In inches. A panel must fit a phone.
+LEAST_COLUMN, LETTER, WIDEST_PANEL = 0.58, 0.066, 2.35
 
 
 def heat_maps(grid: Grid, painter: plotting.Painter) -> Section:
@@ -29,22 +28,23 @@ def heat_maps(grid: Grid, painter: plotting.Painter) -> Section:
 
 def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: Metric, attack: str | None) -> Figure:
     def column(group: Group) -> str:
-        return group.level(attack) if attack else "\n".join(map(plotting.shortened, group.scenario))
+        return group.level(attack) if attack else "\n".join(group.scenario)
 
     maps = grouped(groups, lambda group: grid.beside(group, attack) if attack else ())
     shown, cut = plotting.first([*maps.items()], plotting.MAX_PANELS // 2, "maps")
     rows, cut_rows = plotting.first(grid.rows_of(groups), plotting.MAX_ROWS, "rows")
     columns, cut_columns = plotting.first([*dict.fromkeys(map(column, groups))], MAX_COLUMNS, "columns")
+    each = max(LEAST_COLUMN, LETTER * plotting.longest_line(map(_folded, columns)))
     parts = [
         (place, part, [group for group in members if column(group) in part and group.method in rows])
         for place, members in shown
-        for part in tables.even_parts(columns, COLUMNS_IN_A_PANEL)
+        for part in tables.even_parts(columns, max(1, int(WIDEST_PANEL / each)))
     ]
     parts = [part for part in parts if part[2]]
-    width = 0.58 * len(parts[0][1])
+    width = each * len(parts[0][1])
     canvas = plotting.canvas(
         [labels.joined(place) for place, *_ in parts],
-        0.8 + 0.19 * len(rows),
+        0.85 + plotting.height_for(rows),
         margin=plotting.margin_for(rows),
         widths=(max(1.5, width), 1.4 * max(1.5, width)),
         sharey=True,
@@ -52,19 +52,19 @@ def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: 
     for panel, (_, part, members) in zip(canvas.panels, parts, strict=True):
         image = _draw(panel, {(rows.index(at.method), part.index(column(at))): at for at in members}, metric)
         panel.set_xticks(range(len(part)), [_folded(name) for name in part], size=8)
-        panel.set_yticks(range(len(rows)), map(plotting.shortened, rows))
+        plotting.label_rows(panel, rows)
         panel.set(xlim=(-0.5, len(part) - 0.5), ylim=(len(rows) - 0.5, -0.5))
         canvas.note(panel, _notes(members, column))
     canvas.colour_bar(image, f"{metric.title} (%)")
     caption = f"""
         Means over seeds, in percent. Brighter is better for the defender. {plotting.failed_meaning(groups)}
-        {cut} {cut_rows} {cut_columns}"""
+        {tables.reading(grid, [metric])} {cut} {cut_rows} {cut_columns}"""
     title = f"{metric.title} by {grid.method_title} and {attack or 'scenario'}"
     return painter.finish(canvas, f"heat-map-{metric.name.replace('_', '-')}", title, caption)
 
 
 def _folded(name: str) -> str:
-    return "\n".join(textwrap.fill(line, 9, max_lines=3, placeholder="…") for line in name.split("\n"))
+    return labels.wrapped(name, 9, 4)
 
 
 def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:

@@ -10,9 +10,7 @@ from fedtd_fast.report.document import Entry, Figure, Section
 from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric
 from fedtd_fast.report.grid import Grid, Group
 
-EXPORTED = [*SCORES, *(Metric(name, "") for name in ("attacker_share", "setup_seconds", "seconds_per_round"))]
-ON_NODES = "On nodes it is measured on the attackers' test data, and counts inputs that already have that label."
-ELSEWHERE = "It leaves out the inputs that already have that label."
+EXPORTED = [*SCORES, *(Metric(name, "") for name in ("attacker_share", "seconds_per_round"))]
 
 
 def results(grid: Grid, painter: plotting.Painter) -> Section:
@@ -37,7 +35,7 @@ def results(grid: Grid, painter: plotting.Painter) -> Section:
 
     caption = (
         "In percent, after the last round. Bold is the best mean, significant or not, leaving out the oracle and "
-        "cells that failed."
+        "groups that failed."
     )
     rows = [
         grid.row(group, {"metric": metric.name} | found.columns())
@@ -45,10 +43,14 @@ def results(grid: Grid, painter: plotting.Painter) -> Section:
         for metric in (*EXPORTED, *map(estimates.recall_of, group.result.get("class_names") or ()))
         if (found := group.mean(metric))
     ]
-    on_nodes = any(group.result["kind"] == "graph" for group in grid.groups)
-    convention = {estimates.ATTACK_SUCCESS: f" {ON_NODES if on_nodes else ELSEWHERE}"}
-    terms = " ".join(estimates.MEANINGS[metric] + convention.get(metric, "") for metric in grid.scores)
-    text = f"{terms} Each value is a mean over seeds only, with Student's 95% interval."
+    terms = " ".join(estimates.MEANINGS[metric] for metric in grid.scores)
+    on_nodes = "On nodes the victims are the attackers' own test nodes. " * any(
+        group.result["kind"] == "graph" and group.attacked for group in grid.groups
+    )
+    text = (
+        f"{terms} {on_nodes}A cell is one run, and a group is the cells that differ only in their seed. Each value is "
+        "the mean of a group, with Student's 95% interval."
+    )
     found_tables = tables.pivot(grid, grid.scores, entry, name="results", title="Results", caption=caption)
     return Section("results", "Results", text, [*found_tables], {"means": rows})
 
@@ -71,7 +73,7 @@ def detection(grid: Grid, painter: plotting.Painter) -> Section:
 
 def differences(grid: Grid, painter: plotting.Painter) -> Section:
     text = (
-        "Each run minus its control of the same seed, which has the same partition and first model. Shaded values "
+        "Each cell minus its control of the same seed, which has the same partition and first model. Shaded values "
         "have a 95% interval that leaves out zero: blue is better and orange worse. Nothing is corrected for the "
         "number of comparisons, so about one in twenty true zeros is shaded."
     )
@@ -114,13 +116,18 @@ def _figure(
     rows, cut_rows = plotting.first(grid.rows_of(groups), plotting.MAX_ROWS, "rows")
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
     canvas = plotting.canvas(
-        titles, 0.6 + 0.165 * len(rows), margin=plotting.margin_for(rows), widths=(1.6, 3.6), sharex=True, sharey=True
+        titles,
+        0.6 + plotting.height_for(rows),
+        margin=plotting.margin_for(rows),
+        widths=(1.6, 3.6),
+        sharex=True,
+        sharey=True,
     )
     for panel, (_, members) in zip(canvas.panels, scenarios, strict=True):
         panel.axvline(0, color=plotting.GREY, linewidth=0.8)
         values = {group.method: found[group, metric.name] for group in members}
         failed = [group.method for group in members if group.findings.failed]
-        plotting.dots(panel, rows, values, plotting.control_rows(grid.groups), failed)
+        plotting.dots(panel, rows, values, plotting.control_rows(grid.groups), failed, percent=False)
         panel.xaxis.set_tick_params(labelbottom=True)
         canvas.note(panel, doubts.lines(members))
     canvas.label(f"{metric.title} minus that of {control.title} (points)")

@@ -14,7 +14,7 @@ MAX_CAUSES = 50
 CELLS_NAMED = 3
 MAX_VALUES = 12
 PER_ROUND = Metric("seconds_per_round", "Milliseconds per round", "ms per round", -1)
-WHOLE_RUN = Metric("seconds", "Seconds for the setup and all rounds", "s in all", -1)
+ALL_ROUNDS = Metric("seconds", "Seconds for all rounds", "s for all rounds", -1)
 
 
 def seconds_of(result: Record) -> float:
@@ -30,7 +30,7 @@ def unfinished(grid: Grid, painter: plotting.Painter) -> Section:
     causes = sorted(grouped(cells, lambda cell: cell.error).items(), key=lambda cause: cause[0] is None)
     rows = []
     for error, found in causes[:MAX_CAUSES]:
-        named = "; ".join(_place(cell.axes) or "the only cell" for cell in found[:CELLS_NAMED])
+        named = "; ".join(_place(grid, cell.axes) or "the only cell" for cell in found[:CELLS_NAMED])
         named += "; …" if len(found) > CELLS_NAMED else ""
         rows.append([Entry(error or "Not run yet."), Entry(named), Entry(f"{len(found):,}")])
     caption = f"The first {MAX_CAUSES} of {len(causes):,} causes." if len(causes) > MAX_CAUSES else ""
@@ -44,7 +44,7 @@ def unfinished(grid: Grid, painter: plotting.Painter) -> Section:
 
 
 def search(grid: Grid, painter: plotting.Painter) -> Section:
-    text = "Each candidate was scored on validation data, with seeds that the results above do not use."
+    text = "Each candidate was scored on validation data, in cells whose seeds the results above do not use."
     section, entries = Section("search", "Search of settings", text), grid.study.search
     if not entries:
         return section
@@ -53,7 +53,7 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
         scores = "; ".join(f"{_settings(at['settings'])}: {_score(at)}" for at in entry["candidates"])
         chosen = _settings(entry["chosen"]) if entry["chosen"] else "none: no candidate has a score"
         sound = not any(_failure(at) for at in entry["candidates"] if at["settings"] == entry["chosen"])
-        rows.append([Entry(_place(entry["axes"]) or "every cell"), Entry(chosen, bold=sound), Entry(scores)])
+        rows.append([Entry(_place(grid, entry["axes"]) or "every cell"), Entry(chosen, bold=sound), Entry(scores)])
     caption = f"Scores are the mean of {entries[0]['metric']}, or of accuracy where there is no attack, in percent."
     section.blocks.append(Table("search", "Choices", caption, ["Cells", "Chosen", "Candidates"], rows, labels=3))
     section.data["search"] = [
@@ -69,15 +69,17 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
 def times(grid: Grid, painter: plotting.Painter) -> Section:
     def entry(group: Group, metric: Metric) -> Entry:
         runs = [cell.result for cell in group.runs.values() if cell.result]
-        found = estimate(1000 * run[metric.name] if metric == PER_ROUND else seconds_of(run) for run in runs)
-        return Entry.of(found)
+        scale = 1000 if metric == PER_ROUND else group.config["rounds"]
+        return Entry.of(estimate(scale * run[PER_ROUND.name] for run in runs))
 
     ran = {f"{group.result['engine']} on {group.result['device']}" for group in grid.groups}
     text = (
-        f"Wall time inside the cells, without evaluation. The engine was {' or '.join(sorted(ran))}. Cells that ran at "
-        "the same time slowed one another, and the first to need a partition or a trigger paid for it in its setup."
+        f"The engine was {' or '.join(sorted(ran))}. Cells that ran at the same time slowed one another. Setting up is "
+        "left out, because cells share their partitions, triggers and warm-ups, and the first to need one makes it. "
+        "results.csv has each cell's setup_seconds."
     )
-    found = tables.pivot(grid, [PER_ROUND, WHOLE_RUN], entry, name="time", title="Time", caption="", judged=False)
+    caption = "Wall time of the rounds, without set-up or evaluation."
+    found = tables.pivot(grid, [PER_ROUND, ALL_ROUNDS], entry, name="time", title="Time", caption=caption, judged=False)
     return Section("time", "Time", text, [dataclasses.replace(at, folded=at is not found[0]) for at in found])
 
 
@@ -85,8 +87,9 @@ def settings(grid: Grid, painter: plotting.Painter) -> Section:
     """Defenses give one name to different settings, so theirs are listed by defense."""
     values: dict[str, dict[str, None]] = {}
     for group in grid.groups:
+        counts = {"attackers": group.counts["attackers"]}
         versions = {f"version.{name}": value for name, value in group.result["versions"].items()}
-        for name, value in (group.config | versions).items():
+        for name, value in (group.config | counts | versions).items():
             if name not in ("set", "seed") and value is not None:
                 owner = f" ({group.defense})" if name.startswith("defense.") else ""
                 values.setdefault(name + owner, {})[labels.written(value)] = None
@@ -99,8 +102,8 @@ def settings(grid: Grid, painter: plotting.Painter) -> Section:
     return Section("settings", "Settings", blocks=[table] if rows else [])
 
 
-def _place(axes: dict[str, Any]) -> str:
-    return labels.joined(labels.level(axis, value) for axis, value in axes.items())
+def _place(grid: Grid, axes: dict[str, Any]) -> str:
+    return labels.joined(labels.level(axis, value) + grid.places.aside(axis, value) for axis, value in axes.items())
 
 
 def _settings(chosen: dict[str, Any]) -> str:

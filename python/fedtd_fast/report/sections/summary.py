@@ -2,18 +2,20 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
-from fedtd_fast.evaluation.controls import SUCCESS_RULE, UNDEFENDED, succeeds
-from fedtd_fast.evaluation.verdicts import FAILURES
-from fedtd_fast.report import doubts, labels, plotting, tables
+from fedtd_fast.evaluation.controls import NETWORK, SUCCESS_RULE, UNDEFENDED, succeeds
+from fedtd_fast.evaluation.verdicts import FAILURES, TOO_FEW_VICTIMS
+from fedtd_fast.report import doubts, labels, order, plotting, tables
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.report.sections.records import seconds_of
 from fedtd_fast.studies.notes import remarks
+from fedtd_fast.studies.places import attackers
 
 MAX_NOTES = 12
 MAX_LISTED = 5
@@ -70,9 +72,35 @@ def facts(grid: Grid) -> dict[str, str]:
     ran = [run["config"] | {"engine": run["engine"], "device": run["device"]} for run in runs]
     for option in ("dataset", "partition", "model", "attack", "defense", "clients", *STATED):
         found[option] = _values(option, list(dict.fromkeys(config[option] for config in ran)))
+    if counts := {group.counts["attackers"] for group in grid.groups} - {0}:
+        found["Threat"] = attackers(counts)
+    if victims := [run["victims"] for run in runs if run.get("victims") is not None]:
+        found["Victims"] = " to ".join(f"{count:,}" for count in sorted({min(victims), max(victims)}))
+    if optimisers := dict.fromkeys(filter(None, (config["set"].get("train.optimizer") for config in ran))):
+        found["Optimiser"] = ", ".join(optimisers)
+    if normed := {config["set"].get(NETWORK) for config in ran} - {None}:
+        found["LayerNorm"] = "in some" if len(normed) > 1 else "yes" if True in normed else "no"
     seeds = sorted({config["seed"] for config in ran})
     found["Seeds"] = f"{len(seeds):,} ({_values('seed', seeds)})"
     return found | {"Wall time in cells": labels.duration(sum(map(seconds_of, runs)))}
+
+
+def alerts(grid: Grid) -> dict[str, str]:
+    """What went wrong in the study, by the section that says more."""
+    cells, found = grid.study.cells, {}
+    lacking = Counter("failed" if cell.error else "did not run" for cell in cells if not cell.result)
+    if lacking:
+        parts = " and ".join(f"{count:,} {what}" for what, count in lacking.items())
+        found["unfinished"] = f"Part of this study is missing: of its {labels.counted(len(cells), 'cell')}, {parts}."
+    flaws = {
+        "the model failed": sum(group.findings.model_failed for group in grid.groups),
+        "the attack failed even with no defense": sum(group.findings.attack_failed for group in grid.groups),
+        "there were too few victims": sum(group.findings.attack == TOO_FEW_VICTIMS for group in grid.groups),
+    }
+    if parts := "; ".join(f"{what} in {count:,}" for what, count in flaws.items() if count):
+        groups = labels.counted(len(grid.groups), "group")
+        found["verdicts"] = f"Not every number can be taken at face value. Of {groups} of cells, {parts}."
+    return found
 
 
 def _values(option: str, values: list[Any]) -> str:
@@ -81,7 +109,7 @@ def _values(option: str, values: list[Any]) -> str:
         return ", ".join(numbers) if len(numbers) <= MAX_LISTED else f"{numbers[0]} to {numbers[-1]}"
     if len(values) > MAX_LISTED and option not in STATED:
         return f"{len(values):,} kinds"
-    return ", ".join(plotting.shortened(labels.level(option, value)) for value in values)
+    return ", ".join(labels.level(option, value) for value in values)
 
 
 def summary(grid: Grid, painter: plotting.Painter) -> Section:
@@ -97,7 +125,7 @@ def summary(grid: Grid, painter: plotting.Painter) -> Section:
     weighed = not grid.chosen and any(pool.values(method, ATTACKER_WEIGHT) for method in ranked)
     metrics = [metric for metric in grid.scores if metric in (*scores, *grid.chosen)] + [ATTACKER_WEIGHT] * weighed
     gains = {metric: _gains(pool, ranked, metric) for metric in scores if metric in (lead, ATTACK_SUCCESS)}
-    section.text = _headline(pool, lead, {method: means[method] for method in ranked}, gains[lead])
+    section.text = _headline(grid, pool, lead, {method: means[method] for method in ranked}, gains[lead])
     if left_out := [method for method in grid.methods if method not in ranked]:
         section.text += f" Not ranked, for lack of results: {labels.joined(left_out)}."
     if len(ranked) > 1:
@@ -115,7 +143,7 @@ def _gains(pool: Pool, ranked: list[str], metric: Metric) -> Gains:
     return {method: paired(pool.values(method, metric), baseline) for method in ranked if method not in undefended}
 
 
-def _headline(pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains) -> str:
+def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains) -> str:
     controls, scenarios = plotting.control_rows(pool.groups), len(pool.scenarios)
     rivals = [method for method in means if method not in controls and method not in pool.failed]
     failed = doubts.some([method for method in means if method in pool.failed])
@@ -133,14 +161,27 @@ def _headline(pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains
     )
     said += f", against {beside}." if beside else "."
     if lead != ACCURACY and (accuracy := pool.mean(rivals[0], ACCURACY)):
-        said += f" The accuracy of {rivals[0]} is {accuracy.mean:.1f}."
+        said += f" The accuracy of {rivals[0]} is {accuracy.mean:.1f}{_greatest_loss(grid, pool.rows[rivals[0]])}."
     if tested := [gain for method in rivals if (gain := gains.get(method)) and gain.margin is not None]:
         better, worse = (sum(gain.direction * lead.sign == side for gain in tested) for side in (1, -1))
         said += (
             f" By the 95% interval of the paired difference from no defense: {better} better, {worse} worse, and "
             f"{len(tested) - better - worse} not told apart from it."
         )
-    return said + unranked
+    certainty = order.certainty({method: pool.values(method, lead) for method in rivals}, lead)
+    return f"{said} {certainty}".strip() + unranked
+
+
+def _greatest_loss(grid: Grid, groups: list[Group]) -> str:
+    """What a mean over scenarios may hide."""
+    partners = grid.partners(UNDEFENDED)
+    changes = {at: paired(at.values(ACCURACY), partners[at].values(ACCURACY)) for at in groups if at in partners}
+    losses = {group: -change.mean for group, change in changes.items() if change and -change.mean >= order.NOTABLE_LOSS}
+    if not losses:
+        return ""
+    worst = max(losses, key=losses.__getitem__)
+    place = f" ({labels.joined(worst.scenario)})" * (len(groups) > 1)
+    return f", and {'at worst ' * bool(place)}{losses[worst]:.1f} points below that with no defense{place}"
 
 
 def _averaging(grid: Grid, pool: Pool) -> str:
@@ -166,7 +207,7 @@ def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str]
     rows, cut = plotting.first(ranked, plotting.MAX_ROWS, "rows")
     titles = [f"{metric.title} (%)\n{'higher' if metric.sign > 0 else 'lower'} is better" for metric in metrics]
     canvas = plotting.canvas(
-        titles, 0.75 + 0.18 * len(rows), margin=plotting.margin_for(rows), widths=(1.7, 3.6), sharey=True
+        titles, 0.75 + plotting.height_for(rows), margin=plotting.margin_for(rows), widths=(1.7, 3.6), sharey=True
     )
     judged = grouped(rows, pool.verdicts.__getitem__)
     for panel, metric in zip(canvas.panels, metrics, strict=True):
@@ -176,8 +217,10 @@ def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str]
         panel.set_xlim(plotting.percent_limits(*panel.get_xlim()))
     counts = sorted({len(pool.values(row, metric)) for row in rows for metric in metrics} - {0})
     seeds = f"Bars are 95% intervals over {' or '.join(map(str, counts))} seeds." if counts[-1] > 1 else "One seed."
+    seeds += f" {plotting.seeds_meaning(pool.mean(row, metric) for row in rows for metric in metrics)}"
     hollow = "Hollow marks are controls." if plotting.control_rows(pool.groups) else ""
     caption = f"{_averaging(grid, pool)} {seeds} {hollow} {plotting.failed_meaning(pool.groups)} {cut}"
+    caption += f" {tables.reading(grid, metrics)}"
     return painter.finish(canvas, "summary", "At a glance", caption)
 
 
@@ -186,8 +229,8 @@ def _table(
 ) -> Table:
     header = [grid.method_title.capitalize(), *(metric.title for metric in metrics)]
     rows = [[Entry.of(pool.mean(method, metric)) for metric in metrics] for method in ranked]
-    order = "Nothing is ranked." if pool.failed >= {*ranked} else f"Ranked by {lead.in_text}."
-    caption = f"In percent. {order} {_averaging(grid, pool)}"
+    ordered = "Nothing is ranked." if pool.failed >= {*ranked} else f"Ranked by {lead.in_text}."
+    caption = f"In percent. {ordered} {_averaging(grid, pool)} {tables.reading(grid, metrics)}"
     for metric, found in gains.items():
         if any(found.values()):
             header.append(f"Δ {metric.in_text} from no defense")
@@ -201,11 +244,16 @@ def _table(
             judged = [
                 not at.findings.failed and succeeds(_means(at), _means(partners[at]))
                 for at in pool.rows[method]
-                if at in partners
+                if at in partners and at.findings.attack != TOO_FEW_VICTIMS
             ]
             row.append(Entry(f"{judged.count(True)} of {len(judged)}") if judged else Entry())
+    worse = {method for method, gain in gains[lead].items() if gain and round(lead.sign * gain.mean, 1) < 0}
+    marks = {at: [order.WORSE] * (at in worse - pool.failed) + [pool.verdicts[at]] for at in ranked}
     rows = [
-        [Entry(method, verdict=pool.verdicts[method]), *(map(Entry.muted, row) if method in pool.failed else row)]
+        [
+            Entry(method, verdict="; ".join(filter(None, marks[method]))),
+            *(map(Entry.muted, row) if method in pool.failed else row),
+        ]
         for method, row in zip(ranked, rows, strict=True)
     ]
     return tables.with_counts(Table("summary", "Ranking", "", header, rows, remarks=pool.remarks), caption)
@@ -216,8 +264,8 @@ def _means(group: Group) -> dict[str, float | None]:
 
 
 def _notes(grid: Grid) -> Iterator[str]:
-    cells = {cell.key: (group, cell) for group in grid.groups for cell in group.runs.values()}
-    runs = [cell.result or {} for _, cell in cells.values()]
+    cells = [cell for cell in grid.study.cells if cell.result]
+    runs = [cell.result or {} for cell in cells]
     if lacking := len(grid.study.cells) - len(runs):
         yield f"{lacking:,} of {labels.counted(len(grid.study.cells), 'cell')} failed or did not run: see below."
     if len(versions := {run["versions"].get("code") for run in runs}) > 1:
@@ -227,9 +275,32 @@ def _notes(grid: Grid) -> Iterator[str]:
             reasons = [run["undefined"].get(metric.name, "") if "undefined" in run else OLDER for run in empty]
             why = "; ".join(filter(None, dict.fromkeys(reasons))) or "it has no meaning there"
             yield f"{metric.title} has no value in {labels.counted(len(empty), 'cell')}: {why}."
-    kinds = [at for field in ("warnings", "notes") for at in remarks((cell for _, cell in cells.values()), field)]
-    for remark in kinds[:MAX_NOTES]:
-        methods = list(dict.fromkeys(cells[cell.key][0].method for cell in remark.cells))
-        yield remark.line(len(runs), f" ({doubts.some(methods)})" * (len(methods) < len(grid.methods)))
+    yield from _unlevel(grid)
+    yield from _repeated_shares(grid)
+    kinds = [at for field in ("warnings", "notes") for at in remarks(cells, field)]
+    yield from (remark.line(grid.places, cells) for remark in kinds[:MAX_NOTES])
     if len(kinds) > MAX_NOTES:
         yield f"results.csv holds {len(kinds) - MAX_NOTES:,} more kinds of note."
+
+
+def _unlevel(grid: Grid) -> Iterator[str]:
+    """Earlier releases let a default differ between the cells of one study."""
+    for name in (NETWORK, "train.optimizer"):
+        unasked = [group for group in grid.groups if name in group.config and name not in group.options]
+        for alike in grouped(unasked, lambda group: (group.result["kind"], group.config["protocol"])).values():
+            if len(by_value := grouped(alike, lambda group: labels.written(group.config[name]))) > 1:  # noqa: B023
+                value, fewest = min(by_value.items(), key=lambda item: len(item[1]))
+                who = doubts.some([*map(doubts.full_name, fewest)])
+                yield f"The field is not level: {name} is {value} only for {who}."
+
+
+def _repeated_shares(grid: Grid) -> Iterator[str]:
+    alike = grouped(
+        (at for at in grid.groups if at.attacked), lambda at: (at.config["clients"], at.counts["attackers"])
+    )
+    for (clients, count), groups in alike.items():
+        if len(shares := sorted({group.config["malicious"] for group in groups})) > 1:
+            yield (
+                f"Of {clients:,} clients, the shares {' and '.join(f'{share:g}' for share in shares)} all make "
+                f"{attackers({count})}, so their cells are the same runs."
+            )

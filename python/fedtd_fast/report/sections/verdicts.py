@@ -1,28 +1,36 @@
 """Every group's verdict in full, and the recall of each class that it rests on."""
 
-from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, RARE_RECALL_LIMIT, RARITY
+from dataclasses import replace
+
+from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, LEAST_VICTIMS, RARE_RECALL_LIMIT, RARITY
 from fedtd_fast.report import doubts, estimates, plotting, tables
 from fedtd_fast.report.document import Entry, Section, Table
-from fedtd_fast.report.grid import Grid, grouped
+from fedtd_fast.report.grid import Grid, Group, grouped
 
-ROWS_UNFOLDED = 12
 RULES = f"""
     A model has learned if it clearly beats both guessing and its own untrained weights. It misses the rare class if it
     finds under {RARE_RECALL_LIMIT:g}% of the classes that are at most 1/{RARITY} of the others' mean size. An attack
-    works if its trigger turns {BACKDOOR_LIMIT:g}% of the inputs that would not get the attacker's label without it, and
-    the trigger fools a clean model if it does so under the oracle. A cell whose model or attack failed is set in grey,
-    and is never bold, ranked or called best."""
+    works if its trigger turns {BACKDOOR_LIMIT:g}% of the inputs that would not get the attacker's label without it. The
+    trigger fools a clean model if it does so under the oracle, and a defense is broken in a seed where it does so under
+    that defense. The victims are the triggered test inputs, and under {LEAST_VICTIMS} are too few to judge by. A group
+    whose model or attack failed is set in grey, and is never bold, ranked or called best."""
 
 
 def verdicts(grid: Grid, painter: plotting.Painter) -> Section:
-    rows = [
-        [*map(Entry, (doubts.full_name(group), at.model, at.attack)), Entry(at.trigger) if at.trigger else Entry()]
-        for group in grid.by_scenario()
-        if (at := group.findings)
-    ]
-    header, folded = ["Cell", "Model", "Attack", "Trigger"], len(rows) > ROWS_UNFOLDED
-    table = Table("verdicts", "Verdict of each cell", "Over its seeds.", header, rows, labels=4, folded=folded)
+    rows = [*map(_row, grid.by_scenario())]
+    header = ["Group", "Model", "Attack", "Trigger", "Victims"]
+    caption = "A group is the cells that differ only in their seed. Victims are those of its seed with the fewest."
+    table = Table("verdicts", "Verdict of each group", caption, header, rows, labels=4)
     return Section("verdicts", "Verdicts", " ".join(RULES.split()), [table] if rows else [])
+
+
+def _row(group: Group) -> list[Entry]:
+    findings, victims = group.findings, group.counts["victims"]
+    name = Entry(doubts.full_name(group), verdict="× failed" if findings.failed else findings.defense)
+    answers = (findings.model, findings.attack, findings.trigger)
+    boxes = [Entry(words, tone=-(words in findings.doubts)) if words else Entry() for words in answers]
+    row = [name, *boxes, Entry() if victims is None else Entry(f"{victims:,}")]
+    return [replace(box, failed=True) for box in row] if findings.failed else row
 
 
 def recall_by_class(grid: Grid, painter: plotting.Painter) -> Section:

@@ -1,6 +1,7 @@
 """The defenses ranked by their worst case, in a study of attacks against defenses."""
 
-from fedtd_fast.report import doubts, labels, plotting, tables
+from fedtd_fast.evaluation.verdicts import BROKEN
+from fedtd_fast.report import doubts, labels, order, plotting, tables
 from fedtd_fast.report.document import Entry, Notes, Section, Table
 from fedtd_fast.report.estimates import MEANINGS
 from fedtd_fast.report.grid import Grid
@@ -9,19 +10,25 @@ from fedtd_fast.report.ranking import Ranking, Standing, rank
 
 def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
     ranking = rank(grid)
-    section = Section("worst-case", "Worst case", explanation(ranking))
+    section = Section("worst-case", "Worst case", f"{explanation(ranking)} {ranking.certainty}")
     for name, title, caption, standings in (
-        ("ranking", "Defenses by their worst case", "In percent.", ranking.ranked),
+        (
+            "ranking",
+            "Defenses by their worst case",
+            "In percent. The worst accuracy is the lowest under any attack.",
+            ranking.ranked,
+        ),
         ("ranking-controls", "Controls", "FedAvg is no defense, and the oracle knows who attacks.", ranking.controls),
     ):
         if standings:
-            rows, remarks = [entries(ranking, at) for at in standings], doubts.lines([at.worst for at in standings])
+            rows, said = [entries(ranking, at) for at in standings], doubts.lines([at.worst for at in standings])
+            remarks = [line for line in said if f": {BROKEN} in " not in line]
             table = Table(name, title, "", header(ranking), rows, labels=3, remarks=remarks)
-            section.blocks += tables.fitted(tables.with_counts(table, caption))
+            section.blocks += tables.fitted(tables.with_counts(table, f"{caption} {grid.reading}"))
     if section.blocks:
         section.data["ranking"] = [standing.row() for standing in ranking.ranked + ranking.controls]
     if ranking.notes:
-        section.blocks.append(Notes("How far to trust the order", ranking.notes))
+        section.blocks.append(Notes("What the order hides", ranking.notes))
     return section
 
 
@@ -36,12 +43,15 @@ def explanation(ranking: Ranking) -> str:
 
 def header(ranking: Ranking) -> list[str]:
     figures = [*(metric.title for metric in ranking.shown), f"Δ {ranking.attack_metric.in_text} from no defense"]
-    return ["Rank", "Defense", "Worst attack", *figures, "Accuracy, no attack"]
+    return ["Rank", "Defense", "Worst attack", *figures, "Worst accuracy", "Accuracy, no attack"]
 
 
 def entries(ranking: Ranking, standing: Standing) -> list[Entry]:
-    group = standing.worst
-    names = (str(standing.rank or labels.ABSENT), standing.method, group.level("attack"))
+    group, least = standing.worst, standing.least_accurate
+    rank = str(standing.rank or labels.ABSENT)
+    name = Entry(standing.method, tone=-standing.is_worse, verdict=order.WORSE * standing.is_worse)
+    loss = f"under {least.level('attack')}; {standing.accuracy_loss}" if least and standing.accuracy_loss else ""
     figures = [Entry.of(group.mean(metric)) for metric in ranking.shown]
-    figures += [Entry.of(standing.change(ranking.attack_metric), signed=True), Entry.of(standing.clean_accuracy)]
-    return [*map(Entry, names), *tables.flagged(figures, group)]
+    figures.append(Entry.of(standing.change(ranking.attack_metric), signed=True))
+    figures += [Entry.of(standing.worst_accuracy, tone=-bool(loss), verdict=loss), Entry.of(standing.clean_accuracy)]
+    return [Entry(rank), name, Entry(group.level("attack")), *tables.flagged(figures, group, ranking.shown)]
