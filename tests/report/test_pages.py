@@ -122,7 +122,11 @@ def test_a_defense_broken_in_one_seed_says_so_and_its_seeds_are_drawn(tmp_path):
 
 def test_a_numeric_axis_is_a_line_and_a_share_has_its_number_of_attackers(page_of, tmp_path):
     shares = {0.05: 30, 0.1: 30, 0.5: 80}
-    cells = [run({"malicious": at, "defense": name}, 80, shares[at]) for at in shares for name in ("fedavg", "flame")]
+    cells = [
+        run({"malicious": at, "defense": name, "clients": 4}, 80, shares[at])
+        for at in shares
+        for name in ("fedavg", "flame")
+    ]
     page = page_of(cells)
     assert all(
         f"malicious={at}" in page["results"] for at in ("0.05 (1 attacker)", "0.1 (1 attacker)", "0.5 (2 attackers)")
