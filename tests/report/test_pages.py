@@ -104,8 +104,8 @@ def test_a_warning_names_its_cells_and_the_verdict_counts_them_alike(page_of):
         return {"warnings": ["Odd weights."]} if defense in ("median", "krum") else {}
 
     page = page_of(comparison(change=change))
-    assert "In 1 cell (attack=ba, defense=fedavg, 1 of 3 seeds, no. 2): The attack fails." in page["summary"]
-    assert "In 12 cells (defense=median or krum): Odd weights." in page["summary"]
+    assert "In 1 cell with attack=ba, defense=fedavg, seed=2 (1 of 3 seeds): The attack fails." in page["summary"]
+    assert "In 12 cells with defense=median or krum: Odd weights." in page["summary"]
     assert "FedAvg, BA | learned | attack failed with no defense in 1 of 3 seeds |" in page["verdicts"]
 
 
@@ -179,6 +179,17 @@ def test_a_verdict_stands_between_its_panel_and_that_panels_title(tmp_path, widt
     ticks = panel.get_xticklabels()
     assert [tick.get_text() for tick in ticks] == ["Neurotoxin", "model-\nreplacement"]
     assert ticks[0].get_window_extent().x1 < ticks[1].get_window_extent().x0
+
+
+def test_a_panel_with_no_title_keeps_its_verdict(tmp_path):
+    cells = [
+        run({"dataset": name, "defense": at}, 20 if (name, at) == ("e", "krum") else 80, 90, majority_accuracy=30)
+        for name in "abcde"
+        for at in ("fedavg", "krum")
+    ]
+    with plotting.style():
+        (sheet,) = heat_maps.heat_maps(grid_of(tmp_path, cells), sheets.Painter(["svg"])).blocks[0].sheets
+    assert b"Krum under e: did not" in sheet.files["svg"]
 
 
 @pytest.mark.parametrize(

@@ -106,11 +106,11 @@ def _print_ranking(ranking: "Ranking") -> None:
         return say("Nothing is ranked: no finished run had an attacker with test data to trigger.", "yellow")
     brief = dataclasses.replace(ranking, shown=ranking.main)
 
-    def row(standing: "Standing", rank: str = "") -> list[str]:
+    def row(standing: "Standing", role: str = "") -> list[str]:
         """On two lines, to fit 80 columns."""
         place, defense, attack, *figures = entries(brief, standing)
-        named = "\n".join(filter(None, (defense.text, f"  {attack.text}", wrapped(defense.verdict, 16))))
-        return [rank or place.text, named, *(f"{entry.text}\n{entry.aside}".strip() for entry in figures)]
+        named = "\n".join(filter(None, (defense.text, f"  {attack.text}", defense.verdict or role)))
+        return [place.text, named, *(f"{entry.text}\n{entry.aside}".strip() for entry in figures)]
 
     titles = [
         "Rank",
@@ -120,7 +120,7 @@ def _print_ranking(ranking: "Ranking") -> None:
         "Worst accuracy",
         "Accuracy with no attack",
     ]
-    rows = [*map(row, ranking.ranked), [], *(row(standing, "control") for standing in ranking.controls)]
+    rows = [*map(row, ranking.ranked), [], *(row(standing, "(control)") for standing in ranking.controls)]
     say()
     print_table(rows, [title if "\n" in title else wrapped(title, 8) for title in titles], numbers_from=2)
     for remark in ranking.remarks:

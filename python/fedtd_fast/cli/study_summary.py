@@ -49,12 +49,12 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
 
 def print_outcome(summary: Mapping[str, Any]) -> None:
     if means := summary["means"]:
+        shares = "malicious" in means[0]["axes"] or len({mean["attackers"] for mean in means} - {0}) > 1
+        counts = ["runs", *["attackers"] * shares, "victims"]
         rows = (
             [
                 *mean["axes"].values(),
-                mean["runs"],
-                f"{mean['attackers']:,}",
-                "-" if mean["victims"] is None else f"{mean['victims']:,.0f}",
+                *("-" if mean[name] is None else f"{mean[name]:,.0f}" for name in counts),
                 *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in SHOWN),
                 "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED,
             ]

@@ -140,11 +140,9 @@ def _cautions(ranked: list[Standing]) -> list[str]:
     notes = []
     if worse := [at.method for at in ranked if at.is_worse]:
         notes.append(f"At its worst, each of these is {order.WORSE} at its worst: {labels.joined(worse)}.")
-    for at in ranked:
-        if at.least_accurate and at.accuracy_loss:
-            notes.append(
-                f"Under {at.least_accurate.level('attack')}, the accuracy of {at.method} is {at.accuracy_loss}."
-            )
+    costly = ((at, at.least_accurate) for at in ranked if at.accuracy_loss)
+    if losses := [f"{at.method} is {at.accuracy_loss} under {least.level('attack')}" for at, least in costly if least]:
+        notes.append(f"In accuracy, {'; '.join(losses)}.")
     if broken := [at.method for at in ranked if at.worst.findings.model_failed]:
         notes.append(f"Not ranked, since a model that failed can resist every backdoor too: {labels.joined(broken)}.")
     return notes

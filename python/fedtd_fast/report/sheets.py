@@ -73,7 +73,7 @@ class Canvas:
             panel.set(visible=panel in shown, in_layout=panel in shown)
             panel.set_title(labels.wrapped(title, letters, 4), pad=TITLE_GAP + NOTE_LINE * lines[row])
             panel.yaxis.set_tick_params(labelleft=column == 0 or not self.labels_once)
-            self._write_notes(panel, letters)
+            self._write_notes(panel, letters, NOTE_LINE * lines[row])
         if self._bar is not None:
             self._bar.set_subplotspec(places[-1, :])
         around = self._write_legend(width) + self._write_labels(width) + 4 * (self._bar is not None)
@@ -101,12 +101,13 @@ class Canvas:
         shared = self._shared_notes()
         return "\n".join(labels.wrapped(line, letters) for line in self._notes.get(panel, []) if line not in shared)
 
-    def _write_notes(self, panel: Any, letters: int) -> None:
+    def _write_notes(self, panel: Any, letters: int, room: float) -> None:
+        """`room` is the points that the title leaves above the panel."""
         for earlier in [text for text in panel.texts if text.get_gid() == "verdict"]:
             earlier.remove()
         if text := self._own_notes(panel, letters):
-            looks = {"ha": "center", "va": "top", "color": DOUBT, "size": 8, "gid": "verdict", "in_layout": False}
-            panel.annotate(text, (0.5, 0), (0, -1), xycoords=panel.title, textcoords="offset points", **looks)
+            looks = {"ha": "center", "va": "top", "color": DOUBT, "size": 8, "gid": "verdict"}
+            panel.annotate(text, (0.5, 1), (0, room + 2), xycoords="axes fraction", textcoords="offset points", **looks)
 
     def _write_legend(self, width: float) -> int:
         self.figure.legends.clear()

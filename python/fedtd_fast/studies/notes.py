@@ -24,7 +24,7 @@ class Remark:
         who, count = places.describe(self.cells, finished), len(self.cells)
         if not who and not self.averaged:
             return self.text
-        cells = f"{count:,} cell{'s' * (count > 1)}" + f" ({who})" * bool(who)
+        cells = f"{count:,} cell{'s' * (count > 1)}" + f" with {who}" * bool(who)
         return f"{'Mean of' if self.averaged else 'In'} {cells}: {self.text}"
 
 

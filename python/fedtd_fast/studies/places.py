@@ -40,7 +40,7 @@ class Places:
 
     def describe(self, chosen: Sequence[SavedCell], among: Sequence[SavedCell]) -> str:
         """As few words as pick `chosen` from `among`. For all of them, none."""
-        axes = dict.fromkeys(axis for cell in among for axis in cell.axes if axis != "seed")
+        axes = dict.fromkeys(axis for cell in among for axis in cell.axes)
         levels = {axis: dict.fromkeys(_level(cell, axis) for cell in chosen) for axis in axes}
 
         def matched(needed: list[str]) -> int:
@@ -51,13 +51,16 @@ class Places:
         for axis in axes:
             if matched(fewer := [other for other in needed if other != axis]) == len(chosen):
                 needed = fewer
-        return ", ".join(f"{at}={' or '.join(f'{one}{self.aside(at, one)}' for one in levels[at])}" for at in needed)
+        named = {axis: " or ".join(level + self.aside(axis, level) for level in levels[axis]) for axis in needed}
+        if "seed" in named:
+            named["seed"] = _some_seeds([*levels["seed"]], len({_level(cell, "seed") for cell in among}))
+        return ", ".join(f"{axis}={text}" for axis, text in named.items())
 
     def _listed(self, chosen: Sequence[SavedCell], among: Sequence[SavedCell]) -> str:
         seeds, all_seeds = self._seeds(chosen), self._seeds(among)
         names = []
         for place, own in list(seeds.items())[:MAX_NAMED]:
-            some = f"{len(own)} of {len(all_seeds[place])} seeds, no. {' and '.join(own)}"
+            some = f"seed={_some_seeds(own, len(all_seeds[place]))}"
             names.append(", ".join(filter(None, (place, some * (own != all_seeds[place])))))
         return "; ".join(names) + "; and others, which results.csv has" * (len(seeds) > MAX_NAMED)
 
@@ -73,6 +76,10 @@ def attackers(counts: set[int]) -> str:
     low, high = min(counts), max(counts)
     span = f"{low:,}" if low == high else f"{low:,} {'or' if len(counts) == 2 else 'to'} {high:,}"
     return f"{span} attacker{'s' * (counts != {1})}"
+
+
+def _some_seeds(seeds: list[str], total: int) -> str:
+    return f"{' or '.join(seeds)} ({len(seeds)} of {total} seeds)"
 
 
 def _level(cell: SavedCell, axis: str) -> str:

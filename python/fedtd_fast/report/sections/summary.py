@@ -169,6 +169,8 @@ def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], 
             f"{len(tested) - better - worse} not told apart from it."
         )
     certainty = order.certainty({method: pool.values(method, lead) for method in rivals}, lead)
+    if certainty and scenarios > 1:
+        certainty = f"Among these averages, {certainty[0].lower()}{certainty[1:]}"
     return f"{said} {certainty}".strip() + unranked
 
 
