@@ -32,16 +32,13 @@ def print_table(
     table.collapse_padding = len(header) > 7
     for row in rows:
         table.add_row(*map(printable, row))
-    console, needed = _console(), 0
     for index, column in enumerate(table.columns):
         column.overflow = "fold"
         words = (word for box in (column.header, *column.cells) for word in re.findall(r"(?m)(?:^ *)?\S+", str(box)))
         column.min_width = min(LONGEST_UNBROKEN, max(map(len, words), default=1))
-        needed += column.min_width + 3 - table.collapse_padding
         column.justify = "right" if numbers_from is not None and index >= numbers_from else "left"
     # Rather a line that is too long than a word that is broken.
-    console.width = max(console.width, needed - 2)
-    console.print(table)
+    _console().print(table, crop=False)
 
 
 def duration(seconds: float) -> str:

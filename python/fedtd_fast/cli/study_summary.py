@@ -62,14 +62,7 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
         )
         print_table(
             rows,
-            [
-                *means[0]["axes"],
-                "runs",
-                "attackers",
-                "victims",
-                *(name.replace("_", "\n") for name in SHOWN),
-                "verdict",
-            ],
+            [*means[0]["axes"], *counts, *(name.replace("_", "\n") for name in SHOWN), "verdict"],
             numbers_from=len(means[0]["axes"]),
         )
         for words in dict.fromkeys(words for mean in means for words in mean["doubts"] if ":" in words):

@@ -191,6 +191,7 @@ class Grid:
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Groups are of a few seeds each, and on those pandas is three to ten times slower, before its import."""
     found: dict[Key, list[Item]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)

@@ -1,10 +1,12 @@
 """Every defense against every attack. A study of one attack has its scenarios across instead."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from fedtd_fast.evaluation.verdicts import BROKEN
 from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import Metric
@@ -58,6 +60,7 @@ def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: 
     canvas.colour_bar(image, f"{metric.title} (%)")
     caption = f"""
         Means over seeds, in percent. Brighter is better for the defender. {plotting.failed_meaning(groups)}
+        {"(1/3) means broken in 1 of 3 seeds." * any(group.findings.defense for group in groups)}
         {tables.reading(grid, [metric])} {cut} {cut_rows} {cut_columns}"""
     title = f"{metric.title} by {grid.method_title} and {attack or 'scenario'}"
     return painter.finish(canvas, f"heat-map-{metric.name.replace('_', '-')}", title, caption)
@@ -68,15 +71,17 @@ def _folded(name: str) -> str:
 
 
 def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:
-    """A doubt that a whole row or a whole column has names only that."""
+    """A doubt that a whole row or a whole column has names only that. Broken seeds stand in the boxes."""
     lines = []
     for words in dict.fromkeys(words for group in members for words in group.findings.doubts):
+        if words.startswith(BROKEN):
+            continue
         having = [group for group in members if words in group.findings.doubts]
         names = [f"{group.method} under {column(group)}" for group in having]
         for key in (lambda group: group.method, column, lambda group: doubts.EVERY):
             if not {*map(key, having)} & {key(group) for group in members if group not in having}:
                 names = [*map(key, having)]
-        lines.append(f"{doubts.some(names)}: {words}")
+        lines.append(f"{doubts.some(names)}: {words}".replace("\n", ", "))
     return lines
 
 
@@ -88,7 +93,9 @@ def _draw(panel: Any, groups: dict[tuple[int, int], Group], metric: Metric) -> A
         assert found is not None
         matrix[y, x] = np.nan if failed else found.mean
         colour = plotting.GREY if failed else "black" if metric.sign * (found.mean - 50) > 0 else "white"
-        panel.text(x, y, f"{found.mean:.0f}{' ×' * failed}", ha="center", va="center", color=colour, in_layout=False)
+        seeds = "/".join(re.findall(r"\d+", group.findings.defense))
+        shown = f"{found.mean:.0f}" + " ×" * failed + f" ({seeds})" * bool(seeds)
+        panel.text(x, y, shown, ha="center", va="center", color=colour, in_layout=False)
     panel.spines[:].set_visible(False)
     panel.tick_params(length=0)
     return panel.imshow(matrix, cmap="cividis" if metric.sign > 0 else "cividis_r", vmin=0, vmax=100)
