@@ -77,3 +77,10 @@ def test_gaps_are_filled_and_columns_scaled_from_the_training_rows(build, tmp_pa
         return clients.inputs.flatten().tolist(), clients.mean.item()
 
     assert trained_on(1000) == trained_on(-5) and trained_on(0)[1] == 4
+
+
+def test_a_nodes_gap_is_filled_without_the_test_nodes(build):
+    values = torch.cat([torch.tensor([torch.nan]), torch.arange(1.0, 50) ** 2])
+    clients = build(Data(values[:, None], y=torch.arange(50) % 2), clients=1, data__fill_gaps="mean").clients
+    visible = values[~clients.has_role(Role.CLEAN_TEST)]
+    assert len(visible) == 40 and clients.features.to_dense()[0].item() == pytest.approx(visible.nanmean().item())

@@ -2,7 +2,9 @@ import hashlib
 import http.server
 import socket
 import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,6 +12,12 @@ from fedtd_fast.config import Config
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.named import download, locations
+
+REPLIES = {
+    "/empty": b"Content-Length: 0\r\n\r\n",
+    "/page": b"\r\n<!DOCTYPE html><p>Please sign in.",
+    "/chunks": b"Transfer-Encoding: chunked\r\n\r\n" + b"4\r\ndata\r\n" * 100 + b"0\r\n\r\n",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +32,9 @@ def server():
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
+            if reply := REPLIES.get(self.path):
+                return self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n" + reply)
+            time.sleep(0.2 * (self.path == "/slow"))
             busy = self.path == "/busy" and len(requests) < 3
             ours = self.headers["User-Agent"].startswith("fedtd-fast/")
             self.send_response(404 if self.path == "/absent" else 503 if busy else 200 if ours else 403)
@@ -62,6 +73,8 @@ def test_the_root_comes_before_a_download(server, tmp_path, monkeypatch):
     [
         ("absent", "404"),
         ("short", "4 bytes read"),
+        ("empty", "reply is empty"),
+        ("page", "reply is a web page"),
         ("huge", "past the limit"),
         ("endless", "past the limit"),
         ("ind.cora.tx", "SHA256 hash"),
@@ -93,6 +106,33 @@ def test_a_damaged_download_is_fetched_again(server, caplog, damaged):
         locations.fetch(Config(), "Set", "file", server[0])
     assert locations.fetch(Config(), "Set", "file", server[0]).read_bytes() == b"data"
     assert len(server[1]) == 2 and "is damaged" in caplog.text
+
+
+def test_small_chunks_count_for_what_they_hold(server, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_BYTES", 400)
+    assert locations.fetch(Config(), "Set", "chunks", server[0]).read_bytes() == b"data" * 100
+
+
+def test_two_workers_download_a_file_once(server):
+    with ThreadPoolExecutor() as workers:
+        paths = list(workers.map(lambda _: locations.fetch(Config(), "Set", "slow", server[0]), range(2)))
+    assert [path.read_bytes() for path in paths] == [b"data"] * 2 and server[1] == ["/slow"]
+
+
+def test_a_download_that_cannot_be_read_is_fetched_again(server, build, monkeypatch):
+    monkeypatch.setattr("fedtd_fast.importers.named.arxiv.URL", server[0])
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"arxiv.zip: it is truncated.* the next run fetches it again"):
+            build("ogbn-arxiv")
+    assert server[1] == ["/arxiv.zip"] * 2
+
+
+def test_a_download_that_has_been_read_outlasts_a_later_failure(server):
+    with locations.being_read():
+        path = locations.fetch(Config(), "Set", "file", server[0])
+    with pytest.raises(InputError), locations.being_read():
+        raise formats.unreadable(locations.fetch(Config(), "Set", "file", server[0]), "there is too little memory.")
+    assert path.read_bytes() == b"data" and len(server[1]) == 1
 
 
 def test_the_known_checksums_are_those_of_the_published_files(data_root):

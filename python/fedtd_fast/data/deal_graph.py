@@ -25,8 +25,6 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     if (graph := graph.without_empty_classes()).classes < 2:
         raise InputError(f"training needs labels of at least 2 classes, but the graph has {graph.classes}.")
     given, given_notes = splits.settled(source.split, graph.split, graph.labels != UNLABELLED)
-    if source.row_normalize:
-        graph = row_normalized(graph)
     node_bytes = 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
     deal = partition.deal(
         graph.labels,
@@ -43,6 +41,11 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     if source.split == source.rounding == "random":
         notes.append("Clients round the sizes of their splits at random, as tiny ones must (data.rounding).")
     notes += overlap_notes(source, partition)
+    visible = np.ones(len(graph.labels), bool)
+    visible[deal.items[roles & splits.TEST > 0]] = False
+    graph = replace(graph, features=source.features_for_training(graph, visible))
+    if source.row_normalize:
+        graph = row_normalized(graph)
     clients = ClientGraphs(
         induced_subgraphs(graph.adjacency, deal),
         Features.from_matrix(graph.features[deal.items]).with_length(source.row_length),
@@ -92,6 +95,7 @@ def largest_component(graph: Graph) -> Graph:
         groups=None if graph.groups is None else graph.groups[kept],
         dropped=(*graph.dropped, lost),
         split=None if graph.split is None else graph.split[kept],
+        unfilled=None if graph.unfilled is None else graph.unfilled[kept],
     )
 
 

@@ -32,6 +32,7 @@ class Graph:
 
     `ids` is an Arrow array of texts, where the format has ids. `groups` numbers each node's client in `group_names`.
     `dropped` says what the files hold and the graph does not. `split` has each node's role in the data's own split.
+    `unfilled` is the features with NaN in their gaps, if those were filled from the other nodes' values.
     """
 
     adjacency: scipy.sparse.csr_array
@@ -46,6 +47,7 @@ class Graph:
     group_names: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     split: np.ndarray | None = None
+    unfilled: scipy.sparse.csr_array | None = None
 
     @classmethod
     def from_arrays(cls, edge_index: np.ndarray, features: Any, labels: np.ndarray, *notes: str) -> "Graph":
@@ -250,6 +252,10 @@ class GraphSource(ABC):
 
     @abstractmethod
     def read(self, config: Config) -> Graph: ...
+
+    def features_for_training(self, graph: Graph, visible: np.ndarray) -> scipy.sparse.csr_array:
+        """Whatever a reader derives from many nodes comes from the `visible` ones alone, which are not tested on."""
+        return graph.features
 
 
 @dataclass

@@ -20,7 +20,9 @@ def is_archive(path: Path) -> bool:
 def unpacked(path: Path) -> Path:
     """A folder with the archive's name."""
     with formats.reading(path):
-        return _unpacked(path.absolute(), formats.stamp(path))
+        folder = _unpacked(path.absolute(), formats.stamp(path))
+    formats.UNPACKED_FROM[folder] = path
+    return folder
 
 
 @functools.cache

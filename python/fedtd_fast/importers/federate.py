@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from fedtd_fast.data.graph_sets import deal_graph_set
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.importers import DATASETS, FORMATS
+from fedtd_fast.importers.named import locations
 
 DEALERS = {"graph": deal_graph, "whole-graph": deal_graph_set}
 
@@ -68,7 +69,8 @@ def source_of(config: Config) -> Any:
 
 def _read(source: Any, config: Config) -> Any:
     if not source.own:
-        return source.read(config)
+        with locations.being_read():
+            return source.read(config)
     from fedtd_fast.importers import folders
 
     whole, beside = source.read(config), folders.unused_in_archive(config.dataset)
@@ -94,7 +96,9 @@ def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
 
     path = folders.path_of(dataset)
     if text and (name := folders.format_of(path)):
-        return FORMATS.load(name)
+        reader = FORMATS.load(name)
+        # One ending can hold several kinds of data.
+        return reader.reader_for(path) if hasattr(reader, "reader_for") else reader
     if os.path.exists(path) and text:
         endings = [name for name in FORMATS.names() if name.startswith(".") and not name.endswith(".gz")]
         raise InputError(
@@ -106,13 +110,20 @@ def reader_of(dataset: Any) -> type[GraphSource] | type[SampleSource]:
     raise unknown_name("dataset", text, DATASETS.names())
 
 
+def _is_client_each(dataset: Any) -> bool:
+    """A dataset that cannot be found is left for the run to refuse."""
+    with suppress(InputError):
+        return getattr(reader_of(dataset), "client_each", False)
+    return False
+
+
 def implied_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """What the user's own clients imply for the options that are not given. Counting them reads the data.
 
     A list of graphs with labelled nodes is partitioned naturally, which takes as many clients as the data name.
     """
     given, config = flat_options(options), Config.from_options(options)
-    one_each = isinstance(config.dataset, list | tuple) and reader_of(config.dataset).kind == "graph"
+    one_each = _is_client_each(config.dataset)
     implied = {"partition": "natural"} if one_each and "partition" not in given else {}
     if "clients" in given or implied.get("partition", config.partition) != "natural":
         return implied

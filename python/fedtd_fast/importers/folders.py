@@ -2,18 +2,21 @@
 
 import fnmatch
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fedtd_fast.errors import InputError
 from fedtd_fast.importers import FORMATS, GRAPH_ENDINGS, IMAGE_ENDINGS, archives, formats, table_names
+from fedtd_fast.importers.bookkeeping import part_of
+from fedtd_fast.importers.labels import in_order
 from fedtd_fast.importers.tables import excel, listed, parquet
 
 # The files that give a format away.
 SIGNS = {
     "linqs": ["*.content", "*.cites"],
     "geom-gcn": ["out1_*.txt"],
+    "ogb-graphs": ["graph-label.csv*"],
     "ogb": ["node-feat.csv*", "node-label.csv*", "num-node-list.csv*"],
     "tu": ["*_graph_indicator.txt", "*_graph_labels.txt"],
 }
@@ -74,23 +77,38 @@ def format_of(path: Path) -> str | None:
             return name
         if path.suffix.lower() in parquet.ENDINGS or parquet.holds_parts(path):
             return ".parquet"
-        folders = [entry for entry in visible(path) if entry.is_dir()]
-        graphs = [file for file in _graph_files(path) if not (folders and file.suffix.lower() in _ANY_ARRAYS)]
-        for folder in folders:
-            graphs += [folder] if _graph_format(graph_folder(folder)) else _graph_files(folder)
-        tables = list(filter(table_names.is_table, visible(path)))
-        if graphs or (len(tables) == 1 and not folders):
-            names = listed((graph.relative_to(path).as_posix() for graph in graphs or tables), 20)
-            what = f"{len(graphs)} graphs" if len(graphs) > 1 else "a graph" if graphs else "a table"
-            raise InputError(f"it holds {what}, {names}. A dataset is one such, so add its name to the path.")
-        if len(tables) > 1 and set(folders) <= set(tables):
-            return "tables"
-        if folders:
-            return "images"
-        raise InputError(
-            "a folder must hold the tables nodes and edges, LINQS, Geom-GCN, OGB or TU files, the parts of a Parquet "
-            "table, or a folder of images for each class."
+        if _other_datasets(path) or not _holds_images(path):
+            # Settings may name a graph's tables, whatever else is there. Their reader refuses the rest.
+            return ".pt" if saved_files(path) else "tables"
+        return "images"
+
+
+def refuse_unless_tables(folder: Path) -> None:
+    """Says what a folder holds instead, if its files' names show no tables of nodes and edges."""
+    if not folder.is_dir() or _graph_format(folder):
+        return
+    tables, graphs = list(filter(table_names.is_table, visible(folder))), _other_datasets(folder)
+    if not graphs and len(tables) > 1:
+        return
+    if not graphs and not tables:
+        raise formats.unreadable(
+            folder,
+            "a folder must hold the tables nodes and edges, or those that data.nodes_file and data.edges_file name, "
+            "LINQS, Geom-GCN, OGB, TU or PyG files, the parts of a Parquet table, or images in a folder per class.",
         )
+    names = listed((graph.relative_to(folder).as_posix() for graph in graphs or tables), 20)
+    what = f"{len(graphs)} graphs" if len(graphs) > 1 else "a graph" if graphs else "a table"
+    raise formats.unreadable(folder, f"it holds {what}, {names}. A dataset is one such, so add its name to the path.")
+
+
+def saved_files(folder: Path) -> list[Path]:
+    """The files of PyG's `processed` folder, or those that differ only in a number, as `data_0.pt` does."""
+    folder = folder / "processed" if (folder / "processed").is_dir() else folder
+    files = [path for path in _matching(visible(folder), "*.pt", "*.pth") if not path.name.startswith("pre_")]
+    files = [path for path in files if not part_of(path.stem)]
+    patterns = {re.sub(r"\d+", "0", path.name.lower()) for path in files}
+    is_dataset = len(patterns) == 1 and (len(files) > 1 or folder.resolve().name == "processed")
+    return sorted(files, key=lambda path: in_order(path.name)) if is_dataset else []
 
 
 def graph_folder(folder: Path) -> Path:
@@ -114,6 +132,20 @@ def one_file(folder: Path, *patterns: str) -> Path:
 
 def _archive_of(path: Path) -> Path | None:
     return next(filter(archives.is_archive, (path, *path.parents)), None)
+
+
+def _other_datasets(folder: Path) -> list[Path]:
+    """The graphs that lie in a folder, or one level down."""
+    folders = [entry for entry in visible(folder) if entry.is_dir()]
+    graphs = [file for file in _graph_files(folder) if not (folders and file.suffix.lower() in _ANY_ARRAYS)]
+    for inner in folders:
+        graphs += [inner] if _graph_format(graph_folder(inner)) else _graph_files(inner)
+    return graphs
+
+
+def _holds_images(folder: Path) -> bool:
+    below = (path for inner in visible(folder) if inner.is_dir() for path in inner.rglob("*"))
+    return any(path.suffix.lower() in IMAGE_ENDINGS or path.is_symlink() for path in below)
 
 
 def _data_in(folder: Path) -> list[Path]:

@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import math
+import os
 import pickle
 import pickletools
 import struct
@@ -27,6 +28,14 @@ MAX_BYTES = 8 * 2**30
 # NumPy's codes for kinds of arrays.
 NUMBERS, TEXTS, OBJECTS = "biuf", "US", "O"
 
+# Each temporary folder, with the archive that it holds.
+UNPACKED_FROM: dict[PurePath, PurePath] = {}
+
+_STAND_INS: dict[tuple[bytes, ...], str] = {
+    (b"version https://git-lfs",): "a Git LFS pointer, and not the data, which `git lfs pull` fetches",
+    (b"/annex/objects/",): "a git-annex pointer, and not the data, which `git annex get` fetches",
+    (b"<!doctype html", b"<html", b"<head"): "a web page in HTML, and not the data",
+}
 _PICKLED_TYPES = {
     *("numpy.ndarray", "numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct"),
     *("scipy.sparse.csr.csr_matrix", "scipy.sparse._csr.csr_matrix", "scipy.sparse._csr.csr_array"),
@@ -45,13 +54,30 @@ class Unreadable(InputError):
 
 
 def unreadable(path: PurePath, cause: str) -> InputError:
-    return Unreadable(f"cannot read {path}: {cause}")
+    return Unreadable(f"cannot read {shown(path)}: {cause}")
+
+
+def shown(path: PurePath) -> PurePath:
+    """The path as the user knows it, through the archive that it was unpacked from."""
+    folder = next((folder for folder in (path, *path.parents) if folder in UNPACKED_FROM), None)
+    return path if folder is None else shown(UNPACKED_FROM[folder] / path.relative_to(folder))
+
+
+def stand_in(path: PurePath) -> str | None:
+    """What a file is, if it has only come in the place of the data."""
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        start = file.read(200).lstrip(b"\xef\xbb\xbf \t\r\n").lower()
+    return next((what for signs, what in _STAND_INS.items() if start.startswith(signs)), None)
 
 
 @contextlib.contextmanager
 def reading(path: PurePath) -> Iterator[None]:
     """Turns whatever a truncated or wrong file makes a parser raise into an error that names the file."""
     try:
+        if what := stand_in(path):
+            raise InputError(f"it is {what}.")
         yield
     except Unreadable:
         raise
@@ -141,12 +167,15 @@ def read_npy(path: Path) -> np.ndarray:
 
 def _npy(file: IO[bytes], kinds: str) -> Any:
     """Unlike `np.load`, checks the header before it allocates."""
-    old = np.lib.format.read_magic(file) == (1, 0)
-    header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-    shape, fortran, dtype = header(file)
+    shape, fortran, dtype = _npy_header(file)
     if dtype.kind == OBJECTS and OBJECTS in kinds:
         return _pickled_objects(unpickle(file.read()))
     return read_array(file, shape, dtype, fortran=fortran, kinds=kinds)
+
+
+def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def _pickled_objects(recorded: Any) -> Any:
@@ -177,6 +206,10 @@ class Npz(zipfile.ZipFile):
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._array(name, NUMBERS)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        with self.open(f"{name}.npy") as file:
+            return _npy_header(file)[0]
 
     def texts(self, name: str) -> np.ndarray:
         """An array that may hold texts as well as numbers."""

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -88,6 +88,8 @@ class Pyg(OwnGraph):
 
 class PygList(Pyg):
     """Each graph is one client. A node's id is `client:node`."""
+
+    client_each: ClassVar[bool] = True
 
     def read(self, config: Config) -> Graph:
         features: list[Any] = []

@@ -7,8 +7,8 @@ from pathlib import Path
 from fedtd_fast.importers import TABLE_ENDINGS, formats
 from fedtd_fast.importers.tables import excel, listed, parquet
 
-EDGE_ENDINGS = (".edges", ".edgelist", ".el", ".edges.gz", ".edgelist.gz")
-ARRAY_ENDINGS = (".npy", ".npz", ".json")
+EDGE_ENDINGS = (".edges", ".edgelist", ".el", ".edges.gz", ".edgelist.gz", ".mtx", ".mtx.gz")
+ARRAY_ENDINGS = (".npy", ".npz", ".json", ".mtx")
 ID_NAMES = ("id", "node_id", "nodeid", "node", "vertex", "name")
 # The words that give a role away. Of the two sets for nodes, the first is preferred.
 EDGES = {"edge", "edges", "edgelist", "link", "links"}

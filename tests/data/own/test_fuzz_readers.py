@@ -9,13 +9,16 @@ import zipfile
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
+import torch
 from PIL import Image
+from torch_geometric.data import Data, InMemoryDataset
 
 from fedtd_fast.config import Config
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import federate
-from tests.data.graph_writers import SETTINGS, WRITERS, random_graph
+from tests.data.graph_writers import SETTINGS, WRITERS, lines, pyg_data, random_graph
 
 CASES = 20 * int(os.environ.get("FEDTD_FUZZ", "1"))
 TOKENS = [
@@ -98,7 +101,52 @@ def planetoid(graph, folder):
     return "cora"
 
 
-SAMPLES = WRITERS | {write.__name__: write for write in (plain_table, images, planetoid)}
+def matrix_market(graph, folder):
+    WRITERS["csv"](graph, folder)
+    (folder / "edges.csv").unlink()
+    scipy.io.mmwrite(folder / "edges.mtx", scipy.sparse.coo_array((np.ones(len(graph.edges)), graph.edges.T), (12, 12)))
+    return str(folder)
+
+
+def ogb_graphs(graph, folder):
+    files = {"edge": ["0,1"] * 6, "node-feat": graph.rows(","), "graph-label": [0, 1] * 3}
+    files |= {"num-node-list": [2] * 6, "num-edge-list": [1] * 6, "split/a/train": [0, 1, 2], "split/a/test": [4, 5]}
+    (folder / "split/a").mkdir(parents=True)
+    for stem, rows in files.items():
+        lines(folder / f"{stem}.csv", rows)
+    return str(folder)
+
+
+def split_table(graph, folder):
+    lines(folder / "split.csv", ["id,split", *(f"{name},{('train', 'test')[len(name) % 2]}" for name in graph.ids)])
+    return WRITERS["csv"](graph, folder)
+
+
+def collated_graphs(graph, folder):
+    rows, edges = torch.from_numpy(graph.features), torch.tensor([[0], [1]])
+    graphs = [Data(rows[at : at + 2], edges, y=torch.tensor([at % 2])) for at in range(10)]
+    InMemoryDataset.save(graphs, str(folder / "data.pt"))
+    return str(folder / "data.pt")
+
+
+def client_files(graph, folder):
+    for number in range(2):
+        torch.save(pyg_data(graph), folder / f"data_{number}.pt")
+    return str(folder)
+
+
+def sample_arrays(graph, folder, shape=(12, 3)):
+    inputs = np.random.default_rng(0).integers(0, 256, shape)
+    np.savez(folder / "a.npz", x_train=inputs[:8], y_train=graph.labels[:8], x_test=inputs[8:], y_test=graph.labels[8:])
+    return str(folder / "a.npz")
+
+
+def image_arrays(graph, folder):
+    return sample_arrays(graph, folder, (12, 4, 4))
+
+
+OTHERS = (plain_table, images, planetoid, matrix_market, ogb_graphs, split_table, collated_graphs, client_files)
+SAMPLES = WRITERS | {write.__name__: write for write in (*OTHERS, sample_arrays, image_arrays)}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

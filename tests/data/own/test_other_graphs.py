@@ -22,7 +22,7 @@ PATH = Plain(np.array([[0, 1], [1, 2], [2, 3]]), np.eye(4, dtype=np.float32), np
         ("ogb", "raw/edge.csv.gz", ["0,1", "1,2", "2,4"], "edge.csv.gz: row 3, column 2: '4' is not a number from"),
         ("ogb", "raw/edge.csv.gz", ["0,1"], "num-edge-list says 3, but the other files hold 1"),
         ("ogb", "raw/num-node-list.csv.gz", [2, 2], "lists 2 graphs"),
-        ("ogb", "raw/node-label.csv.gz", ["0,1"] * 4, "2 cells, but need 1"),
+        ("ogb", "raw/node-label.csv.gz", ["0,1"] * 4, "needs 1 cell"),
     ],
     ids=range(10),
 )

@@ -109,8 +109,7 @@ def test_a_saved_data_may_come_as_a_datasets_file(read, tmp_path):
         torch.save(saved, tmp_path / "data.pt")
         assert_ring(read(tmp_path / "data.pt"))
     torch.save([data, data], tmp_path / "data.pt")
-    with pytest.raises(InputError, match="several graphs"):
-        read(tmp_path / "data.pt")
+    assert read(tmp_path / "data.pt").groups.tolist() == [0] * 60 + [1] * 60
 
 
 def test_no_file_runs_code(read, tmp_path):

@@ -20,10 +20,12 @@ from fedtd_fast.data.sources import Graph
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.bookkeeping import part_of
-from fedtd_fast.importers.graphs.graph import OwnGraph, Parts, whole_numbers
+from fedtd_fast.importers.graphs.graph import OwnGraph, Parts, edges_of_matrix, whole_numbers
 from fedtd_fast.importers.labels import Coded, texts_of
 from fedtd_fast.importers.own_split import Given
+from fedtd_fast.importers.samples.sample_arrays import ImageArrays, RowArrays, arrays_by_content
 from fedtd_fast.importers.tables import listed
+from fedtd_fast.settings import Count
 
 # In order of preference. Letter case is ignored.
 EDGE_LISTS = ("edges", "edge_index", "edge_list", "edgelist")
@@ -76,6 +78,19 @@ class NpzGraph(OwnGraph):
     label_array: str | None = None
     """One value or a one-hot row per node. Unset, `y`, `labels`, `node_labels`, `target`, `Label`, `gnd`, `group` and
     the like."""
+    label_array_column: Count | None = None
+    """Which column of that array, counted from 1, if it holds several facts about each node."""
+
+    @classmethod
+    def reader_for(cls, path: Path) -> type:
+        """Without edges, the arrays may be images, or rows that are split in advance."""
+        with contextlib.suppress(InputError), formats.reading(path), formats.Npz(path) as file:
+            inputs = arrays_by_content(file.names())["inputs"]
+            if inputs and not _Arrays(file).find(*NAMES["edges"]):
+                if len(file.shape(inputs[max(inputs)])) > 2:
+                    return ImageArrays
+                return RowArrays if len(inputs) > 1 else cls
+        return cls
 
     def read(self, config: Config) -> Graph:
         path = folders.path_of(config.dataset)
@@ -104,23 +119,16 @@ class NpzGraph(OwnGraph):
         assert edge_name
         features = arrays[name] if (name := self._name(arrays, "features")) else None
         features = features[:, None] if features is not None and features.ndim == 1 else features
-        labels = _named(self.classes_of_array(_by_node(arrays[label_name])), arrays) if label_name else None
+        labels = _named(self._classes(_by_node(arrays[label_name])), arrays) if label_name else None
         client_name = self._name(arrays, "client")
         clients = self.values_of_texts(texts_of(_by_node(arrays[client_name])), "clients") if client_name else None
         nodes = features.shape[0] if features is not None else len(labels.numbers) if labels else 0
 
-        edges, dropped = arrays[edge_name], []
+        edges, dropped = arrays[edge_name], list[str]()
         is_list = edge_name.lower() in EDGE_LISTS or (self.edges_array and edges.shape != (nodes, nodes))
         if scipy.sparse.issparse(edges) or not is_list:
             nodes = nodes or edges.shape[0]
-            if edges.shape != (nodes, nodes) or edges.dtype.kind not in "biuf":
-                raise InputError(f"the adjacency has shape {edges.shape}, but there are {nodes:,} nodes.")
-            entries = scipy.sparse.coo_array(edges if scipy.sparse.issparse(edges) else edges.astype(np.float32))
-            if not np.isfinite(entries.data).all():
-                raise InputError(f"the adjacency {edge_name} holds a value that is NaN or infinite.")
-            if not np.isin(entries.data, (0, 1)).all():
-                dropped.append(f"Edges carry no values, so the weights in {edge_name} are unused.")
-            edges = np.stack(entries.nonzero())
+            edges, dropped = edges_of_matrix(edges, nodes, edge_name)
         else:
             as_rows = edges.shape[1:] == (2,) and (edge_name == "edges" or len(edges) != 2)
             edges = (
@@ -134,6 +142,19 @@ class NpzGraph(OwnGraph):
             dropped.append(f"These arrays are unused: {listed(unused, 30)}.")
         return Parts(nodes, edges, features, labels, clients, dropped=tuple(dropped), split=split)
 
+    def _classes(self, labels: np.ndarray) -> Coded:
+        columns = labels.shape[1] if labels.ndim == 2 else 1
+        if (column := self.label_array_column) is not None:
+            if column > columns:
+                raise InputError(f"data.label_array_column is {column}, but the labels have {columns:,} column(s).")
+            return self.classes_of_array(labels[:, column - 1] if labels.ndim == 2 else labels)
+        try:
+            return self.classes_of_array(labels)
+        except InputError as error:
+            if columns == 1:
+                raise
+            raise InputError(f"{error} Name one column in data.label_array_column, counted from 1.") from error
+
     def _split(self, arrays: _Arrays, nodes: int) -> Given:
         return self.split_of_arrays(arrays.names, lambda name: _by_node(arrays[name]), nodes)
 
@@ -144,6 +165,10 @@ class MatGraph(NpzGraph):
 
     first_node: Annotated[int, Field(ge=0, le=1)] | None = None
     """Whether a list of edges counts from 0 or from 1. Asked for where it could be either."""
+
+    @classmethod
+    def reader_for(cls, path: Path) -> type:
+        return cls
 
     def read(self, config: Config) -> Graph:
         path = folders.path_of(config.dataset)

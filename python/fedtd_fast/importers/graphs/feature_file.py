@@ -1,4 +1,4 @@
-"""Node features that lie beside the table of nodes, as `.npy`, `.npz` or JSON."""
+"""Node features that lie beside the table of nodes, as `.npy`, `.npz`, `.mtx` or JSON."""
 
 import itertools
 import json
@@ -15,6 +15,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.columns import Block
 from fedtd_fast.importers.gaps import Gaps
+from fedtd_fast.importers.graphs import matrix_market
 from fedtd_fast.importers.table_rows import TextRows
 from fedtd_fast.importers.tables import Text, listed
 from fedtd_fast.ops.features import MAX_WIDTH
@@ -30,7 +31,7 @@ class FeatureFile(TextRows, Gaps):
     features_file: str | None = None
     """A file of further features, relative to the folder, or `none`. Unset, one with `features` in its name."""
     feature_rows: Literal["table", "id"] | None = None
-    """Its rows follow the `table`, or row i belongs to `id` i. Asked for when both are possible and differ."""
+    """The rows of a matrix follow the `table`, or row i belongs to `id` i. Asked for where the two differ."""
     feature_lists: Literal["values", "columns"] | None = None
     """A JSON list holds `values`, or names the `columns` that hold a 1. Lists of unequal length imply the second."""
 
@@ -40,14 +41,20 @@ class FeatureFile(TextRows, Gaps):
             if (suffix := path.suffix.lower()) == ".json":
                 matrix, notes = self._from_json(path, ids)
                 return Block(matrix, notes=tuple(notes))
-            matrix = formats.read_npy(path) if suffix == ".npy" else _matrix_in_npz(path)
+            if suffix == ".mtx":
+                matrix: Any = matrix_market.read(path, self.encoding, len(ids))
+            else:
+                matrix = formats.read_npy(path) if suffix == ".npy" else _matrix_in_npz(path)
             matrix = self.checked(matrix[:, None] if matrix.ndim == 1 else matrix, len(ids))
             return Block(self.in_table_order(matrix, ids))
 
     def in_table_order(self, matrix: scipy.sparse.csr_array, ids: Any) -> scipy.sparse.csr_array:
-        """Row i belongs to row i of the table, or to the node whose id is i."""
+        return matrix[self.rows_of_nodes(ids)]
+
+    def rows_of_nodes(self, ids: Any) -> np.ndarray:
+        """Each node's row in a matrix, which follows the table or the ids' numbers."""
         if self.feature_rows == "table":
-            return matrix
+            return np.arange(len(ids))
         counting = pa.array(np.arange(len(ids) + 1)).cast(ids.type)
         numbers = pc.index_in(ids, value_set=counting).fill_null(-1).to_numpy()
         rows = numbers - numbers.min(initial=1)
@@ -55,13 +62,13 @@ class FeatureFile(TextRows, Gaps):
         if self.feature_rows == "id" and not are_rows:
             raise InputError("data.feature_rows=id needs ids that count from 0 or 1 without gaps.")
         if not are_rows or (rows == np.arange(len(ids))).all():
-            return matrix
+            return np.arange(len(ids))
         if self.feature_rows is None:
             raise InputError(
                 "the ids are row numbers, but the table lists them out of order, so these rows could follow either. "
                 "Set data.feature_rows to table or to id."
             )
-        return matrix[rows]
+        return rows
 
     def _from_json(self, path: Path, ids: Any) -> tuple[scipy.sparse.csr_array, list[str]]:
         try:

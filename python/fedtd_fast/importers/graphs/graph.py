@@ -63,16 +63,16 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
             refuse_unless_classes(labels)
         featureless = parts.features is None or parts.features.shape == (parts.nodes, 0)
         features = np.zeros((parts.nodes, 1)) if featureless else parts.features
-        features, gap_notes = self.filled(self.checked(features, parts.nodes))
+        features, gap_notes = self.filled(unfilled := self.checked(features, parts.nodes))
         graph = Graph.from_arrays(parts.edges, features, labels.numbers)
-        if self.binarize:
-            graph.features.data[graph.features.data > 0] = 1
+        self._binarized(graph.features)
         edgeless = () if graph.adjacency.nnz else ("The graph has no edges.",)
         graph = replace(
             graph,
             class_names=labels.names,
             feature_names=parts.feature_names,
             ids=parts.ids,
+            unfilled=unfilled if gap_notes and isinstance(self.fill_gaps, str) else None,
             split=parts.split.roles,
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
@@ -87,6 +87,15 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
             ),
         )
         return self._with_made_up_features(graph) if featureless else graph
+
+    def features_for_training(self, graph: Graph, visible: np.ndarray) -> scipy.sparse.csr_array:
+        return graph.features if graph.unfilled is None else self._binarized(self.filled(graph.unfilled, visible)[0])
+
+    def _binarized(self, features: scipy.sparse.csr_array) -> scipy.sparse.csr_array:
+        """In place, under `data.binarize`."""
+        if self.binarize:
+            features.data[features.data > 0] = 1
+        return features
 
     def _scale_notes(self, graph: Graph) -> tuple[str, ...]:
         largest = np.abs(graph.features.data).max(initial=0)
@@ -125,6 +134,17 @@ class GraphWithIds(TextRows, OwnGraph):
             raise table.error(row, ends[side], f"{name[:40]!r} is not an id in {nodes.path.name}.{hint} {advice}")
         lost = f"{unknown:,} edges in {table.path.name} name an unknown id, such as {name[:40]!r}, and were left out."
         return edges[:, known], [*table.dropped, lost]
+
+
+def edges_of_matrix(matrix: Any, nodes: int, name: str) -> tuple[np.ndarray, list[str]]:
+    """From a dense or sparse adjacency matrix, with a note of what was dropped."""
+    if matrix.shape != (nodes, nodes) or matrix.dtype.kind not in "biuf":
+        raise InputError(f"the adjacency has shape {matrix.shape}, but there are {nodes:,} nodes.")
+    entries = scipy.sparse.coo_array(matrix if scipy.sparse.issparse(matrix) else matrix.astype(np.float32))
+    if not np.isfinite(entries.data).all():
+        raise InputError(f"the adjacency {name} holds a value that is NaN or infinite.")
+    is_weighted = not np.isin(entries.data, (0, 1)).all()
+    return np.stack(entries.nonzero()), [f"Edges carry no values, so the weights in {name} are unused."] * is_weighted
 
 
 def whole_numbers(edges: np.ndarray) -> np.ndarray:

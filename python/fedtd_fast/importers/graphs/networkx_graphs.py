@@ -91,7 +91,11 @@ class Gexf(GraphFile):
     def parse(self, path: Path) -> Any:
         import networkx
 
-        graph = networkx.read_gexf(_xml(path))
+        # Gephi has written more namespaces, and types of attribute, than NetworkX knows. Values are parsed later.
+        content = re.sub(rb"(<gexf\b[^<>]*?)\sxmlns\s*=\s*(\"[^\"]*\"|'[^']*')", rb"\1", _xml(path).read(), count=1)
+        content = re.sub(rb"<gexf\b", b'<gexf xmlns="http://www.gexf.net/1.2draft"', content, count=1)
+        content = re.sub(rb"(<attribute\s[^<>]*?\btype\s*=\s*.)\w+", rb"\1string", content)
+        graph = networkx.read_gexf(io.BytesIO(content))
         for values in graph.nodes.values():
             # NetworkX gives every node a label, if only None.
             if values.get("label", "") is None:

@@ -2,12 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+import numpy as np
 import pyarrow as pa
 import scipy.sparse
+from pydantic import Field
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.sources import Graph
+from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats, table_names, tables
 from fedtd_fast.importers.bookkeeping import words
 from fedtd_fast.importers.columns import Block
@@ -29,9 +33,13 @@ class NodeTables(FeatureTable, EdgeTable):
     """Unset, the one named like `edges` or `links`."""
     header: bool = True
     """With false, the nodes' columns are named 1, 2 and so on, and the first is the id."""
+    first_node: Annotated[int, Field(ge=0, le=1)] | None = None
+    """For nodes without ids: their rows are numbered from this, 0 or 1."""
 
     def read(self, config: Config) -> Graph:
         place = folders.graph_folder(folders.path_of(config.dataset))
+        if not (self.nodes_file or self.edges_file):
+            folders.refuse_unless_tables(place)
         files = table_names.chosen(place, folders.entries(place), self.nodes_file, self.edges_file, self.features_file)
         node_file, edge_file, feature_file = (file and folders.path_of(file) for file in files)
         assert node_file and edge_file
@@ -72,14 +80,16 @@ class NodeTables(FeatureTable, EdgeTable):
         choices = [[self.id_column, self.label_column], [self.label_column], *([name] for name in names)]
         wanted = f"the column {self.id_column!r} (data.id_column) or {self.label_column!r} (data.label_column)"
         table = tables.open_table(path, Header(choices, wanted, NO_HEADER) if self.header else None, self.encoding)
+        if self.first_node is not None:
+            leave_out_summaries(table, None, table.find(self.label_column))
+            return table, _with_ids(table, np.arange(len(table)) + self.first_node)
         if not self.header and self.id_column == NodeTables.id_column and table.find("1") is not None:
             table.rename(["id", "label"] if len(table.header) == 2 and self.label_column == "label" else table.header)
             return table, 0
         if (column := table.find(self.id_column)) is not None or not usual:
             return table, table.column(self.id_column, "data.id_column") if column is None else column
         if table.index is not None and not table.unnamed():
-            table.cells = table.cells.append_column("", [pa.array(table.index)])
-            table.rename([*table.header, ""])
+            _with_ids(table, table.index)
         column = table.first_of(ID_NAMES[:-1])
         if column is None:
             # An index is the ids only if no other column could be. A name may be just a title.
@@ -87,12 +97,22 @@ class NodeTables(FeatureTable, EdgeTable):
             rivals = [name for name in table.header if words(name).endswith(("_id", "_key"))]
             column = table.first_of(ID_NAMES[-1:]) if not index else None if rivals else index[0]
         if column is None:
-            column = table.column(self.id_column, "data.id_column")
+            raise InputError(
+                f"it has no column {self.id_column!r}, only {tables.listed(table.header)}. If edges name nodes by "
+                "their rows, set data.first_node=0, or 1 to count from 1. Otherwise name the ids in data.id_column."
+            )
         shown = repr(table.header[column]) if column not in table.unnamed() else "the column without a name"
         table.dropped.append(
             f"{path.name} has no column 'id', so {shown} gave the ids, and no feature (data.id_column)."
         )
         return table, column
+
+
+def _with_ids(table: Table, ids: np.ndarray) -> int:
+    """Adds them as a last column, without a name."""
+    table.cells = table.cells.append_column("", [pa.array(ids)])
+    table.rename([*table.header, ""])
+    return len(table.header) - 1
 
 
 def _joined(first: Block, second: Block, stem: str) -> Block:

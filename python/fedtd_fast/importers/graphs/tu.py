@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import scipy.sparse
 
 from fedtd_fast.config import Config
@@ -14,7 +13,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.graphs.graph_set import Members, OwnGraphSet
 from fedtd_fast.importers.tables import Delimited, Table, as_text
-from fedtd_fast.importers.tables.numbers import number_blocks
+from fedtd_fast.importers.tables.numbers import integers, number_blocks
 
 PARTS = (
     *("A", "graph_indicator", "graph_labels", "graph_attributes"),
@@ -22,7 +21,6 @@ PARTS = (
 )
 # As in PyG, every number from the least node label to the greatest gets a column, unless there are more than this.
 MAX_LABEL_RANGE = 4096
-_WHOLE = r"^\+?(-?\d{1,18})(\.0*)?$"
 
 Block = tuple[scipy.sparse.csr_array, list[str]]
 
@@ -64,7 +62,7 @@ class TuFolder(OwnGraphSet):
         if "node_labels" in files:
             table = files.table("node_labels", rows=(nodes, "nodes"))
             names = ["label", *(f"label {column + 1}" for column in range(1, len(table.header)))]
-            blocks += [_one_hot(_integers(table, column), name) for column, name in enumerate(names)]
+            blocks += [_one_hot(integers(table, column), name) for column, name in enumerate(names)]
         return blocks
 
     def _labels(self, files: "_Files", graphs: int) -> np.ndarray | None:
@@ -72,7 +70,7 @@ class TuFolder(OwnGraphSet):
         part = "graph_attributes" if "graph_attributes" in files and "graph_labels" not in files else "graph_labels"
         if part not in files and not self.needs_labels:
             return None
-        return _integers(files.table(part, columns=1, rows=(graphs, "graphs")), 0)
+        return integers(files.table(part, columns=1, rows=(graphs, "graphs")), 0)
 
 
 class _Files:
@@ -93,8 +91,7 @@ class _Files:
             raise InputError(f"it has no file NAME_{part}.txt.")
         self._read.add(part)
         table = Delimited.headless(self._paths[part], width=columns or 1)
-        if columns and len(table.header) != columns:
-            raise table.error(0, 0, f"a line needs {columns} number(s), but this one has {len(table.header):,}.")
+        table = table.with_width(columns) if columns else table
         if rows and len(table) != rows[0]:
             known = f"{self._paths['graph_indicator'].name} has {rows[0]:,} {rows[1]}"
             if len(table) > rows[0]:
@@ -112,7 +109,7 @@ class _Files:
 
 def _members(table: Table) -> np.ndarray:
     """Each node's graph, from 0."""
-    if not len(numbers := _integers(table, 0)):
+    if not len(numbers := integers(table, 0)):
         raise formats.unreadable(table.path, "it has no nodes.")
     steps = np.diff(numbers, prepend=0)
     if len(wrong := np.flatnonzero((steps < 0) | (numbers < 1))):
@@ -121,7 +118,7 @@ def _members(table: Table) -> np.ndarray:
 
 
 def _edges(table: Table, member: np.ndarray) -> np.ndarray:
-    edges = np.stack([_integers(table, 0), _integers(table, 1)]) - 1
+    edges = np.stack([integers(table, 0), integers(table, 1)]) - 1
     if len(outside := np.argwhere((edges.T < 0) | (len(member) <= edges.T))):
         row, column = outside[0].tolist()
         raise table.error(row, column, f"there is no node {edges[column, row] + 1}, only 1 to {len(member):,}.")
@@ -129,15 +126,6 @@ def _edges(table: Table, member: np.ndarray) -> np.ndarray:
         near, far = member[edges[:, crossing[0]]] + 1
         raise table.error(crossing[0], 1, f"the edge joins graph {near} to graph {far}.")
     return edges
-
-
-def _integers(table: Table, column: int) -> np.ndarray:
-    texts = table.text(column)
-    if pc.all(pc.and_(pc.ascii_is_decimal(texts), pc.less(pc.binary_length(texts), 19))).as_py() is False:
-        if (row := pc.index(pc.match_substring_regex(texts, _WHOLE), False).as_py()) >= 0:
-            raise table.error(row, column, f"{texts[row].as_py()[:40]!r} is not a whole number of up to 18 digits.")
-        texts = pc.replace_substring_regex(texts, _WHOLE, r"\1")
-    return texts.cast(pa.int64()).to_numpy()
 
 
 def _one_hot(values: np.ndarray, name: str) -> Block:

@@ -45,6 +45,7 @@ class Cifar100(SampleSource):
             return Samples(train, test, 100, HALF, HALF, notes=subset_note([train, test], PUBLISHED_SAMPLES))
 
 
+@locations.being_read()
 def southwest(config: Config) -> tuple[np.ndarray, np.ndarray]:
     """Training and test photographs of one airline's planes, from Wang et al., "Attack of the Tails" (2020)."""
     if path := locations.find(config, "Southwest/southwest.npz"):

@@ -1,12 +1,17 @@
-"""One download, through pooch. Its SHA-256 is kept beside it, so that later damage is noticed."""
+"""One download, through pooch. Its SHA-256 is kept beside it, so that later damage is noticed.
 
+The checksum is on trial until the file has been read: a server can send something else with status 200.
+"""
+
+import contextlib
 import hashlib
 import logging
-import os
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from fedtd_fast import __version__
+import filelock
+
+from fedtd_fast import __version__, cache
 from fedtd_fast.importers import formats
 
 TIMEOUT_SECONDS = 30
@@ -22,42 +27,83 @@ class Failed(Exception):
 
 
 def download(url: str, target: Path) -> None:
-    """`target` appears whole or not at all."""
+    """`target` appears whole or not at all. Of several processes that want it, one fetches it while the others wait."""
+    try:
+        (locks := cache.directory() / "locks").mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(locks / f"{target.name}.lock"):
+            if is_damaged(target):
+                _set_aside(target)
+            if not target.exists():
+                logging.getLogger(__name__).warning("Downloading %s", url)
+                _fetch(url, target)
+    except (OSError, ValueError) as error:
+        raise Failed(str(error)[:400]) from error
+
+
+def is_damaged(path: Path) -> bool:
+    """A file that we did not download has no checksum to differ from."""
+    for record in (_on_trial(path), _record(path)):
+        with contextlib.suppress(OSError):
+            return record.read_bytes() != _sha256(path).encode() or bool(_impostor(path))
+    return False
+
+
+def accept(path: Path) -> None:
+    """After the file has been read."""
+    with contextlib.suppress(OSError):
+        _on_trial(path).replace(_record(path))
+
+
+def reject(path: Path) -> bool:
+    """After reading has failed. A download that has never been read is set aside, so that it is fetched again."""
+    with contextlib.suppress(OSError):
+        if _on_trial(path).exists():
+            _set_aside(path)
+            return True
+    return False
+
+
+def _fetch(url: str, target: Path) -> None:
     import pooch
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+    def receive(url: str, partial: str, source: Any) -> None:
+        with open(partial, "wb") as file:
+            meter = _Meter(file, progress)
+            pooch.HTTPDownloader(meter, 2**16, timeout=TIMEOUT_SECONDS, headers=HEADERS)(url, meter, source)
+        if what := _impostor(Path(partial)):
+            raise ValueError(f"the server's reply is {what}")
+        checksum = _sha256(Path(partial))
+        if checksum == known.get(target.name, checksum):
+            _on_trial(target).write_text(checksum)
+
     known = dict(line.split()[::-1] for line in KNOWN.read_text().splitlines())
     registry, urls = {target.name: known.get(target.name)}, {target.name: url}
-    source = pooch.Pooch(target.parent, "", registry, urls, retry_if_failed=RETRIES)
     pooch.get_logger().setLevel(logging.WARNING)
+    _record(target).unlink(missing_ok=True)
     console = Console(stderr=True)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        getter = pooch.HTTPDownloader(_Meter(progress), 2**16, timeout=TIMEOUT_SECONDS, headers=HEADERS)
-        try:
-            if is_damaged(target):
-                target.replace(target.with_name(f"{target.name}.damaged"))
-            # Should the next steps be cut short, the file must not meet the checksum of an earlier one.
-            _record(target).unlink(missing_ok=True)
-            source.fetch(target.name, downloader=getter)
-            partial = _record(target).with_suffix(f".{os.urandom(6).hex()}")
-            partial.write_text(_sha256(target))
-            partial.replace(_record(target))
-        except (OSError, ValueError) as error:
-            raise Failed(str(error)[:400]) from error
+        pooch.Pooch(target.parent, "", registry, urls, retry_if_failed=RETRIES).fetch(target.name, downloader=receive)
 
 
-def is_damaged(path: Path) -> bool:
-    """A file that we did not download, or that the first release did, has no checksum to differ from."""
-    try:
-        return _record(path).read_bytes() != _sha256(path).encode()
-    except OSError:
-        return False
+def _impostor(path: Path) -> str | None:
+    return formats.stand_in(path) if path.stat().st_size else "empty"
+
+
+def _set_aside(path: Path) -> None:
+    path.replace(path.with_name(f"{path.name}.damaged"))
+    for record in (_on_trial(path), _record(path)):
+        record.unlink(missing_ok=True)
 
 
 def _record(path: Path) -> Path:
     return path.with_name(f".{path.name}.sha256")
+
+
+def _on_trial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.unread")
 
 
 def _sha256(path: Path) -> str:
@@ -66,27 +112,25 @@ def _sha256(path: Path) -> str:
 
 
 class _Meter:
-    """What pooch takes for a progress bar. It also holds the download to the limit on a file's size."""
+    """Both the file and the progress bar that pooch is given. It holds the download to the limit on a file's size."""
 
-    def __init__(self, progress: Any) -> None:
-        self._progress, self._task, self._received = progress, progress.add_task("", total=None), 0
+    def __init__(self, file: IO[bytes], progress: Any) -> None:
+        self._file, self._progress, self._task = file, progress, progress.add_task("", total=None)
 
     def _begin(self, total: int) -> None:
-        self._received = 0
-        self._progress.reset(self._task, total=total or None)
+        self._progress.update(self._task, total=total or None)
         self._check(total)
 
     total = property(fset=_begin)
 
-    def update(self, count: int) -> None:
-        self._received += count
-        self._progress.advance(self._task, count)
-        self._check(self._received)
+    def write(self, chunk: bytes) -> None:
+        self._check(self._file.tell() + len(chunk))
+        self._progress.advance(self._task, self._file.write(chunk))
 
-    def reset(self) -> None:
-        self._received = 0
+    def _ignore(self, *_: int) -> None:
+        """pooch tells a bar the size of chunk that it asked for, not the size that came."""
 
-    def close(self) -> None: ...
+    update = reset = close = flush = _ignore
 
     def _check(self, size: int) -> None:
         if size > formats.MAX_BYTES:

@@ -1,17 +1,13 @@
 """Sets of molecules, proteins and social networks from the TUDataset collection (Morris et al., 2020)."""
 
-import shutil
-import tempfile
-import zipfile
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
 from typing import ClassVar
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.data.splits import Choice
-from fedtd_fast.importers import formats
-from fedtd_fast.importers.graphs.tu import PARTS, TuFolder
+from fedtd_fast.importers import folders
+from fedtd_fast.importers.graphs.tu import TuFolder
 from fedtd_fast.importers.named import locations
 from fedtd_fast.settings import Index
 
@@ -32,15 +28,7 @@ class PublishedTu(TuFolder):
         places = (f"{parent}{self.name}{raw}" for parent in ("TU/", "") for raw in ("/raw", ""))
         if found := locations.find(config, *(f"{place}/{self.name}_A.txt" for place in places)):
             return self.read_folder(found.parent)
-        path = locations.fetch(config, "TU", f"{self.name}.zip", URL)
-        wanted = {f"{self.name}_{part}.txt" for part in PARTS}
-        with tempfile.TemporaryDirectory() as scratch, formats.reading(path), zipfile.ZipFile(path) as archive:
-            for entry in archive.infolist():
-                if (name := PurePosixPath(entry.filename).name) in wanted:
-                    formats.check_size(entry.file_size)
-                    with archive.open(entry) as packed, Path(scratch, name).open("wb") as file:
-                        shutil.copyfileobj(packed, file)
-            return self.read_folder(Path(scratch))
+        return self.read_folder(folders.path_of(locations.fetch(config, "TU", f"{self.name}.zip", URL)))
 
 
 class Mutag(PublishedTu):

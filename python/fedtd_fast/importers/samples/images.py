@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +17,8 @@ from fedtd_fast.data.sources import MAX_CLASSES, Samples, Split
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import IMAGE_ENDINGS, folders, formats
 from fedtd_fast.importers.bookkeeping import part_of
-from fedtd_fast.importers.labels import Coded, first_class_note, in_order
+from fedtd_fast.importers.labels import Coded, in_order
+from fedtd_fast.importers.own_split import Given
 from fedtd_fast.importers.samples.own_samples import OwnSamples
 from fedtd_fast.importers.tables import listed
 
@@ -29,11 +30,22 @@ USUAL_SIDE = 32
 
 
 @dataclass
-class ImageFolder(OwnSamples):
-    """Channels are standardised by the training images."""
-
+class OwnImages(OwnSamples):
     image_size: Annotated[int, Field(ge=1, le=1024)] | None = None
     """The side to resize to. Unset, images of one size up to 64 pixels a side keep it, and others become 32 × 32."""
+
+    def size_for(self, sizes: set[tuple[int, ...]]) -> tuple[Any, list[str]]:
+        """The width and height for images of these, with a note if some must be resized."""
+        size = min(sizes)
+        if self.image_size or len(sizes) > 1 or max(size) > LARGEST_KEPT_SIDE:
+            size = (self.image_size or USUAL_SIDE,) * 2
+        return size, [f"Images were resized to {size[0]} x {size[1]} (data.image_size)."] * (sizes != {size})
+
+
+@dataclass
+class ImageFolder(OwnImages):
+    split_column: str = field(default=OwnImages.split_column, init=False)
+    split_number: int = field(default=0, init=False)
 
     def read(self, config: Config) -> Samples:
         folder = folders.path_of(config.dataset)
@@ -51,15 +63,11 @@ class ImageFolder(OwnSamples):
             images, notes = self._decode([path for *_, path in files])
             whole = Split(images, np.array([number[name] for _, name, _ in files]))
             roles = np.array([part for part, *_ in files], np.uint8)
-            trained, tested, split_notes = self.sides(whole, roles if len(np.unique(roles)) > 1 else None)
-            train, test = whole.take(trained), whole.take(tested)
-            notes += split_notes
+            sides = self.sides(whole, Given(roles if len(np.unique(roles)) > 1 else None))
 
         shown = listed((path.relative_to(folder).as_posix() for path in unused), 20)
-        dropped = (f"Left out for being no image in a class's folder: {shown}.",) if unused else ()
-        notes.insert(0, first_class_note(Coded(whole.labels, names), is_target=False))
-        mean, std = zip(*(_moments(train.inputs[:, channel]) for channel in range(images.shape[1])), strict=True)
-        return Samples(train, test, len(names), mean, std, notes=tuple(notes), class_names=names, dropped=dropped)
+        dropped = [f"Left out for being no image in a class's folder: {shown}."] * bool(unused)
+        return self.assemble(whole, Coded(whole.labels, names), sides, notes=notes, dropped=dropped)
 
     def _decode(self, paths: list[Path]) -> tuple[np.ndarray, list[str]]:
         from PIL import Image, ImageOps
@@ -69,9 +77,7 @@ class ImageFolder(OwnSamples):
             with _opened(path) as image:
                 sizes.add(image.size)
                 grey &= image.mode in ("1", "L", "LA")
-        size = min(sizes)
-        if self.image_size or len(sizes) > 1 or max(size) > LARGEST_KEPT_SIDE:
-            size = (self.image_size or USUAL_SIDE,) * 2
+        size, notes = self.size_for(sizes)
         shape = (len(paths), 1 if grey else 3, size[1], size[0])
         memory.require(7 * int(np.prod(shape)), f"holding {len(paths):,} images of {size[0]} x {size[1]}")
         images = np.empty(shape, np.uint8)
@@ -80,7 +86,7 @@ class ImageFolder(OwnSamples):
                 upright = ImageOps.exif_transpose(image).convert("L" if grey else "RGB")
                 resized = np.asarray(upright.resize(size, Image.Resampling.BICUBIC))
                 pixels[:] = np.atleast_3d(resized).transpose(2, 0, 1)
-        return images, [f"Images were resized to {size[0]} x {size[1]} (data.image_size)."] if sizes != {size} else []
+        return images, notes
 
 
 def _files(folder: Path) -> tuple[list[tuple[int, str, Path]], list[Path]]:
@@ -124,12 +130,3 @@ def _opened(path: Path) -> Iterator[Any]:
                 yield image
         except Image.DecompressionBombError as error:
             raise too_large from error
-
-
-def _moments(channel: np.ndarray) -> tuple[float, float]:
-    counts = sum(
-        np.bincount(channel[block].ravel(), minlength=256) for block in memory.blocks(len(channel), 8 * channel[0].size)
-    )
-    levels = np.arange(256) / 255
-    mean = float(np.average(levels, weights=counts))
-    return mean, float(np.average((levels - mean) ** 2, weights=counts) ** 0.5) if np.count_nonzero(counts) > 1 else 1.0

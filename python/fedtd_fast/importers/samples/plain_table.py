@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from fedtd_fast import memory
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import UNLABELLED
@@ -11,7 +9,6 @@ from fedtd_fast.data.sources import Samples, Split
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats, table_names
 from fedtd_fast.importers.columns import Columns
-from fedtd_fast.importers.labels import first_class_note
 from fedtd_fast.importers.samples.own_samples import OwnSamples
 from fedtd_fast.importers.table_rows import NO_HEADER, TextRows, leave_out_summaries
 from fedtd_fast.importers.tables import Header, excel, open_table
@@ -47,9 +44,8 @@ class PlainTable(TextRows, Columns, OwnSamples):
             names = rows.features.names
             labels, clients, dropped = rows.labels, rows.clients, list(rows.features.dropped)
             assert labels is not None
-            if len(labels.names) < 2 or not names:
-                found = f"{len(labels.names)} and {len(names):,}"
-                raise InputError(f"training needs at least 2 classes and 1 column of features, but it has {found}.")
+            if not names:
+                raise InputError(" ".join(["no feature is left to train on.", *dropped])[:1500])
             if id_column is not None:
                 dropped.append(f"The column {self.id_column!r} is not a feature (data.id_column).")
             labelled = labels.numbers != UNLABELLED
@@ -58,26 +54,13 @@ class PlainTable(TextRows, Columns, OwnSamples):
                 dropped.append(f"{(~labelled).sum():,} rows have no label and were left out, from row {first} on.")
             memory.require(16 * len(table) * len(names), "holding its features")
             whole = Split(rows.features.matrix.toarray(), labels.numbers, clients.numbers if clients else None)
-            trained, tested, split_notes = self.sides(whole, rows.split.roles)
-            features, gap_notes = self.filled(rows.features.matrix, trained)
+            sides = self.sides(whole, rows.split)
+            features, gap_notes = self.filled(rows.features.matrix, sides.trained)
             whole = replace(whole, inputs=features.toarray()) if gap_notes else whole
-            train, test = whole.take(trained), whole.take(tested)
 
-        notes = [first_class_note(labels), *labels.notes, *gap_notes, *rows.split.notes, *split_notes]
+        notes = list(gap_notes)
         if table_names.exactly([path], "nodes"):
             notes.append(f"{path.name} was read as a plain table. For the graph, name its folder.")
         if excel.is_workbook(path) and len(excel.sheets(path)) > 1:
             notes.append(f"{path.name} was read as a plain table. For a graph, name its sheets nodes and edges.")
-        mean, std = train.inputs.mean(0, dtype=float), train.inputs.std(0, dtype=float)
-        return Samples(
-            train,
-            test,
-            len(labels.names),
-            tuple(mean.tolist()),
-            tuple(np.where(std > np.finfo(np.float32).tiny, std, 1).tolist()),
-            names,
-            notes=tuple(notes),
-            class_names=labels.names,
-            group_names=clients.names if clients else (),
-            dropped=tuple(dropped),
-        )
+        return self.assemble(whole, labels, sides, clients, columns=names, notes=notes, dropped=dropped)

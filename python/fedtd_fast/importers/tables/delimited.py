@@ -16,7 +16,8 @@ from fedtd_fast.importers import formats
 from fedtd_fast.importers.tables.table import Header, Table, check_width, filled, folded, holds
 from fedtd_fast.importers.tables.text import MAX_ROW_BYTES, Text
 
-SEPARATORS = ",;\t|"
+SEPARATORS = ",;\t| "
+SNIFFED_LINES, SNIFFED_WIDTH = 120, 250
 # Any run of blanks is one separator, and none at the ends of a line.
 _SQUEEZED = (("\t", "\t", " "), ("  ", "  +", " "), ("\n ", "^ ", ""), (" \n", " $", ""), ("", r"\A ", ""))
 # Python's limit is for the whole process, and is less than a long text needs.
@@ -48,38 +49,33 @@ class Delimited(Table):
 
     @classmethod
     def under_header(cls, text: Text, header: Header) -> "Delimited":
-        found = []
-        for separator in SEPARATORS:
-            if best := header.best(_rows(text, separator)):
-                found.append((best[0], len(best[1]), separator, best[1]))
-        # Spaces come last, since they also stand between the words of a title or a comment.
-        if not found and (best := header.best(_words(text))) and _is_spaced(text, best[1]):
-            text = _squeezed(text)
-            found.append((0, len(best[1]), " ", best[1]))
-        if not found:
+        ranked = separators_of(text)
+        # Spaces also stand between the words of a title or a comment, so they must be the likeliest.
+        for separator in (ranked[0], *(other for other in ranked[1:] if other != " ")):
+            tidy = _squeezed(text) if separator == " " else text
+            if found := header.best(_rows(tidy, separator)):
+                break
+        else:
             first = text.first_line().strip()
             how = ", between commas, semicolons, tabs, bars or spaces"
             raise header.missing(text.path, first, how + ", in the encoding that data.encoding gives" * ("\0" in first))
-        _, skip, separator, (*titles, names) = min(found)
+        text, skip, (*titles, names) = tidy, len(found), found
         names = _fitted(names, text, separator, skip)
         kept = header.keep(list(map(folded, names))) if header.keep else None
         return cls(text, separator, names, skip, kept=kept).follow_header(titles)
 
     @classmethod
     def headless(cls, source: Path | Text, *, width: int = 1, keep_empty: bool = False) -> "Delimited":
-        """The first row gives the separator and the number of columns. An empty file has `width` of them."""
+        """The first row gives the number of columns. An empty file has `width` of them."""
         text = source if isinstance(source, Text) else Text(source)
         with formats.reading(text.path):
             # Excel's line that names the separator.
             if re.fullmatch("sep=.", text.first_line()):
                 text = text.rewritten(("", r"\A\s*sep=.", ""))
-            lines = (line.strip("\r\n") for line in text.lines() if line.strip())
-            top = [re.sub('"[^"]*"', "_", line).strip(" ") for line in itertools.islice(lines, 100)] or [""]
-            separator = next((mark for mark in "\t;|, " if mark in top[0]), ",")
-            # Tabs that only align two columns, or that alternate with spaces.
-            if separator == " " or (separator == "\t" and len({line.count("\t") for line in top}) > 1):
-                aligned = separator == " " or len({len(line.split()) for line in top}) == 1
-                text, separator = (_squeezed(text), " ") if aligned else (text, separator)
+            separator = separators_of(text)[0]
+            # Tabs may only align two columns, or alternate with spaces.
+            if separator == " " or (separator == "\t" and _is_aligned(text)):
+                text, separator = _squeezed(text), " "
             width = len(next(csv.reader([text.first_line()], delimiter=separator), [])) or width
             return cls(text, separator, [""] * width, 0, keep_empty=keep_empty)
 
@@ -137,23 +133,35 @@ class Delimited(Table):
                 raise InputError(f"row {number} has {len(cells):,} cells, where the table has {self._width:,}.{cause}")
 
 
-def _rows(text: Text, separator: str, **dialect: Any) -> Iterator[list[str]]:
+def separators_of(text: Text) -> list[str]:
+    """All of `SEPARATORS`, the likeliest first, by CleverCSV's measure of how regular the rows and cells then are."""
+    from clevercsv.consistency import ConsistencyDetector
+    from clevercsv.dialect import SimpleDialect
+
+    sample, dialects = "\n".join(_top(text)), [SimpleDialect(separator, '"', "") for separator in SEPARATORS]
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
+    return [dialect.delimiter for dialect in sorted(dialects, key=lambda dialect: -scores[dialect].Q)]
+
+
+def _top(text: Text) -> list[str]:
+    """Enough lines to outweigh a title. Comments are left out, and so is what quotation marks hold."""
+    lines = (line for line in text.lines() if line.strip() and not line.startswith(("# ", "% ")))
+    top = (re.sub('"[^"]*"?|\0', "a", line[:SNIFFED_WIDTH]).strip(" \r\n") for line in lines)
+    return [re.sub("  +", " ", line) for line in itertools.islice(top, SNIFFED_LINES)]
+
+
+def _is_aligned(text: Text) -> bool:
+    top = _top(text)
+    return len({line.count("\t") for line in top}) > 1 and len({len(line.split()) for line in top}) == 1
+
+
+def _rows(text: Text, separator: str) -> Iterator[list[str]]:
     try:
-        yield from csv.reader(text.lines(), delimiter=separator, **dialect)
+        for row in csv.reader(text.lines(), delimiter=separator):
+            yield [] if separator == " " and row[:1] in (["#"], ["%"]) else row
     except csv.Error:
         # Under the wrong separator, a quotation mark may never close.
         return
-
-
-def _words(text: Text) -> Iterator[list[str]]:
-    rows = _rows(text, " ", skipinitialspace=True)
-    return ([] if row[:1] in (["#"], ["%"]) else row[: -1 if row[-1:] == [""] else None] for row in rows)
-
-
-def _is_spaced(text: Text, top: list[list[str]]) -> bool:
-    """Whether the row under a supposed header has as many words, or one more."""
-    below = next(filter(None, itertools.islice(_words(text), len(top), None)), top[-1])
-    return len(below) - len(top[-1]) in (0, 1) and len(below) > 1
 
 
 def _squeezed(text: Text) -> Text:

@@ -92,7 +92,7 @@ def _top(sheet: Any, header: Header | None) -> list[list[str]] | None:
     """The rows that are not data, or None if the sheet holds no such table."""
     if header is None:
         return [] if any(_rows(sheet)) else None
-    return best[1] if (best := header.best(_rows(sheet))) else None
+    return header.best(_rows(sheet))
 
 
 def _table(path: Path, rows: Iterator[list[str]], top: list[list[str]]) -> Table:

@@ -15,6 +15,7 @@ DecimalMark = Literal[".", ","] | None
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 # Such a mark could separate thousands as well as decimals.
 _IN_DOUBT = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+_WHOLE = r"^\+?(-?\d{1,18})([.,]0{0,2}|\.0{4,})?$"
 _SPELLINGS = {"^true$": "1", "^false$": "0", "^\u2212": "-", r"^\+": ""}
 # What programs and people write where a number is missing.
 GAP = r"(?i)^(|na|n/a|n\.a\.|#n/a|#na|<na>|[-+]?nan|null|#null!|none|nil|missing|unknown|\\n|\?|\.|--?|\.[a-z])$"
@@ -49,6 +50,20 @@ def number_blocks(
         yield finite_numbers(cells, fault, advice, marks, gaps).reshape(len(columns), rows).T
         start += rows
     marks.check_doubt()
+
+
+def integers(table: Table, column: int, limit: int | np.ndarray | None = None) -> np.ndarray:
+    """A column of whole numbers. With a `limit`, for all rows or for each, they count from 0 to below it."""
+    texts = table.text(column)
+    if pc.all(pc.and_(pc.ascii_is_decimal(texts), pc.less(pc.binary_length(texts), 19))).as_py() is False:
+        if (row := pc.index(pc.match_substring_regex(texts, _WHOLE), False).as_py()) >= 0:
+            raise table.error(row, column, f"{texts[row].as_py()[:40]!r} is not a whole number of up to 18 digits.")
+        texts = pc.replace_substring_regex(texts, _WHOLE, r"\1")
+    numbers = texts.cast(pa.int64()).to_numpy()
+    if limit is not None and len(wrong := np.flatnonzero((numbers < 0) | (numbers >= limit))):
+        last = np.broadcast_to(limit, numbers.shape)[wrong[0]] - 1
+        raise table.error(wrong[0], column, f"'{numbers[wrong[0]]}' is not a number from 0 to {last:,}.")
+    return numbers
 
 
 def finite_numbers(

@@ -42,8 +42,8 @@ class Header:
     advice: str = ""
     keep: Callable[[list[str]], list[int]] | None = None
 
-    def best(self, rows: Iterable[list[str]]) -> tuple[int, list[list[str]]] | None:
-        """The number of the choice that is met, and the rows up to and with the header."""
+    def best(self, rows: Iterable[list[str]]) -> list[list[str]] | None:
+        """The rows up to and with the header."""
         choices = [set(map(folded, names)) for names in self.choices]
         found, top = None, []
         for row, _ in zip(rows, range(MAX_TITLE_ROWS + 1), strict=False):
@@ -54,11 +54,12 @@ class Header:
                 found = met, list(top)
                 if met == 0:
                     break
-        return found
+        return found and found[1]
 
     def missing(self, path: Path, first: str, how: str = "") -> NoHeader:
         start = f"starts with {first[:100]!r}" if first else "is empty"
-        return NoHeader(f"cannot read {path}: no row near its top names {self.wanted}{how}. It {start}.{self.advice}")
+        cause = f"no row near its top names {self.wanted}{how}. It {start}.{self.advice}"
+        return NoHeader(f"cannot read {formats.shown(path)}: {cause}")
 
 
 class Table:
@@ -89,6 +90,11 @@ class Table:
 
     def numbered(self) -> Self:
         self.rename([str(column + 1) for column in range(len(self.header))])
+        return self
+
+    def with_width(self, count: int) -> Self:
+        if len(self.header) != count:
+            raise self.error(0, 0, f"a line needs {count} cell(s), but this one has {len(self.header):,}.")
         return self
 
     def row(self, row: int) -> list[Any]:
