@@ -39,7 +39,7 @@ def test_quick_answers_import_neither_torch_nor_numpy(line):
 
 
 def test_every_option_has_a_flag():
-    assert {field.name for field in dataclasses.fields(Config)} - {"set"} <= set(
+    assert {field.name for field in dataclasses.fields(Config)} - {"set", "format_version", "upgrade"} <= set(
         inspect.signature(cli.run.command).parameters
     )
 
