@@ -71,7 +71,7 @@ def on_pfl(federation: Federation) -> Curve:
     from bench.peers import pfl_rounds
     from bench.test_sample_rounds import plain_cnn
 
-    config, samples, layers = federation.config, federation.task._trainer.samples, plain_cnn()
+    config, samples, layers = federation.config, federation.task.clients, plain_cnn()
     nn.utils.vector_to_parameters(federation.model.clone(), layers.parameters())
     sizes = samples.ptr.diff().tolist()
     clients = list(zip(samples.inputs.split(sizes), samples.labels.split(sizes), strict=True))

@@ -27,7 +27,7 @@ def test_server_step(race, data_root, name, storage):
     options = {"dataset": "pubmed", "data_root": data_root, "clients": CLIENTS, "malicious": ATTACKERS / CLIENTS}
     federation = Federation(Config.from_options(options | {"attack": "none", "defense": name, "device": "cpu"}))
     model, clients = federation.model, torch.arange(CLIENTS)
-    upload = federation.task.train(1, model, clients)
+    upload = federation.clients.train(1, model, clients)
     matrix = upload.updates.rows(clients)
 
     def ours():

@@ -90,7 +90,7 @@ def updates(request, data_root):
         dataset=dataset, data_root=str(data_root), clients=clients, attack="none", defense="fedavg", device="cpu"
     )
     federation = Federation(config)
-    return federation.task.train(1, federation.model, torch.arange(clients)).updates
+    return federation.clients.train(1, federation.model, torch.arange(clients)).updates
 
 
 def stored_bytes(updates):

@@ -64,7 +64,7 @@ class Rounds:
         options |= {"attack": "none", "defense": "fedavg", "eval_every": 0, "threads": 1, "device": "cpu"}
         options["train.optimizer"] = "adamw"
         self.federation, self._count = Federation(Config.from_options(options | others)), count
-        self.start, self.engine = self.federation.model, self.federation.task.engine
+        self.start, self.engine = self.federation.model, self.federation.task.trainer.name
 
     def __call__(self):
         federation = self.federation
@@ -74,7 +74,7 @@ class Rounds:
         return federation.model
 
     def mean_update(self, ids):
-        updates = self.federation.task.train(1, self.start, ids).updates
+        updates = self.federation.clients.train(1, self.start, ids).updates
         return updates.weighted_sum(torch.ones(len(ids)) / len(ids))
 
 

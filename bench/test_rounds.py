@@ -51,10 +51,10 @@ class FirstRound:
         return self._federation.model
 
     def forget(self):
-        self._task.state.clear()
+        self._federation.clients.state.tensors.clear()
 
     def updates(self, ids=None):
-        return self._task.train(1, self.start, self._everyone if ids is None else ids).updates
+        return self._federation.clients.train(1, self.start, self._everyone if ids is None else ids).updates
 
     def pyg_loop(self, *, sample=SAMPLED_CLIENTS, **details):
         """Trains evenly spaced clients only, and is charged for them all."""

@@ -71,7 +71,7 @@ def test_round(race, model, clients, each, epochs, goal):
         "fedtd_fast.importers.federate.reader_of", return_value=random_source(shape, classes, clients * each)
     ):
         federation = Federation(config)
-    start, samples = federation.model, federation.task._trainer.samples
+    start, samples = federation.model, federation.task.clients
     nn.utils.vector_to_parameters(start.clone(), module.parameters())
     state = copy.deepcopy(module.state_dict())
     datasets = map(TensorDataset, samples.inputs.split(each), samples.labels.split(each))

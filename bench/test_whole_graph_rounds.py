@@ -44,7 +44,7 @@ def test_fedavg(race, data_root, dataset, clients, goal):
 
     def check(*_):
         # How often each side was timed has changed its moments, so both start afresh. Each draws its own batches.
-        federation.task.state.clear()
+        federation.clients.state.tensors.clear()
         ours, theirs, again = step(federation.task.export(first_round())), step(loop()()), step(loop(1)())
         assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm() + MOST_GAP * theirs.norm()
         # With one batch, nothing is left to chance.

@@ -70,5 +70,5 @@ def played(federation):
 
 def updates_of(federation, ids, round=1):
     """The update matrix of these clients from the present model."""
-    updates = federation.task.train(round, federation.model, torch.as_tensor(ids)).updates
+    updates = federation.clients.train(round, federation.model, torch.as_tensor(ids)).updates
     return updates.columns(0, updates.shape[1])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedtd_fast import ops
+    from fedtd_fast.engine.federation import Federation
     from fedtd_fast.engine.run import run
     from fedtd_fast.errors import InputError
     from fedtd_fast.evaluation.result import Result
@@ -15,10 +16,11 @@ if TYPE_CHECKING:
     from fedtd_fast.studies.results import load_study
     from fedtd_fast.studies.runner import run_study
 
-__all__ = ["InputError", "Result", "__version__", "load_model", "load_study", "ops", "run", "run_study"]
+__all__ = ["Federation", "InputError", "Result", "__version__", "load_model", "load_study", "ops", "run", "run_study"]
 __version__ = "0.2.0"
 
 _SOURCES = {
+    "Federation": "engine.federation:Federation",
     "InputError": "errors:InputError",
     "Result": "evaluation.result:Result",
     "load_model": "models.saved:load_model",

@@ -81,7 +81,7 @@ class Config:
 
     def section(self, name: str) -> dict[str, Any]:
         """The settings `name.*`, without that prefix."""
-        return {key.partition(".")[2]: value for key, value in self.set.items() if key.startswith(f"{name}.")}
+        return {key.removeprefix(f"{name}."): value for key, value in self.set.items() if key.startswith(f"{name}.")}
 
 
 def share_of(count: int, share: float) -> int:

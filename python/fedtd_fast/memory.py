@@ -31,6 +31,20 @@ def limited_to(size: int) -> Iterator[None]:
         _budget.reset(token)
 
 
+@contextmanager
+def refusing_failed_allocations() -> Iterator[None]:
+    """For what no `require` foresaw. On the CPU, torch says so in a plain `RuntimeError`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            raise
+        raise InputError(
+            "the machine ran out of memory. Use fewer features, a smaller model, fewer clients per round or a lower "
+            f"memory_budget. ({str(error).partition(chr(10))[0] or type(error).__name__})"
+        ) from error
+
+
 def budget() -> int:
     return _budget.get() or default_budget(torch.device("cpu"))
 

@@ -35,6 +35,11 @@ class Registry:
             raise unknown_name(self._what, name, self.names())
         return pkgutil.resolve_name(self._builtin.get(name) or self._targets()[name])
 
+    def name_of(self, cls: type) -> str | None:
+        """That of a built-in class."""
+        target = f"{cls.__module__}:{cls.__qualname__}"
+        return next((name for name, own in self._builtin.items() if own == target), None)
+
     def _targets(self) -> dict[str, str]:
         points = entry_points(group=self._package) if self._extensible else ()
         return self._builtin | {point.name: point.value for point in points if point.name not in self._builtin}

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError
@@ -40,13 +40,18 @@ def names_of(cls: Any) -> list[str]:
 
 def build(cls: type[T], values: Mapping[str, Any], section: str = "") -> T:
     """An instance of the dataclass `cls`. Text is converted, and errors name the setting as `section.field`."""
+    return cls(**checked(cls, values, section))
+
+
+def checked(cls: type, values: Mapping[str, Any], section: str = "") -> dict[str, Any]:
+    """The values as `build` would pass them to the class."""
     prefix = f"{section}." if section else ""
     known = names_of(cls)
     for name in values:
         if name not in known:
             raise unknown_name("setting" if section else "option", prefix + name, [prefix + field for field in known])
     try:
-        return cls(**vars(_checker(cast(type, cls), tuple(values)).validate_python(dict(values))))
+        return vars(_checker(cls, tuple(values)).validate_python(dict(values)))
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "value_error":

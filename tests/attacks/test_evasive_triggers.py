@@ -83,7 +83,7 @@ def test_a_push_changes_only_the_attackers_updates_and_raises_the_targets_bias()
     rows = []
     for push in (0, 20):
         federation = Federation(Config.from_options(options | {"attack.push": push}))
-        rows.append(federation.task.train(1, federation.model, torch.arange(5)).updates.rows(torch.arange(5)))
+        rows.append(federation.clients.train(1, federation.model, torch.arange(5)).updates.rows(torch.arange(5)))
     attacking = torch.isin(torch.arange(5), federation.attack.setup.attackers)
     torch.testing.assert_close(rows[0][~attacking], rows[1][~attacking])
     # With the target's probability near 0 its gradient is constant, so each of Adam's five steps is a whole one.

@@ -16,7 +16,7 @@ def test_samples_of_the_source_are_flipped_once_and_for_all():
     federation = toy(Table, {"attack.source": 2, "attack.poison_rate": 0.5}, attack="label-flip", clients=2)
     flipped = []
     for epoch in range(2):
-        batches = list(federation.task._trainer.batches(1, 1, epoch, "train"))
+        batches = list(federation.task.local_training().batches(1, 1, epoch, "train"))
         pairs = [(batch, federation.attack.poison(batch)) for batch in batches]
         assert all(torch.equal(clean.inputs, bad.inputs) for clean, bad in pairs)
         assert all((clean.labels[clean.labels != bad.labels] == 2).all() for clean, bad in pairs)
@@ -26,8 +26,8 @@ def test_samples_of_the_source_are_flipped_once_and_for_all():
 
 def test_on_graphs_only_the_attackers_labels_change():
     federation = Federation(Config.from_options(GRAPH | {"attack.source": 1}))
-    clean, poisoned = federation.task._clean, federation.attack.poison(1, federation.model)
-    expected = federation._attacks[clean.owners()] & (clean.labels == 1)
+    clean, poisoned = federation.task.clients, federation.attack.poison(1, federation.model)
+    expected = federation.adversary.flags[clean.owners()] & (clean.labels == 1)
     assert torch.equal(poisoned.labels, clean.labels.masked_fill(expected, 0)) and expected.any()
     assert poisoned.graph is clean.graph and poisoned.roles is clean.roles
 

@@ -19,15 +19,15 @@ def attacked(attack, settings=None, source=Images, **options):
 
 
 def first_batch(federation, client=0, round=1):
-    return next(federation.task._trainer.batches(client, round, 0, "train"))
+    return next(federation.task.local_training().batches(client, round, 0, "train"))
 
 
 def by_autograd(federation, client, loss_of, *, poisoned=True, epochs=3):
     """A client's model after `torch.optim.SGD` on `loss_of(cross-entropy, flat weights)`."""
-    module = copy.deepcopy(federation.task._module)
+    module = copy.deepcopy(federation.task.module)
     optimiser = torch.optim.SGD(module.parameters(), lr=0.01, momentum=0.9)
     for epoch in range(epochs):
-        for batch in federation.task._trainer.batches(client, 1, epoch, "train"):
+        for batch in federation.task.local_training().batches(client, 1, epoch, "train"):
             batch = federation.attack.poison(batch) if poisoned else batch
             entropy = functional.cross_entropy(module(batch.inputs[0]), batch.labels[0])
             optimiser.zero_grad()
@@ -129,7 +129,7 @@ def test_projection_keeps_an_edge_case_update_in_its_ball():
 
 def test_the_semantic_subgroup_is_withheld_from_clients_and_split_for_testing():
     federation = attacked("semantic", SUBGROUP | {"attack.augment": False}, malicious=0.5)
-    attack, held = federation.attack, federation.task._trainer.samples
+    attack, held = federation.attack, federation.task.clients
     assert attack.subgroup == (1, 7, 13, 19, 25, 31) and attack.true_class == 1
     assert set(held.index.tolist()) == set(range(240)) - set(attack.subgroup) and held.ptr[-1] == 234
     assert (len(attack.pool), len(attack.held_out)) == (4, 2)
@@ -177,7 +177,7 @@ def test_neurotoxin_leaves_the_busiest_coordinates_alone(estimate):
     federation = attacked("neurotoxin", {"attack.estimate": estimate, "attack.kept": 0.9, "attack.first_round": 2})
     start = federation.model
     federation.step()
-    module, samples = copy.deepcopy(federation.attack.module_at(federation.model)), federation.task._trainer.samples
+    module, samples = copy.deepcopy(federation.attack.module_at(federation.model)), federation.task.clients
     functional.cross_entropy(module(samples.inputs[:40]), samples.labels[:40]).backward()
     gradient = torch.cat([parameter.grad.flatten() for parameter in module.parameters()])
     order = (gradient if estimate == "gradient" else federation.model - start).abs().argsort(descending=True)
@@ -237,7 +237,7 @@ def test_cerps_trigger_stays_within_its_radius():
 def test_a3fls_second_pass_also_follows_the_unlearned_model():
     settings = {"attack.passes": 2, "attack.unlearning_epochs": 3, "attack.weight": 30, "attack.step": 0.25}
     federation = attacked("a3fl", settings, model=nn.Sequential(nn.Conv2d(1, 6, 16), nn.Flatten()), set=settings)
-    module, samples = federation.task._module, federation.task._trainer.samples
+    module, samples = federation.task.module, federation.task.clients
     inputs, labels, targets = samples.inputs[:40], samples.labels[:40], torch.full((40,), 2)
 
     def gradients(net, patch, wanted):

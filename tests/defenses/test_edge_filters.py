@@ -37,7 +37,7 @@ def test_prune_keeps_the_edges_between_similar_nodes():
 
 def test_no_edges_is_fedavg_on_a_graph_that_has_none():
     ignoring, plain = (Federation(Config.from_options(SMALL | {"defense": name})) for name in ("no-edges", "fedavg"))
-    plain.task._clean = plain.task._clean.with_edges(torch.zeros(2, 0, dtype=torch.long))
+    plain.task.clients = plain.task.clients.with_edges(torch.zeros(2, 0, dtype=torch.long))
     ignoring.step(), plain.step()
     assert torch.equal(ignoring.model, plain.model)
 

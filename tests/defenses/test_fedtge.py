@@ -91,7 +91,7 @@ def test_negative_energies_give_no_negative_weight(serve):
 def test_the_report_is_each_nodes_log_sum_exp_padded_with_zeros():
     options = {"defense": "fedtge", "attack": "none", "clients": 4, "partition": "quantity", "data.nodes": 90}
     federation = Federation(Config.from_options(options | {"device": "cpu"}))
-    clients, ids = federation.task._clean, torch.tensor([0, 2, 3])
+    clients, ids = federation.task.clients, torch.tensor([0, 2, 3])
     sizes = clients.ptr.diff()[ids].tolist()
     logits = torch.randn(sum(sizes), 3, generator=torch.Generator().manual_seed(0))
     expected = torch.nn.utils.rnn.pad_sequence(logits.exp().sum(1).log().split(sizes), batch_first=True)

@@ -20,8 +20,8 @@ from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.network import Network
 from fedtd_fast.training.graphs.step import GraphStep, LocalRound
-from fedtd_fast.training.step import LocalLoss
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.phases import Hooks
+from fedtd_fast.training.trainer import Training
 from fedtd_fast.updates import DenseUpdates
 from tests.engine.test_batched_trainer import SGD, assert_near, network_of, node_clients, train, trainers
 
@@ -115,8 +115,8 @@ def test_with_every_pair_the_loss_and_its_gradient_are_the_dense_ones(client, ki
 @pytest.mark.parametrize("kind", ["gcn", "sage", "gin"])
 def test_batched_clients_train_as_in_the_loop(fggp, kind):
     (model, loop, batched, _), clients = trainers(network_of(kind)), node_clients()
-    lessons = [Lesson(0, 1, SGD, losses=(LocalLoss(fggp()),)) for _ in range(2)]
-    assert_near(train(batched, clients, model, lessons[0])[0], train(loop, clients, model, lessons[1])[0])
+    trainings = [Training(0, 1, SGD, hooks=(Hooks(fggp()),)) for _ in range(2)]
+    assert_near(train(batched, clients, model, trainings[0])[0], train(loop, clients, model, trainings[1])[0])
 
 
 def test_the_pairs_grow_with_the_nodes_not_their_square(fggp):
@@ -179,7 +179,7 @@ def test_a_run_with_tiny_clients_resumes_bit_for_bit():
     options |= {"data.nodes": 40, "partition": "quantity", "partition.min_size": 1, "rounds": 3, "device": "cpu"}
     first, second = (Federation(Config.from_options(options)) for _ in range(2))
     first.step()
-    assert first.task.engine == "batched"
+    assert first.task.trainer.name == "batched"
     second.restore(first.state(), first.history)
     for federation in (first, second, first, second):
         assert federation.step()["non_finite"] == 0

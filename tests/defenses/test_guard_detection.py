@@ -106,7 +106,7 @@ def test_attackers_who_pause_stay_out_and_those_who_stop_are_pardoned():
 def test_a_conviction_takes_back_what_the_client_added_to_the_first_layer():
     federation = federation_of()
     defense, model, first = federation.defense, federation.model, federation.task.layout.entries[0]
-    reports = federation.task.train(1, model, IDS).reports
+    reports = federation.clients.train(1, model, IDS).reports
     rows = nn.functional.normalize(torch.randn(10, len(model), generator=torch.Generator().manual_seed(0)))
     assert defense.aggregate(Round(1, model, DenseUpdates(rows), IDS, IDS * 0 + 9, reports)).accepted.all()
     loud = rows * torch.where(IDS == 0, 7, 1)[:, None]
@@ -169,7 +169,7 @@ def test_a_result_says_when_patterns_were_not_looked_for(options, lacking):
 
 def test_degenerate_updates_and_threads_do_not_upset_the_detectors():
     federation = federation_of()
-    upload, model = federation.task.train(1, federation.model, IDS), federation.model
+    upload, model = federation.clients.train(1, federation.model, IDS), federation.model
     real = upload.updates.rows(IDS)
     for rows in (real, 0 * real, real[:1].repeat(10, 1), real * torch.where(IDS == 0, 1e25, 1)[:, None]):
         verdicts = []
@@ -214,7 +214,7 @@ def test_margins_and_surpluses_match_a_loop():
 
 def test_reports_read_no_validation_label():
     federation = federation_of(attack="none", partition="louvain")
-    clients = federation.task._clean
+    clients = federation.task.clients
     changed = clients.relabelled(clients.has_role(Role.VALIDATION).nonzero().flatten(), 0)
     changed.roles.copy_(clients.roles)
     logits = torch.randn(len(clients.labels), 5, generator=torch.Generator().manual_seed(0))
@@ -228,7 +228,7 @@ def test_a_model_that_grows_sure_of_itself_or_of_one_class_keeps_its_accuracy():
 
     def accuracy(model, *, reported):
         if reported:
-            upload = federation.task.train(9, model, IDS)
+            upload = federation.clients.train(9, model, IDS)
             federation.defense.aggregate(Round(9, model, upload.updates, IDS, upload.sizes, upload.reports))
         return federation.task.evaluate(model).accuracy
 
@@ -242,7 +242,7 @@ def test_a_model_that_grows_sure_of_itself_or_of_one_class_keeps_its_accuracy():
 
 def test_covert_attackers_send_the_median_honest_length():
     federation = federation_of(attack="covert-renyi", **{"attack.features": "fixed", "attack.push": 20})
-    norms, mine = federation.task.train(1, federation.model, IDS).updates.norms(), federation._attacks
+    norms, mine = federation.clients.train(1, federation.model, IDS).updates.norms(), federation.adversary.flags
     torch.testing.assert_close(norms[mine], norms[~mine].median().expand(3), rtol=1e-5, atol=0)
 
 

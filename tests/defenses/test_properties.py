@@ -63,7 +63,7 @@ class Trial:
         federation = Federation(Config.from_options(options | {"attack": "none"}))
         self._defense, self.model = federation.defense, federation.model
         self.clients = torch.arange(self._defense.setup.clients)
-        self.uploads = [federation.task.train(number + 1, self.model, self.clients) for number in range(ROUNDS)]
+        self.uploads = [federation.clients.train(number + 1, self.model, self.clients) for number in range(ROUNDS)]
         self.sparse = [self._sparse_updates(number) for number in range(ROUNDS)]
         self.dense = [updates.columns(0, len(self.model)) for updates in self.sparse]
 

@@ -20,8 +20,8 @@ from fedtd_fast.ops.objectives import NormCalibration
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.batching_trial import batched
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.step import LocalLoss
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.phases import Hooks
+from fedtd_fast.training.trainer import Training
 from tests.engine.test_batched_trainer import (
     FEATURES,
     SGD,
@@ -101,15 +101,15 @@ def prepared(build, objective=None):
     return net, layout, batched(net, layout, whole_clients() if net.pools else node_clients(), objective)
 
 
-def assert_trains_as_in_the_loop(net, layout, found, lesson):
+def assert_trains_as_in_the_loop(net, layout, found, training):
     assert not isinstance(found, str), found
     clients, model = (
         whole_clients() if net.pools else node_clients().select(torch.tensor([4, 0, 3, 5])),
         layout.flatten(net)[None],
     )
-    lesson = replace(lesson, outputs=True, hidden=True)
-    expected, expected_outputs = train(TorchTrainer(copy.deepcopy(net), layout), clients, model, lesson)
-    updates, outputs = train(pickle.loads(pickle.dumps(BatchedTrainer(found, layout))), clients, model, lesson)
+    training = replace(training, outputs=True, hidden=True)
+    expected, expected_outputs = train(TorchTrainer(copy.deepcopy(net), layout), clients, model, training)
+    updates, outputs = train(pickle.loads(pickle.dumps(BatchedTrainer(found, layout))), clients, model, training)
     assert_near(updates, expected)
     assert_near(outputs.logits, expected_outputs.logits)
     assert_near(outputs.hidden, expected_outputs.hidden)
@@ -119,8 +119,8 @@ def assert_trains_as_in_the_loop(net, layout, found, lesson):
 def test_a_batched_module_trains_as_in_the_loop(case):
     build, sparse = BATCHED[case]
     net, layout, found = prepared(build)
-    lesson = Lesson(0, 1, replace(SGD, learning_rate=0.01), losses=(LocalLoss(Reads("received")),))
-    assert_trains_as_in_the_loop(net, layout, found, lesson)
+    training = Training(0, 1, replace(SGD, learning_rate=0.01), hooks=(Hooks(Reads("received")),))
+    assert_trains_as_in_the_loop(net, layout, found, training)
     assert bool(found.sparse) == sparse
 
 
@@ -128,7 +128,7 @@ def test_a_batched_module_trains_as_in_the_loop(case):
 @pytest.mark.parametrize("case", ["batch-norm", "dense-features"])
 def test_slopes_along_the_features_are_the_loops(case, objective):
     assert_trains_as_in_the_loop(
-        *prepared(BATCHED[case][0], objective), Lesson(0, 1, replace(SGD, learning_rate=0.003), objective)
+        *prepared(BATCHED[case][0], objective), Training(0, 1, replace(SGD, learning_rate=0.003), objective)
     )
 
 
@@ -153,13 +153,13 @@ def test_a_module_trains_on_a_gpu(gpu):
 
 def test_dropout_is_a_clients_own():
     net, layout, found = prepared(lambda: Around(middle=pyg.GATConv(WIDTH, WIDTH, dropout=0.3), rate=0.3))
-    clients, model, lesson = node_clients(), layout.flatten(net)[None], Lesson(0, 1, SGD)
+    clients, model, training = node_clients(), layout.flatten(net)[None], Training(0, 1, SGD)
     together, apart = (
-        train(BatchedTrainer(found, layout, group_bytes=size), clients, model, lesson)[0] for size in (None, 1)
+        train(BatchedTrainer(found, layout, group_bytes=size), clients, model, training)[0] for size in (None, 1)
     )
     torch.testing.assert_close(apart, together, atol=1e-6, rtol=0)
     found.on_trial = True
-    assert not torch.allclose(train(BatchedTrainer(found, layout), clients, model, lesson)[0], together, atol=1e-3)
+    assert not torch.allclose(train(BatchedTrainer(found, layout), clients, model, training)[0], together, atol=1e-3)
 
 
 def test_dropout_in_place_is_not_lost():
@@ -171,7 +171,7 @@ def test_dropout_in_place_is_not_lost():
     for function in (by_effect, functional.dropout):
         net, layout, found = prepared(lambda function=function: Around(middle=Gated(function)))
         results.append(
-            train(BatchedTrainer(found, layout), node_clients(), layout.flatten(net)[None], Lesson(0, 1, SGD))[0]
+            train(BatchedTrainer(found, layout), node_clients(), layout.flatten(net)[None], Training(0, 1, SGD))[0]
         )
     torch.testing.assert_close(*results)
 

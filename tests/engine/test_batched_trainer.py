@@ -22,8 +22,9 @@ from fedtd_fast.ops.objectives import (
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.step import AddsLoss, LocalLoss
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.hooks import Method
+from fedtd_fast.training.phases import Hooks
+from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 KINDS = ("gcn", "sage", "gat", "gin")
@@ -70,12 +71,12 @@ def trainers(network):
     return model[None], TorchTrainer(module, layout), batched, NativeTrainer(network)
 
 
-def assert_agree(network, clients, lesson, device="cpu", fused=True):
+def assert_agree(network, clients, training, device="cpu", fused=True):
     model, loop, batched, native = trainers(network)
-    expected, expected_outputs = train(loop, clients, model, replace(lesson, outputs=True, hidden=True))
+    expected, expected_outputs = train(loop, clients, model, replace(training, outputs=True, hidden=True))
     assert expected.abs().max() > 1e-4
     for trainer in (batched, native) if fused else (batched,):
-        updates, outputs = train(trainer, clients, model, replace(lesson, outputs=True, hidden=True), device)
+        updates, outputs = train(trainer, clients, model, replace(training, outputs=True, hidden=True), device)
         assert_near(updates, expected)
         assert_near(outputs.logits.cpu(), expected_outputs.logits)
         assert_near(outputs.hidden.cpu(), expected_outputs.hidden)
@@ -92,14 +93,14 @@ def test_three_trainers_agree_on_nodes(kind, case):
     layers = 1 + (list(LESSONS).index(case) + KINDS.index(kind) * 2) % 7
     layer_norm = case == "calibration" or layers == 3
     network = network_of(kind, layers=layers, residual=layers > 3, layer_norm=layer_norm)
-    assert_agree(network, node_clients(), Lesson(1, 2, *LESSONS[case]))
+    assert_agree(network, node_clients(), Training(1, 2, *LESSONS[case]))
 
 
 @pytest.mark.parametrize("case", LESSONS)
 @pytest.mark.parametrize(("kind", "readout"), [("gcn", "mean"), ("sage", "max"), ("gat", "sum"), ("gin", "mean")])
 def test_three_trainers_agree_on_whole_graphs(kind, readout, case):
     network = network_of(kind, readout=readout, residual=True, layer_norm=case == "calibration")
-    assert_agree(network, whole_clients(), Lesson(1, 2, *LESSONS[case]))
+    assert_agree(network, whole_clients(), Training(1, 2, *LESSONS[case]))
 
 
 @pytest.mark.parametrize(("kind", "readout"), [("gcn", "node"), ("gat", "max")])
@@ -107,7 +108,7 @@ def test_three_trainers_agree_on_every_device_at_the_greatest_depth(device, kind
     network = network_of(kind, layers=8, residual=True, layer_norm=True, readout=readout)
     clients = node_clients().select(torch.tensor([4, 1, 5])) if readout == "node" else whole_clients()
     schedule = replace(SGD, steps=1, learning_rate=0.003, batch_size=5)
-    assert_agree(network, clients, Lesson(1, 2, schedule, EnergyShift(softening=0.5)), device)
+    assert_agree(network, clients, Training(1, 2, schedule, EnergyShift(softening=0.5)), device)
 
 
 @pytest.mark.parametrize("readout", ["node", "sum"])
@@ -116,15 +117,15 @@ def test_kept_moments_carry_over_alike_for_those_who_took_part(readout):
     (model, *every), results = trainers(network), []
     for trainer in every:
         moments = Moments.zeros(len(clients), trainer.moments_width, clients.device)
-        lesson = Lesson(0, 1, Schedule(2, "adam-kept", weight_decay=0.1, batch_size=3), moments=moments)
-        trainer.train(clients, torch.tensor([3, 2]), model, lesson)
-        results.append((train(trainer, clients, 0.9 * model, replace(lesson, round=2))[0], moments.steps))
+        training = Training(0, 1, Schedule(2, "adam-kept", weight_decay=0.1, batch_size=3), moments=moments)
+        trainer.train(clients, torch.tensor([3, 2]), model, training)
+        results.append((train(trainer, clients, 0.9 * model, replace(training, round=2))[0], moments.steps))
     for result in results[1:]:
         torch.testing.assert_close(result, results[0], atol=2e-5, rtol=0)
 
 
 @dataclass
-class Reads(AddsLoss):
+class Reads(Method):
     what: str
 
     def local_loss(self, step):
@@ -158,33 +159,33 @@ def test_all_that_a_step_offers_is_the_same_in_the_loop(kind, readout, what):
     network, clients = network_of(kind, readout=readout), node_clients() if readout == "node" else whole_clients()
     previous = torch.stack([make_model(network, seed)[2] for seed in range(1, 1 + len(clients))])
     losses = LocalLoss(Reads(what)), LocalLoss(Reads("hidden"), only=torch.tensor([0, 4]))
-    lesson = Lesson(1, 2, replace(SGD, learning_rate=0.01), losses=losses, sent={"weight": torch.tensor(0.2)})
-    assert_agree(network, clients, replace(lesson, previous=previous), fused=False)
+    training = Training(1, 2, replace(SGD, learning_rate=0.01), losses=losses, sent={"weight": torch.tensor(0.2)})
+    assert_agree(network, clients, replace(training, previous=previous), fused=False)
 
 
 @pytest.mark.parametrize("what", ["penalty", "edges", "distance"])
 def test_second_derivatives_and_edge_weights_on_every_device(device, what):
-    lesson = Lesson(1, 2, replace(SGD, learning_rate=0.01), losses=(LocalLoss(Reads(what)),))
-    assert_agree(network_of("gcn"), node_clients().select(torch.tensor([4, 1, 5])), lesson, device, fused=False)
+    training = Training(1, 2, replace(SGD, learning_rate=0.01), hooks=(Hooks(Reads(what)),))
+    assert_agree(network_of("gcn"), node_clients().select(torch.tensor([4, 1, 5])), training, device, fused=False)
 
 
 @pytest.mark.parametrize("kind", ["gcn", "gat"])
 def test_a_client_trains_the_same_in_any_company(kind):
     network = network_of(kind, dropout=0.5)
     model, _, batched, _ = trainers(network)
-    clients, lesson, some = node_clients(), Lesson(0, 4, SGD), torch.tensor([5, 3, 4])
-    everyone = train(batched, clients, model, lesson)[0]
+    clients, training, some = node_clients(), Training(0, 4, SGD), torch.tensor([5, 3, 4])
+    everyone = train(batched, clients, model, training)[0]
     batched = BatchedTrainer(BatchedGraphNet(network), make_model(network)[1], group_bytes=1)
-    shard = batched.train(clients.select(some), torch.arange(3), model, lesson, some)[0]
+    shard = batched.train(clients.select(some), torch.arange(3), model, training, some)[0]
     torch.testing.assert_close(shard.rows(torch.arange(3)), everyone[some], atol=1e-6, rtol=0)
-    assert not torch.allclose(train(batched, clients, model, replace(lesson, round=5))[0], everyone, atol=1e-4)
+    assert not torch.allclose(train(batched, clients, model, replace(training, round=5))[0], everyone, atol=1e-4)
 
 
 def test_each_client_may_start_from_its_own_model():
     network, clients, ids = network_of("sage"), node_clients(), torch.tensor([4, 3, 4])
     _, loop, batched, _ = trainers(network)
     models = torch.stack([make_model(network, seed)[2] for seed in range(3)])
-    ours, expected = (trainer.train(clients, ids, models, Lesson(0, 1, SGD))[0] for trainer in (batched, loop))
+    ours, expected = (trainer.train(clients, ids, models, Training(0, 1, SGD))[0] for trainer in (batched, loop))
     torch.testing.assert_close(ours.rows(torch.arange(3)), expected.matrix, atol=1e-6, rtol=0)
     torch.testing.assert_close(batched.run(clients, ids, models).logits, loop.run(clients, ids, models).logits)
 
@@ -193,9 +194,9 @@ def test_each_client_may_start_from_its_own_model():
 def test_updates_are_sparse_unless_the_loss_reads_every_weight_and_their_size_is_foreseen(what, sparse):
     model, _, batched, _ = trainers(network_of("gcn"))
     clients, ids = make_clients([2] * 60, 5), torch.arange(60)
-    lesson = Lesson(0, 1, SGD, losses=(LocalLoss(Reads(what)),))
-    updates = batched.train(clients, ids, model, lesson)[0]
+    training = Training(0, 1, SGD, hooks=(Hooks(Reads(what)),))
+    updates = batched.train(clients, ids, model, training)[0]
     assert (len(updates.row_ids) < 60 * FEATURES / 2) == sparse
     with memory.limited_to(4 * model.numel() * 60):
-        foreseen = batched.update_bytes(clients, ids, model, lesson).sum()
+        foreseen = batched.update_bytes(clients, ids, model, training).sum()
     assert foreseen == 4 * sum(part.numel() for part in (updates.row_ids, updates.values, updates.tail))

@@ -15,7 +15,7 @@ from fedtd_fast.ops.energy_reference import perturbed_copies
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import ClassWeights, EnergyShift, LabelPrior, Moments, Perturbation, Schedule, term_of
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 # Under SGD an update is a multiple of the gradient, so a wrong magnitude shows.
@@ -74,15 +74,15 @@ class PygNet(nn.Module):
         return self.head(torch.stack([pool(x[batch == graph], 0) for graph in batch.unique()]))
 
 
-def teach(net, optimizer, client, number, lesson):
+def teach(net, optimizer, client, number, training):
     """One round in float64. A minibatch is picked from the outputs for the whole client."""
-    schedule, key = lesson.schedule, random.derive(objectives.round_key(lesson.seed, lesson.round), number)
+    schedule, key = training.schedule, random.derive(objectives.round_key(training.seed, training.round), number)
     x, labels = client.features.to_dense().double().requires_grad_(), client.labels.long()
     training = (client.roles == 1).nonzero().flatten()
     counts = labels[training].bincount(minlength=3).double()
-    prior = counts.log1p() * bool(term_of(lesson.objective, LabelPrior))
-    weights = counts.sum() / counts / counts.count_nonzero() if term_of(lesson.objective, ClassWeights) else counts**0
-    shift = term_of(lesson.objective, EnergyShift)
+    prior = counts.log1p() * bool(term_of(training.objective, LabelPrior))
+    weights = counts.sum() / counts / counts.count_nonzero() if term_of(training.objective, ClassWeights) else counts**0
+    shift = term_of(training.objective, EnergyShift)
     copies = shift and perturbed_copies(client.graph, client.features, shift.perturbation, key, client.member_ptr)
     for epoch in range(schedule.steps):
         batches = [training[some] for some in objectives.minibatches(key, epoch, len(training), schedule.batch_size)]
@@ -113,15 +113,15 @@ def assert_matches_pyg(network, clients, schedule, objective, device="cpu", roun
     nets = [PygNet(network).double() for _ in range(len(clients))]
     optimizers = [optimizer_for(net, schedule) for net in nets]
     for round in range(rounds):
-        lesson = Lesson(3, round, schedule, objective, outputs=True, moments=moments)
-        updates, outputs = train(trainer, clients, model[None], lesson, device)
+        training = Training(3, round, schedule, objective, outputs=True, moments=moments)
+        updates, outputs = train(trainer, clients, model[None], training, device)
         for number, (net, logits) in enumerate(
             zip(nets, outputs.logits.cpu().split(clients.ptr.diff().tolist()), strict=True)
         ):
             client = clients.select(torch.tensor([number]))
             layout.load(module, model)
             net.load_state_dict(module.pyg_state())
-            teach(net, optimizers[number], client, number, lesson)
+            teach(net, optimizers[number], client, number, training)
             layout.load(module, model + updates[number])
             torch.testing.assert_close(module.pyg_state(), net.state_dict(), atol=2e-5, rtol=1e-4, check_dtype=False)
             expected = net(client.features.to_dense().double(), client.graph.edge_index(), client.batch())
@@ -174,10 +174,10 @@ def test_an_epoch_takes_each_graph_once_in_an_order_of_its_own(count):
 def test_thread_count_changes_no_bit_on_whole_graphs():
     network = network_of("gin", layers=3, readout="max", dropout=0.3)
     clients, model = make_whole_graphs([[90] * 24, [], [4]]), make_model(network)[2]
-    lesson, results = Lesson(0, 1, Schedule(1, upload="best"), SHIFT), []
+    training, results = Training(0, 1, Schedule(1, upload="best"), SHIFT), []
     for count in (1, 2):
         with threads.limited_to(count):
-            results.append(train(NativeTrainer(network), clients, model[None], lesson)[0])
+            results.append(train(NativeTrainer(network), clients, model[None], training)[0])
     assert torch.equal(*results) and results[0][0].any() and not results[0][1].any()
 
 
@@ -185,9 +185,9 @@ def test_refuses_what_does_not_fit_together():
     network, clients = network_of("gcn"), make_clients([10])
     trainer, model = NativeTrainer(network), make_model(network)[2][None]
     with pytest.raises(InputError, match="each once, but got LabelPrior, LabelPrior"):
-        train(trainer, clients, model, Lesson(0, 1, SGD, (LabelPrior(), LabelPrior())))
+        train(trainer, clients, model, Training(0, 1, SGD, (LabelPrior(), LabelPrior())))
     with pytest.raises(InputError, match="readout"):
-        train(trainer, make_whole_graphs([[3]]), model, Lesson(0, 1, SGD))
-    kept = Lesson(0, 1, Schedule(optimizer="adam-kept"), moments=Moments.zeros(1, trainer.moments_width, "cpu"))
+        train(trainer, make_whole_graphs([[3]]), model, Training(0, 1, SGD))
+    kept = Training(0, 1, Schedule(optimizer="adam-kept"), moments=Moments.zeros(1, trainer.moments_width, "cpu"))
     with pytest.raises(InputError, match="only once"):
         trainer.train(clients, torch.tensor([0, 0]), model, kept)

@@ -16,7 +16,7 @@ from fedtd_fast.ops.perturbation import Perturbation
 from fedtd_fast.ops.schedule import Moments
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
 
 SGD = Schedule(2, "sgd", learning_rate=0.02)
@@ -38,9 +38,9 @@ def binary_clients(sizes, width):
 def test_tables_for_binary_features_match_autograd(instruction_set, kind, hidden, width, objective):
     network = Network(kind, width, hidden, 3, dropout=0, layer_norm=True)
     clients, (module, layout, model) = binary_clients([64, 97, 31, 2], width), make_model(network)
-    lesson = Lesson(0, 1, SGD, objective)
+    training = Training(0, 1, SGD, objective)
     ours, expected = (
-        train(t, clients, model[None], lesson)[0] for t in (NativeTrainer(network), TorchTrainer(module, layout))
+        train(t, clients, model[None], training)[0] for t in (NativeTrainer(network), TorchTrainer(module, layout))
     )
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
@@ -52,8 +52,8 @@ def test_bits_that_are_kept_serve_later_rounds_and_perturbed_copies(drop):
     clients, (module, layout, model) = binary_clients([290, 40], 300), make_model(network)
     trainers, ids = (NativeTrainer(network), TorchTrainer(module, layout)), torch.tensor([1, 0])
     for number in (1, 2):
-        lesson = Lesson(0, number, SGD, EnergyShift(Perturbation(2, feature_drop=drop), softening=1))
-        ours, expected = (t.train(clients, ids, model[None] / number, lesson)[0].rows(ids) for t in trainers)
+        training = Training(0, number, SGD, EnergyShift(Perturbation(2, feature_drop=drop), softening=1))
+        ours, expected = (t.train(clients, ids, model[None] / number, training)[0].rows(ids) for t in trainers)
         torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
 
@@ -65,7 +65,7 @@ def test_thread_count_changes_no_bit(make, objective):
     clients, model = make(), make_model(network)[2]
     for count in (1, 2):
         with threads.limited_to(count):
-            results.append(train(NativeTrainer(network), clients, model[None], Lesson(0, 1, SGD, objective))[0])
+            results.append(train(NativeTrainer(network), clients, model[None], Training(0, 1, SGD, objective))[0])
     assert torch.equal(*results)
 
 
@@ -92,9 +92,9 @@ def test_factors_of_dense_rows_match_autograd(instruction_set, kind, objective):
     clients, (module, layout, model) = low_rank_clients([850, 200, 9]), make_model(network)
     found = Batch(clients.graph, clients.features).dense_factors
     assert found["factor_ptr"].diff().tolist() == [5 * (566 + 600), 0, 0]
-    lesson = Lesson(0, 1, SGD, objective)
+    training = Training(0, 1, SGD, objective)
     ours, expected = (
-        train(t, clients, model[None], lesson)[0] for t in (NativeTrainer(network), TorchTrainer(module, layout))
+        train(t, clients, model[None], training)[0] for t in (NativeTrainer(network), TorchTrainer(module, layout))
     )
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
@@ -122,10 +122,10 @@ def test_dense_rows_of_zeros_have_factors_of_zeros():
 def test_updates_too_large_for_the_cache_are_the_same(instruction_set):
     network = Network("gcn", FEATURES, 128, 3)
     clients, model = make_clients([6, 9]), make_model(network)[2].expand(2, -1).contiguous()
-    trainer, ids, lesson = NativeTrainer(network), torch.arange(2), Lesson(0, 1, SGD)
+    trainer, ids, training = NativeTrainer(network), torch.arange(2), Training(0, 1, SGD)
     times = 2**22 // (2 * FEATURES * 128) + 1
-    many = trainer.train(clients, ids.repeat(times), model.repeat(times, 1), lesson)[0]
-    assert torch.equal(many.rows(ids + len(many) - 2), trainer.train(clients, ids, model, lesson)[0].rows(ids))
+    many = trainer.train(clients, ids.repeat(times), model.repeat(times, 1), training)[0]
+    assert torch.equal(many.rows(ids + len(many) - 2), trainer.train(clients, ids, model, training)[0].rows(ids))
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
@@ -149,7 +149,7 @@ def test_rows_stay_idle_only_until_they_have_moments(instruction_set, objective)
     (module, layout, model), ids, found = make_model(network), torch.arange(2), []
     for trainer in (NativeTrainer(network), TorchTrainer(module, layout)):
         moments, schedule = Moments.zeros(2, trainer.moments_width, "cpu"), Schedule(3, "adamw-kept", weight_decay=0.5)
-        lessons = (Lesson(0, number, schedule, objective, moments=moments) for number in range(1, 5))
-        rounds = zip([half, half, whole, half], lessons, strict=True)
-        found.append([trainer.train(clients, ids, model[None], lesson)[0].rows(ids) for clients, lesson in rounds])
+        trainings = (Training(0, number, schedule, objective, moments=moments) for number in range(1, 5))
+        rounds = zip([half, half, whole, half], trainings, strict=True)
+        found.append([trainer.train(clients, ids, model[None], training)[0].rows(ids) for clients, training in rounds])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)

@@ -110,10 +110,10 @@ def test_an_attacks_loss_reaches_attackers_only_while_they_are_active():
 
     played = federation("fedavg", attack=Lazy, malicious=0.5, **{"attack.first_round": 2, "train.weight_decay": 0})
     attackers, everyone = played.attack.setup.attackers, torch.arange(4)
-    assert played.task.engine == "batched" and "Lazy.local_loss" in played.task.engine_reason
-    assert (played.task.train(1, played.model, everyone).updates.norms() > 1e-3).all() and not seen
+    assert played.task.trainer.name == "batched" and "Lazy.local_loss" in played.task.engine_reason
+    assert (played.clients.train(1, played.model, everyone).updates.norms() > 1e-3).all() and not seen
     assert torch.equal(
-        played.task.train(2, played.model, everyone).updates.norms() < 1e-6, torch.isin(everyone, attackers)
+        played.clients.train(2, played.model, everyone).updates.norms() < 1e-6, torch.isin(everyone, attackers)
     )
     assert seen == [(2, attackers.tolist())] * 2
 

@@ -30,7 +30,7 @@ def fold(monkeypatch):
 
 def first_upload(options):
     federation = Federation(Config.from_options(options))
-    return federation.task.train(1, federation.model, torch.arange(12))
+    return federation.clients.train(1, federation.model, torch.arange(12))
 
 
 @pytest.mark.parametrize("options", [GRAPH, GRAPH | {"train.optimizer": "adamw", "participation": 0.5}])
@@ -50,7 +50,7 @@ def test_samples_are_folded_too(fold):
     whole.step()
     fold()
     folded.step()
-    assert folded.task.train(2, folded.model, torch.arange(4)).folded.all()
+    assert folded.clients.train(2, folded.model, torch.arange(4)).folded.all()
     torch.testing.assert_close(folded.model, whole.model)
 
 

@@ -20,7 +20,7 @@ from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, Perturbation, Schedule
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.trainer import Training
 
 FEATURES = 23
 NETWORKS = {
@@ -56,9 +56,9 @@ def make_model(network, seed=0):
     return module, layout, layout.flatten(module) + 0.1 * torch.randn(layout.size, generator=generator)
 
 
-def train(trainer, clients, models, lesson, device="cpu"):
+def train(trainer, clients, models, training, device="cpu"):
     ids = torch.arange(len(clients), device=device)
-    updates, outputs = trainer.train(clients.to(torch.device(device)), ids, models.to(device), lesson)
+    updates, outputs = trainer.train(clients.to(torch.device(device)), ids, models.to(device), training)
     return updates.rows(ids).cpu(), outputs
 
 
@@ -101,7 +101,7 @@ def train_with_pyg(net, client, schedule, copies):
 def test_five_steps_match_autograd_on_pyg(kind, objective, optimizer):
     network, schedule = NETWORKS[kind], Schedule(optimizer=optimizer, weight_decay=0.01)
     clients, (module, layout, model) = make_clients([40, 9], network.classes, 0.03), make_model(network)
-    updates, _ = train(NativeTrainer(network), clients, model[None], Lesson(3, 7, schedule, objective))
+    updates, _ = train(NativeTrainer(network), clients, model[None], Training(3, 7, schedule, objective))
     for number, update in enumerate(updates):
         client, net = clients.select(torch.tensor([number])), PygNet(network).double()
         layout.load(module, model)
@@ -119,8 +119,8 @@ def test_the_label_prior_is_a_shift_of_the_output_bias_by_the_log_counts():
     client = replace(client, labels=client.labels.clamp(max=1))
     counts = np.bincount(client.labels[client.roles == 1], minlength=3)
     shifted = torch.cat([model[:-3], model[-3:] + torch.tensor(np.log(counts + 1)).float()])
-    ours, _ = train(NativeTrainer(network), client, model[None], Lesson(0, 1, schedule, LabelPrior()))
-    expected, _ = train(NativeTrainer(network), client, shifted[None], Lesson(0, 1, schedule))
+    ours, _ = train(NativeTrainer(network), client, model[None], Training(0, 1, schedule, LabelPrior()))
+    expected, _ = train(NativeTrainer(network), client, shifted[None], Training(0, 1, schedule))
     torch.testing.assert_close(ours, expected, atol=1e-5, rtol=0)
 
 
@@ -147,9 +147,9 @@ def test_matches_the_torch_trainer_at_awkward_sizes(device, kind, case):
     schedule, objective, layer_norm = LESSONS[case]
     network = replace(NETWORKS[kind], layer_norm=layer_norm)
     clients, (module, layout, model) = make_clients([1, 0, 2, 33, 7], network.classes, 0.04), make_model(network)
-    lesson = Lesson(1, 2, schedule, objective, outputs=True, hidden=True)
-    updates, outputs = train(NativeTrainer(network), clients, model[None], lesson, device)
-    expected, expected_outputs = train(TorchTrainer(module, layout), clients, model[None], lesson)
+    training = Training(1, 2, schedule, objective, outputs=True, hidden=True)
+    updates, outputs = train(NativeTrainer(network), clients, model[None], training, device)
+    expected, expected_outputs = train(TorchTrainer(module, layout), clients, model[None], training)
     torch.testing.assert_close(updates, expected, atol=3e-5, rtol=0)
     torch.testing.assert_close(outputs.logits.cpu(), expected_outputs.logits, atol=3e-4, rtol=0)
     torch.testing.assert_close(outputs.hidden.cpu(), expected_outputs.hidden, atol=3e-4, rtol=0)
@@ -159,10 +159,10 @@ def test_matches_the_torch_trainer_at_awkward_sizes(device, kind, case):
 def test_each_instruction_set_matches_on_a_large_dense_client(instruction_set, kind):
     network = replace(NETWORKS[kind], layer_norm=kind == "gat")
     clients, (module, layout, model) = make_clients([300], network.classes, 0.5), make_model(network)
-    lesson = Lesson(1, 2, DAMPED, EnergyShift())
-    updates, _ = train(NativeTrainer(network), clients, model[None], lesson)
+    training = Training(1, 2, DAMPED, EnergyShift())
+    updates, _ = train(NativeTrainer(network), clients, model[None], training)
     torch.testing.assert_close(
-        updates, train(TorchTrainer(module, layout), clients, model[None], lesson)[0], atol=3e-5, rtol=0
+        updates, train(TorchTrainer(module, layout), clients, model[None], training)[0], atol=3e-5, rtol=0
     )
 
 
@@ -190,12 +190,12 @@ def test_dropout_gives_autograds_gradient_under_the_same_masks(device, kind, lay
     network = replace(NETWORKS[kind], dropout=0.4, layer_norm=layer_norm)
     clients, (_, layout, model) = make_clients([18], network.classes, 1.0), make_model(network)
     # One Adam step is only the gradient's sign. Against a decay of its own size, that sign tells its magnitude too.
-    lesson = Lesson(5, 1, Schedule(1, "adam", weight_decay=0.1), objective)
+    training = Training(5, 1, Schedule(1, "adam", weight_decay=0.1), objective)
     module = KernelDropout(network, torch.Generator())
     module.view = -1
-    updates, _ = train(NativeTrainer(network), clients, model[None], lesson, device)
+    updates, _ = train(NativeTrainer(network), clients, model[None], training, device)
     torch.testing.assert_close(
-        updates, train(TorchTrainer(module, layout), clients, model[None], lesson)[0], atol=3e-5, rtol=0
+        updates, train(TorchTrainer(module, layout), clients, model[None], training)[0], atol=3e-5, rtol=0
     )
 
 
@@ -205,10 +205,10 @@ def test_dropout_gives_autograds_gradient_under_the_same_masks(device, kind, lay
 def test_thread_count_changes_no_bit(kind, sizes):
     network = replace(NETWORKS[kind], dropout=0.5)
     clients, model = make_clients(sizes, network.classes, 0.02), make_model(network)[2]
-    lesson, results = Lesson(0, 1, Schedule(2, upload="best"), SHIFT, outputs=True), []
+    training, results = Training(0, 1, Schedule(2, upload="best"), SHIFT, outputs=True), []
     for count in (1, 2):
         with threads.limited_to(count):
-            results.append(train(NativeTrainer(network), clients, model[None], lesson))
+            results.append(train(NativeTrainer(network), clients, model[None], training))
     assert torch.equal(results[0][0], results[1][0])
     assert torch.equal(results[0][1].logits, results[1][1].logits)
 
@@ -218,10 +218,10 @@ def test_the_size_of_a_gpu_team_changes_no_bit(device, sizes, monkeypatch):
     """With memory for few teams, each gets more blocks and takes more clients from the queue."""
     network = replace(NETWORKS["gcn"], dropout=0.5)
     clients, model = make_clients(sizes, network.classes, 0.02), make_model(network)[2][None]
-    lesson, results = Lesson(0, 1, Schedule(1), EnergyShift()), []
+    training, results = Training(0, 1, Schedule(1), EnergyShift()), []
     for teams in (kernels.MOST_GPU_TEAMS, 1, 4):
         monkeypatch.setattr(kernels, "MOST_GPU_TEAMS", teams)
-        results.append(train(NativeTrainer(network), clients, model, lesson, device)[0])
+        results.append(train(NativeTrainer(network), clients, model, training, device)[0])
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
@@ -231,7 +231,7 @@ def test_leaving_out_nodes_that_cannot_reach_a_label_changes_nothing(upload):
     clients = replace(clients, roles=clients.roles * (torch.arange(85) > 56))
     trainer, ids, model = NativeTrainer(network), torch.arange(2), make_model(network)[2][None]
     few, every = (
-        trainer.train(clients, ids, model, Lesson(0, 1, Schedule(upload=upload), outputs=o))[0] for o in (False, True)
+        trainer.train(clients, ids, model, Training(0, 1, Schedule(upload=upload), outputs=o))[0] for o in (False, True)
     )
     assert upload == "best" or len(few.row_ids) < len(every.row_ids)
     torch.testing.assert_close(few.rows(ids), every.rows(ids), atol=1e-7, rtol=0)
@@ -240,21 +240,21 @@ def test_leaving_out_nodes_that_cannot_reach_a_label_changes_nothing(upload):
 def test_a_client_trains_the_same_in_any_company(device):
     network = replace(NETWORKS["gcn"], dropout=0.5)
     clients, model = make_clients([5, 12, 8, 3]), make_model(network)[2][None]
-    trainer, lesson = NativeTrainer(network), Lesson(0, 4, Schedule(2), EnergyShift())
-    everyone, some = train(trainer, clients, model, lesson, device)[0], torch.tensor([2, 1])
+    trainer, training = NativeTrainer(network), Training(0, 4, Schedule(2), EnergyShift())
+    everyone, some = train(trainer, clients, model, training, device)[0], torch.tensor([2, 1])
     local = torch.arange(2, device=device)
-    shard, _ = trainer.train(clients.select(some).to(device), local, model.to(device), lesson, some.to(device))
+    shard, _ = trainer.train(clients.select(some).to(device), local, model.to(device), training, some.to(device))
     assert torch.equal(shard.rows(local).cpu(), everyone[some])
-    assert not torch.equal(train(trainer, clients, model, replace(lesson, round=5), device)[0], everyone)
+    assert not torch.equal(train(trainer, clients, model, replace(training, round=5), device)[0], everyone)
 
 
 def test_each_job_may_have_its_own_model(device):
     network, clients = NETWORKS["sage"], make_clients([6, 11])
     module, layout, _ = make_model(network)
-    models, lesson = torch.stack([make_model(network, seed)[2] for seed in (1, 2)]), Lesson(0, 1, DAMPED)
+    models, training = torch.stack([make_model(network, seed)[2] for seed in (1, 2)]), Training(0, 1, DAMPED)
     native, reference, ids = NativeTrainer(network), TorchTrainer(module, layout), torch.tensor([1, 1])
-    updates, _ = train(native, clients, models, lesson, device)
-    torch.testing.assert_close(updates, train(reference, clients, models, lesson)[0], atol=3e-5, rtol=0)
+    updates, _ = train(native, clients, models, training, device)
+    torch.testing.assert_close(updates, train(reference, clients, models, training)[0], atol=3e-5, rtol=0)
     logits = native.run(clients.to(device), ids.to(device), models.to(device)).logits
     torch.testing.assert_close(logits.cpu(), reference.run(clients, ids, models).logits)
 
@@ -262,9 +262,9 @@ def test_each_job_may_have_its_own_model(device):
 def test_later_rounds_never_overwrite_updates_still_in_use():
     network, clients = NETWORKS["gcn"], make_clients([10, 10])
     trainer, ids, model = NativeTrainer(network), torch.arange(2), make_model(network)[2][None]
-    held = trainer.train(clients, ids, model, Lesson(0, 1, Schedule()))[0].values[1:]
+    held = trainer.train(clients, ids, model, Training(0, 1, Schedule()))[0].values[1:]
     before = held.clone()
-    trainer.train(clients, ids, -model, Lesson(0, 2, Schedule()))
+    trainer.train(clients, ids, -model, Training(0, 2, Schedule()))
     assert torch.equal(held, before)
 
 

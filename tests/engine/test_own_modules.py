@@ -103,7 +103,7 @@ def test_statistics_are_the_mean_of_what_the_accepted_clients_measured():
     start.load_state_dict(federation.task.export(federation.model))
     result, measured = played(federation).result(), []
     for number in set(range(7)) - set(result.attackers):
-        client, module = federation.task._clean.select(torch.tensor([number])), copy.deepcopy(start)
+        client, module = federation.task.clients.select(torch.tensor([number])), copy.deepcopy(start)
         module(client.features.to_dense(), client.graph.edge_index())
         measured.append(module.norms[0].module.running_var)
     torch.testing.assert_close(result.model["norms.0.module.running_var"], torch.stack(measured).mean(0))

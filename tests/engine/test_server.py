@@ -135,9 +135,9 @@ def test_where_defenses_act():
 )
 def test_a_rule_that_is_tried_unscreened_keeps_no_trace_of_a_bad_upload(options, spoiled, bad):
     federations = [Federation(Config.from_options(GRAPH | options | {"clients": 4, "device": "cpu"})) for _ in range(2)]
-    ours, theirs = (federation._server for federation in federations)
+    ours, theirs = (federation.server for federation in federations)
     model, ids = federations[0].model, torch.arange(4)
-    upload = federations[0].task.train(1, model, ids)
+    upload = federations[0].clients.train(1, model, ids)
     rows, reports = upload.updates.rows(ids), dict(upload.reports)
     if spoiled == "report":
         reports["homophily"] = reports["homophily"].index_fill(0, ids[3], bad)

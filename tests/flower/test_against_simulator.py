@@ -196,7 +196,7 @@ def test_declared_reports_are_those_that_a_subclass_is_found_to_send(name):
 def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
     """The fused kernels share no code with the client, beyond the report's summary."""
     federation = simulator("fedtd", "gcn", **{"model.dropout": 0, "model.hidden": 8, "local_epochs": 3})
-    assert federation.task.engine == "native"
+    assert federation.task.trainer.name == "native"
     module, reports = Net(nn.Identity, dropout=0), []
     module.load_state_dict(federation.task.export(federation.model))
 
@@ -210,9 +210,9 @@ def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
         return client.reply()
 
     _, result = deployed(grid, "fedtd", module, graphs_of(federation), own_loop, rounds=1)
-    for name, rows in federation.task.train(1, federation.model, torch.arange(CLIENTS)).reports.items():
+    for name, rows in federation.clients.train(1, federation.model, torch.arange(CLIENTS)).reports.items():
         torch.testing.assert_close(torch.stack([report[name] for report in reports]), rows, rtol=0, atol=1e-3)
-    federation.task.state.clear()  # The moments of the round just played.
+    federation.clients.state.tensors.clear()  # The moments of the round just played.
     federation.step()
     assert_same_model(result, federation, atol=1e-4)
 

@@ -12,7 +12,7 @@ from fedtd_fast.ops import _extension
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import Schedule
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
-from fedtd_fast.training.trainer import Lesson
+from fedtd_fast.training.trainer import Training
 
 pytestmark = pytest.mark.skipif("shim" not in _extension.TARGETS, reason="built without the shim")
 PROCESSORS = 198  # of two blocks each: an H100 has 132 of three
@@ -34,8 +34,8 @@ def test_every_client_is_trained_as_on_the_cpu(full_device, sizes):
 
     def updates():
         # Against a decay of its own size, the sign that Adam's first step takes tells a gradient's magnitude too.
-        lesson = Lesson(0, 1, Schedule(1, "adam", weight_decay=0.1))
-        return NativeTrainer(network).train(clients, ids, model, lesson)[0].rows(ids)
+        training = Training(0, 1, Schedule(1, "adam", weight_decay=0.1))
+        return NativeTrainer(network).train(clients, ids, model, training)[0].rows(ids)
 
     expected = updates()
     with _extension.use_cpu_target("shim"):

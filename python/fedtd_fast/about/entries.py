@@ -1,9 +1,7 @@
 """The entry for a name: what it is, its paper, its needs, its settings and where ours departs."""
 
-import dataclasses
 import functools
 import inspect
-import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,12 +13,12 @@ from fedtd_fast.config import Config, Kind
 from fedtd_fast.data import PARTITIONS
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine import catalog
-from fedtd_fast.engine.preflight import TRAINING
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.importers import DATASETS, FORMATS
 from fedtd_fast.models import MODELS_BY_KIND
 from fedtd_fast.registry import Registry
 from fedtd_fast.studies import preset_names
+from fedtd_fast.tasks import TASKS
 
 TRAIN = "train"
 KINDS: dict[Kind, str] = {"graph": "nodes", "whole-graph": "whole graphs", "image": "images", "table": "tables"}
@@ -34,6 +32,7 @@ NEEDS = {
     "VALIDATORS": "validators",
     "NOISE_INPUTS": "random inputs",
     "LAYER_NORM": "a LayerNorm",
+    "LAYER_NORM_BY_DEFAULT": "a LayerNorm, by default",
     "TRUE_ATTACKERS": "who attacks",
 }
 
@@ -73,7 +72,7 @@ _names = functools.cache(catalog.names)
 def _classes(name: str) -> Iterator[tuple[str, type, Kind]]:
     for kind in KINDS:
         if name == TRAIN:
-            yield TRAIN, pkgutil.resolve_name(TRAINING[kind]), kind
+            yield TRAIN, TASKS.load(kind).settings_class, kind
         for group, names, registry in (
             ("data", DATASETS.names(), DATASETS),
             ("data", FORMATS.names(), FORMATS),
@@ -125,13 +124,7 @@ def _docstring(cls: type) -> str:
 
 def _protocols(group: str, cls: Any, kind: Kind) -> tuple[dict[str, Any], dict[str, Any]]:
     """What the default protocol and the papers' put in place of the class's defaults."""
-    if group != TRAIN:
-        return {}, cls.paper if group == "data" else {}
-    if kind in ("image", "table"):
-        from fedtd_fast.tasks.samples.task import PAPER_PROTOCOL
-
-        return {}, PAPER_PROTOCOL
-    from fedtd_fast.tasks.graphs.choices import choose_schedule
-
-    usual, paper = (choose_schedule(config, kind)[1] for config in (Config(), Config(protocol="paper")))
-    return dataclasses.asdict(usual), dataclasses.asdict(paper)
+    if group == "data":
+        return {}, cls.paper
+    usual, paper = (TASKS.load(kind).defaults(config, group) for config in (Config(), Config(protocol="paper")))
+    return usual, paper

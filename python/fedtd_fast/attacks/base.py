@@ -17,7 +17,7 @@ from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.mirror import mirrored, on_host, positions
 from fedtd_fast.settings import Count, Finite, Index
-from fedtd_fast.training.step import AddsLoss
+from fedtd_fast.training.hooks import Method
 from fedtd_fast.training.step import Step as Step
 from fedtd_fast.updates import Updates
 
@@ -43,12 +43,14 @@ class AttackSetup:
 
 
 @dataclass
-class Attack(AddsLoss):
+class Attack(Method):
     """The fields are the `attack.*` settings. Whatever changes between rounds goes in `state`, which is checkpointed.
 
     Rounds count from 1. Outside `first_round` to `last_round`, attackers behave as honest clients do.
     `local_loss` sees attackers only, and adds to whatever loss the defense gives them.
     """
+
+    HOOKS = (*Method.HOOKS, "tamper", "forge")
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
     # Without one, the same inputs "with no trigger" are no baseline for the attack's success.

@@ -25,7 +25,7 @@ def command(
         str | None, option("NAME", "A name, or file.py:Class. [default: renyi on graphs, else dba]")
     ] = None,
     defense: Annotated[
-        str | None, option("NAME", "A name, or file.py:Class. [default: fedtd on nodes, else flame]")
+        str | None, option("NAME", "A name, file.py:Class, or a chain as in a+b. [default: fedtd on nodes, else flame]")
     ] = None,
     rounds: shared.Rounds = None,
     local_epochs: shared.LocalEpochs = None,
@@ -51,7 +51,7 @@ def command(
     """Train one federation under an attack and a defense."""
     from fedtd_fast.cli.summary import print_summary
     from fedtd_fast.config import flat_options, read_options
-    from fedtd_fast.engine.run import UnsavedResult, run, switch
+    from fedtd_fast.engine.run import Interrupted, UnsavedResult, run, switch
 
     given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("file", "assignments")}
@@ -63,6 +63,11 @@ def command(
             result = run(progress=options.pop("progress", True), **options)
     except UnsavedResult as error:
         show(error.result)
+        raise
+    except Interrupted as stop:
+        show(stop.result)
+        saved = f" Saved to {options['out']}" if "out" in options else ""
+        print(f"Stopped after round {len(stop.result.history)}.{saved}", file=sys.stderr)
         raise
     show(result)
     if "out" in options:

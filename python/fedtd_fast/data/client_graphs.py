@@ -95,12 +95,19 @@ class ClientGraphs:
     def with_edges(self, edge_index: Tensor) -> Self:
         return replace(self, graph=Graphs.from_edge_index(edge_index, self.graph.num_nodes, self.graph.ptr))
 
-    def without_test(self) -> "ClientGraphs":
-        """What clients train on: test nodes stay, but with no label, no role and no edges."""
+    def without_test(self, *, keep_nodes: bool = False) -> "ClientGraphs":
+        """What clients train on. With `keep_nodes`, test nodes stay, with their features but no label, role or edge."""
         test = self.has_role(Role.CLEAN_TEST | Role.ATTACK_TEST | Role.TEST_ELSEWHERE)
         edges = self.graph.edge_index()
-        hidden = replace(self, labels=self.labels.masked_fill(test, UNLABELLED), roles=self.roles.masked_fill(test, 0))
-        return hidden.with_edges(edges[:, ~test[edges].any(0)])
+        edges = edges[:, ~test[edges].any(0)]
+        if keep_nodes:
+            labels, roles = self.labels.masked_fill(test, UNLABELLED), self.roles.masked_fill(test, 0)
+            return replace(self, labels=labels, roles=roles).with_edges(edges)
+        kept, places = (~test).nonzero().flatten(), ragged.ptr_of(~test)
+        # Nodes keep their order, so the edges are still sorted.
+        offsets = ragged.ptr_of(places[edges[0]].bincount(minlength=len(kept)))
+        graph = Graphs.unchecked(offsets.int(), places[edges[1]].int(), places[self.ptr].int())
+        return ClientGraphs(graph, self.features.take(kept), self.labels[kept], self.roles[kept])
 
     def relabelled(self, nodes: Tensor, label: int) -> Self:
         """With `nodes` made training nodes of class `label`."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedtd_fast.data import copies
 from fedtd_fast.errors import InputError
+from fedtd_fast.ops import ragged
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,16 @@ class ClientSamples:
     @property
     def device(self) -> torch.device:
         return self.inputs.device
+
+    def owners(self) -> Tensor:
+        """The client of each sample."""
+        return ragged.owners(self.ptr)
+
+    def select(self, clients: Tensor) -> "ClientSamples":
+        """The chosen clients, in that order."""
+        rows, ptr = ragged.gather(self.ptr, clients)
+        parts = self.inputs[rows], self.labels[rows], ptr, self.index[rows], self.noise[clients]
+        return ClientSamples(*parts, self.mean, self.std, self.columns)
 
     def normalize(self, raw: Tensor) -> Tensor:
         return (raw - self.mean) / self.std

@@ -68,7 +68,7 @@ class WholeGraphs(ClientGraphs):
         """One client that holds these members."""
         return self.regrouped(members, members.new_tensor([0, len(members)]))
 
-    def without_test(self) -> "WholeGraphs":
+    def without_test(self, *, keep_nodes: bool = False) -> "WholeGraphs":
         """What clients train on: their training and validation graphs."""
         kept = self.has_role(Role.TRAIN | Role.VALIDATION)
         return self.regrouped(kept.nonzero().flatten(), ragged.ptr_of(kept)[self.ptr])

@@ -1,27 +1,27 @@
 """What a defense may see and do. Nothing here says who attacks, and nothing holds a test label."""
 
 from abc import ABC
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.guards import Guard, Run
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops.objectives import FusedObjective
-from fedtd_fast.training.step import AddsLoss
+from fedtd_fast.ops.schedule import Phase as Phase
+from fedtd_fast.training.hooks import TRAINING_HOOKS, Method
 from fedtd_fast.training.step import Step as Step
+from fedtd_fast.training.step import Stepped as Stepped
+from fedtd_fast.training.trainer import CustomLoss as CustomLoss
+from fedtd_fast.training.trainer import Objective as Objective
 from fedtd_fast.updates import Updates
 
 Reports = dict[str, Tensor]
-# (module, one client's graph, its number, the round) -> a loss that replaces cross-entropy. It needs the torch trainer.
-CustomLoss = Callable[[nn.Module, ClientGraphs, int, int], Tensor]
-Objective = FusedObjective | CustomLoss
 
 
 class Needs(Flag):
@@ -38,27 +38,30 @@ class Needs(Flag):
     LAYER_NORM = auto()
     TRUE_ATTACKERS = auto()
     RECEIVED_OUTPUTS = auto()
+    LAYER_NORM_BY_DEFAULT = auto()
 
 
 class Acts(Flag):
-    """Where a defense has work. `ON_CLIENT_MODELS` is for one that keeps a model per client, and no global one."""
+    """A defense's parts. `ON_SERVER` is its rule, and `ON_CLIENT_MODELS` one that keeps no global model."""
 
     NOWHERE = 0
     ON_CLIENTS = auto()
     ON_SERVER = auto()
     ON_CLIENT_MODELS = auto()
     IN_PREDICTION = auto()
+    AS_FILTER = auto()
 
 
-HOOKS = {
-    Acts.ON_CLIENTS: ("training_graphs", "objective", "local_loss", "report"),
-    Acts.ON_SERVER: ("aggregate",),
+PARTS = {
+    Acts.ON_CLIENTS: (*TRAINING_HOOKS, "training_graphs", "objective", "private_parameters", "report", "before_upload"),
+    Acts.AS_FILTER: ("filter_round",),
+    Acts.ON_SERVER: ("aggregate", "after_aggregate"),
     Acts.ON_CLIENT_MODELS: ("client_models",),
     Acts.IN_PREDICTION: ("guard", "predict"),
 }
 
 
-class Site(Protocol):
+class ReferenceData(Protocol):
     """Clean labelled samples, or nodes, on which the server may have models run. `models` is M x P."""
 
     @property
@@ -71,8 +74,8 @@ class Site(Protocol):
     def activations(self, models: Tensor, samples: slice) -> list[Tensor]:
         """The output of each layer for a run of the samples, M x n x width, ending with the logits."""
 
-    def train(self, model: Tensor, round: int) -> Tensor:
-        """The update that an honest client holding these data would send."""
+    def update(self, model: Tensor, round: int, kept: dict[str, Tensor]) -> Tensor:
+        """The update that an honest client holding these data would send. It keeps any moments in `kept`."""
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,9 @@ class Setup:
     seed: int
     device: torch.device
     attacker_count: int | None = None
-    root: Callable[[int], Site] | None = None
-    validator: Callable[[int, int | None], Site] | None = None
-    noise: Callable[[int, int], Site] | None = None
+    root: Callable[[int], ReferenceData] | None = None
+    validator: Callable[[int, int | None], ReferenceData] | None = None
+    noise: Callable[[int, int], ReferenceData] | None = None
     true_attackers: Tensor | None = None
     private: Tensor | None = None
 
@@ -107,21 +110,22 @@ class Setup:
 
 @dataclass(frozen=True)
 class Local:
-    """What graph clients know after training. `ids` picks the reporting ones from `clients`, which holds everyone.
+    """What clients know after training. `ids` picks the reporting ones from `clients`, which holds everyone.
 
-    `logits` and `hidden` (with `Needs.HIDDEN_UNITS`) are their own models' outputs without dropout, for their nodes end
-    to end. `clients` is the graphs before `training_graphs`, and stays the same object while they are unchanged, so it
-    can key a cache. With `Needs.RECEIVED_OUTPUTS`, the outputs are those of the model that the clients were sent.
+    `logits` and `hidden` (with `Needs.HIDDEN_UNITS`) are their own models' outputs without dropout, for their rows end
+    to end. `clients` is a `ClientSamples`, or a `ClientGraphs` from before `training_graphs`. It stays the same object
+    while it is unchanged, so it can key a cache.
+    With `Needs.RECEIVED_OUTPUTS`, the outputs are those of the model that the clients were sent.
     """
 
     round: int
-    clients: ClientGraphs
+    clients: Any
     ids: Tensor
     logits: Tensor
     hidden: Tensor | None = None
 
-    def reporting(self) -> ClientGraphs:
-        """The clients `ids` (ascending) alone, so that their nodes line up with `logits`."""
+    def reporting(self) -> Any:
+        """The clients `ids` (ascending) alone, so that their rows line up with `logits`."""
         return self.clients if len(self.ids) == len(self.clients) else self.clients.select(self.ids)
 
 
@@ -129,7 +133,7 @@ class Local:
 class Round:
     """What reaches the server. Row k of `updates`, `sizes` and each report comes from client `clients[k]`.
 
-    There is at least one row and all values are finite. `sizes` counts training samples, and may be 0.
+    There is at least one row and all values are finite. `sizes` counts training samples.
     """
 
     number: int
@@ -138,6 +142,27 @@ class Round:
     clients: Tensor
     sizes: Tensor
     reports: Reports = field(default_factory=dict)
+
+    def select(self, rows: Tensor) -> "Round":
+        reports = {name: values[rows] for name, values in self.reports.items()}
+        updates = self.updates.select(rows)
+        return replace(self, updates=updates, clients=self.clients[rows], sizes=self.sizes[rows], reports=reports)
+
+
+@dataclass(frozen=True)
+class Filtered:
+    """What a filter passes on. `round` is None if nothing is left.
+
+    `sources` turns a coefficient for each row passed on into one for each row received, so that the attackers' weight
+    can be told. `accepted` flags the rows received, if the filter has such a notion, and `features` are those that it
+    judged them by. `added`, such as noise, goes into the new model whatever the later stages decide.
+    """
+
+    round: Round | None
+    sources: Callable[[Tensor], Tensor] = lambda coefficients: coefficients
+    accepted: Tensor | None = None
+    features: Tensor | None = None
+    added: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -156,17 +181,22 @@ class Verdict:
 
 
 @dataclass
-class Defense(AddsLoss, ABC):
+class Defense(Method, ABC):
     """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed.
 
-    A class that does not declare `acts` acts wherever its parents do, and wherever it has overridden one of `HOOKS`.
+    It has up to four parts: on the client, a filter of the round, the rule, and a predictor. A class that does not
+    declare `acts` has its parents' parts, and each part of which it has overridden a hook.
     """
+
+    HOOKS = (*(hook for hooks in PARTS.values() for hook in hooks), "mean_shares")
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
     # Completes "It does not work on such data: …".
     limited_because: ClassVar[str] = ""
     needs: ClassVar[Needs] = Needs.NOTHING
     acts: ClassVar[Acts] = Acts.NOWHERE
+    # Of the first columns of a verdict's `features`, for the axes of a report's plots.
+    feature_names: ClassVar[tuple[str, ...]] = ()
 
     setup: Setup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
@@ -176,9 +206,14 @@ class Defense(AddsLoss, ABC):
     def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if "acts" not in vars(cls):
-            for place, hooks in HOOKS.items():
-                if any(getattr(cls, hook) is not getattr(Defense, hook) for hook in hooks):
-                    cls.acts |= place
+            for part, hooks in PARTS.items():
+                if cls.hooks.intersection(hooks):
+                    cls.acts |= part
+
+    @property
+    def needs_only_the_sum(self) -> bool:
+        """Whether the server may be given the sum of the updates, weighted by `mean_shares`, and nothing else."""
+        return not (self.hooks & {"aggregate", "filter_round"} or Needs.REPORTS in self.needs)
 
     def prepare(self, setup: Setup) -> None:
         """Raises `InputError` if a precondition fails, before any training."""
@@ -189,8 +224,12 @@ class Defense(AddsLoss, ABC):
         return clients
 
     def objective(self) -> Objective | None:
-        """For graph clients: built-in terms that the fused trainer adds to cross-entropy, or a `CustomLoss`."""
+        """Built-in terms that the fused trainer adds to cross-entropy, or on graphs a `CustomLoss`."""
         return None
+
+    def private_parameters(self, layout: Layout) -> Iterable[str]:
+        """The names of those that each client trains for itself and never sends. It is called before `prepare`."""
+        return ()
 
     def broadcast(self) -> dict[str, Tensor]:
         """What the server sends to every client beside the model. `local_loss` finds it in `step.sent`."""
@@ -200,15 +239,35 @@ class Defense(AddsLoss, ABC):
         """With `Needs.REPORTS`: what clients send beside their updates, one row per client in `local.ids`."""
         return {}
 
-    def report_shapes(self) -> dict[str, tuple[int | None, ...]] | None:
+    def report_shapes(self) -> Mapping[str, tuple[int | None, ...]] | None:
         """The shape of one client's float32 reports, with None for an axis of its nodes. A deployment checks replies
-        against these. If the class that defines `report` gives none, it learns them from made-up graphs."""
+        against these."""
         return None
 
+    def before_upload(self, round: int, clients: Tensor, updates: Updates) -> Updates:
+        """What these clients send in place of their updates. Each row must depend on that client's alone."""
+        return updates
+
+    def filter_round(self, round: Round) -> Filtered:
+        """What reaches the rule, which is this defense's own or that of a later one in a chain."""
+        return Filtered(round)
+
+    def for_later_stage(self, setup: Setup, later: "Defense") -> Setup:
+        """What a later stage of a chain is told, or an `InputError` if it cannot work behind this one."""
+        return setup
+
+    def mean_shares(self, sizes: Tensor) -> Tensor:
+        """Each update's coefficient in the default rule, from the clients' numbers of training samples."""
+        return torch.full((len(sizes),), 1 / len(sizes), device=sizes.device)
+
     def aggregate(self, round: Round) -> Verdict:
-        """FedAvg's plain mean."""
-        weights = torch.full((len(round.updates),), 1 / len(round.updates), device=round.model.device)
+        """FedAvg's mean."""
+        weights = self.mean_shares(round.sizes)
         return Verdict(round.model + round.updates.weighted_sum(weights), weights)
+
+    def after_aggregate(self, round: int, before: Tensor, after: Tensor) -> Tensor:
+        """The new model, from the old one and the rule's. It applies wherever the defense stands in a chain."""
+        return after
 
     def client_models(self) -> Tensor | None:
         """For a method with no global model: each client's own (clients x P), to train from and be scored by."""

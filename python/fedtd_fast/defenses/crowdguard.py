@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, threads
-from fedtd_fast.defenses.base import Defense, Needs, Round, Site, Verdict
+from fedtd_fast.defenses.base import Defense, Needs, ReferenceData, Round, Verdict
 from fedtd_fast.defenses.parts import combiners, pruning, validation
 from fedtd_fast.defenses.parts.limits import Variant
 from fedtd_fast.defenses.parts.numerics import ratio
@@ -52,7 +52,7 @@ class CrowdGuard(Defense):
         features = np.column_stack([np.median(shifts, 0), np.mean(votes, 0)])
         return combiners.mean(round, accepted, torch.from_numpy(features).to(accepted.device))
 
-    def _hlbim(self, round: Round, model_blocks: validation.ModelBlocks, site: Site, own: int) -> np.ndarray:
+    def _hlbim(self, round: Round, model_blocks: validation.ModelBlocks, site: ReferenceData, own: int) -> np.ndarray:
         """2 distances x clients x (layers·labels): how far each model moves a layer, against the validator's own."""
         # A ResNet's activations on all of a client's images can take gigabytes.
         width = sum(layer.numel() for layer in site.activations(round.model[None], slice(1)))
@@ -67,7 +67,7 @@ class CrowdGuard(Defense):
             excess = validation.class_means(ratio(distances, distances[:, own, None]), labels, len(present)) - 1
             return (excess * excess.abs()).flatten(2).float().nan_to_num().double().cpu().numpy()
 
-    def _layers(self, site: Site, models: Tensor, samples: slice) -> list[Tensor]:
+    def _layers(self, site: ReferenceData, models: Tensor, samples: slice) -> list[Tensor]:
         layers = site.activations(models, samples)
         return [layers[0], layers[-1]] if self.variant == "study" and len(layers) > STUDY_LAYERS else layers
 

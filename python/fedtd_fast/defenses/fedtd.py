@@ -18,7 +18,7 @@ from torch.nn.functional import normalize
 from fedtd_fast import ops, seeds, threads
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners, numerics
+from fedtd_fast.defenses.parts import numerics
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.energy_reference import energy
@@ -123,7 +123,6 @@ class FedTD(Defense):
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
         return {"estimate": (self.estimate_size,), "homophily": ()}
 
-    @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
         estimates, homophily = round.reports["estimate"], round.reports["homophily"]
         estimates = self._biased(estimates) if self.bias else estimates

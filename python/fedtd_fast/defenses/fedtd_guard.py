@@ -112,7 +112,6 @@ class FedTDGuard(Defense):
         shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": by_class}
         return shapes | ({"reach": (), "doubt": (), "margin": (), "surplus": by_class} if self.calibrate else {})
 
-    @combiners.plain_sum
     def aggregate(self, round: Round) -> Verdict:
         # Every client's latest report counts, because attackers can be the majority of one small round. An unknown
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.

@@ -96,11 +96,13 @@ class FedTGE(Defense):
             features = torch.stack([energies.mean(1), degrees, clusters], 1)
         if len(energies) == 1:
             degrees = weights = torch.ones_like(weights)
-        verdict = combiners.weighted_sum(round, weights, degrees > 0, features)
-        for entry in self.setup.layout.entries:
-            if entry.is_calibrated and self.norm == "local":
-                verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop]
-        return verdict
+        return combiners.weighted_sum(round, weights, degrees > 0, features)
+
+    def after_aggregate(self, round: int, before: Tensor, after: Tensor) -> Tensor:
+        if self.norm == "shared":
+            return after
+        layout = self.setup.layout
+        return before.where(layout.columns(NormCalibration.parameters(layout), before.device), after)
 
     def _of_equal_length(self, energies: Tensor) -> Tensor:
         if self.lengths == "pad":

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds, threads
-from fedtd_fast.defenses.base import Defense, Needs, Round, Setup, Site, Verdict
+from fedtd_fast.defenses.base import Defense, Needs, ReferenceData, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import clusters, combiners, identifiers, metrics, validation
 from fedtd_fast.defenses.parts.imputation import impute
 from fedtd_fast.defenses.parts.limits import Variant
@@ -69,7 +69,7 @@ class FLShield(Defense):
             return combiners.mean(round, accepted, features)
         return combiners.clipped_mean(round, accepted, median(round.updates.norms()), features)
 
-    def _loss_impacts(self, round: Round, sites: list[Site]) -> Tensor:
+    def _loss_impacts(self, round: Round, sites: list[ReferenceData]) -> Tensor:
         """Validators x classes x clients: the global model's mean loss less the representative's."""
         vectors = metrics.models(round) if self.variant == "study" else metrics.updates(round)
         outputs = max(len(site.labels) for site in sites) * self.setup.layout.classes
@@ -95,7 +95,7 @@ class FLShield(Defense):
             steps = torch.cat([mixtures.float() @ columns for _, columns in round.updates.column_blocks()], 1)
         return steps.add_(round.model)
 
-    def _class_losses(self, site: Site, models: Tensor) -> Tensor:
+    def _class_losses(self, site: ReferenceData, models: Tensor) -> Tensor:
         logits, labels = site.logits(models), site.labels
         with threads.limited_to(1):
             of_truth = validation.log_probabilities(logits).gather(2, labels.expand(len(models), -1)[..., None])
@@ -115,7 +115,7 @@ class FLShield(Defense):
                 replace(round, updates=round.updates.select(own), clients=round.clients[own], sizes=round.sizes[own]),
             )
 
-    def _consensus(self, round: Round, sites: list[Site]) -> Tensor:
+    def _consensus(self, round: Round, sites: list[ReferenceData]) -> Tensor:
         """Clients x classes: the mean report of the larger group of validators. A class that none holds is infinite."""
         classes, seed, number = self.setup.layout.classes, self.setup.seed, round.number
         known = torch.stack([site.labels.bincount(minlength=classes) > 0 for site in sites]).cpu()

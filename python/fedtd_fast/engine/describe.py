@@ -6,6 +6,7 @@ from typing import Any
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.client_samples import SampleFederation
 from fedtd_fast.defenses.base import Defense
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.models import guards
 from fedtd_fast.models.model_file import Architecture, Description, Preparation
 
@@ -28,7 +29,7 @@ class Describer:
             mean, std = (part.flatten().tolist() for part in (data.clients.mean, data.clients.std))
             self._preparation = Preparation(mean=mean, std=std)
 
-    def describe(self, config: Mapping[str, Any], defense: Defense) -> Description:
+    def describe(self, config: Mapping[str, Any], defense: Chain, private: bool) -> Description:
         """`config` is the resolved one."""
         return Description(
             self._kind,
@@ -36,17 +37,17 @@ class Describer:
             self._classes,
             self._features,
             self._preparation,
-            described_guard(defense) if self._on_graphs else None,
-            [*self._caveats(config, defense)],
+            described_guard(defense.predictor) if self._on_graphs else None,
+            [*self._caveats(config, defense, private)],
             config["dataset"],
             _section(config, "data"),
         )
 
-    def _caveats(self, config: Mapping[str, Any], defense: Defense) -> Iterator[str]:
-        if self._on_graphs:
-            yield from graph_caveats(defense, config["defense"])
-        elif method := config["set"].get("train.personalize"):
+    def _caveats(self, config: Mapping[str, Any], defense: Chain, private: bool) -> Iterator[str]:
+        if method := config["set"].get("train.personalize") or (private and defense.name):
             yield f"{DIFFERS} under {method} clients use models of their own, and it is the global one."
+        elif self._on_graphs or defense.client_models() is not None:
+            yield from caveats_of(defense)
 
 
 def described_guard(defense: Defense) -> dict[str, Any] | None:
@@ -56,14 +57,14 @@ def described_guard(defense: Defense) -> dict[str, Any] | None:
 
 def predicts_by_own_rule(defense: Defense) -> bool:
     """Whether `described_guard` falls short of how the defense predicts."""
-    return type(defense).predict is not Defense.predict or not _is_restorable(defense.guard())
+    return "predict" in defense.hooks or not _is_restorable(defense.guard())
 
 
-def graph_caveats(defense: Defense, name: str) -> Iterator[str]:
+def caveats_of(defense: Chain) -> Iterator[str]:
     if defense.client_models() is not None:
-        yield f"{DIFFERS} under {name} each client has a model of its own, and it is their mean."
-    elif predicts_by_own_rule(defense):
-        yield f"{DIFFERS} {name} predicts by a rule of its own, which the file does not hold."
+        yield f"{DIFFERS} under {defense.name} each client has a model of its own, and it is their mean."
+    elif predicts_by_own_rule(defense.predictor):
+        yield f"{DIFFERS} {defense.name} predicts by a rule of its own, which the file does not hold."
 
 
 def saving_notes(description: Description) -> list[str]:

@@ -1,9 +1,8 @@
-"""The round loop, which graphs, images and tables share."""
+"""A federation that can be stepped: the round loop that every task shares."""
 
 import contextlib
 import dataclasses
 import json
-import pkgutil
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,162 +11,199 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import __version__, cache, memory, settings, threads
-from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
-from fedtd_fast.attacks.base import Attack, NoAttack
-from fedtd_fast.config import Config, Kind
+from fedtd_fast.attacks.base import NoAttack
+from fedtd_fast.config import Config, share_of
 from fedtd_fast.data.classes import class_setting
 from fedtd_fast.data.client_graphs import GraphFederation
-from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES
-from fedtd_fast.defenses.base import Defense, Needs, Setup, Verdict
-from fedtd_fast.engine import preflight, selection
+from fedtd_fast.defenses.base import Defense, Setup
+from fedtd_fast.defenses.chain import Chain
+from fedtd_fast.engine import methods, preflight, selection
+from fedtd_fast.engine.adversary import Adversary
+from fedtd_fast.engine.client_round import Clients
 from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.server import Server, Upload
 from fedtd_fast.engine.trial import choose_trusted_device
+from fedtd_fast.engine.warmup import warmed_up
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation import history, verdicts
+from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.evaluation.result import Result
-from fedtd_fast.evaluation.scores import Undefined
 from fedtd_fast.importers.federate import federate
-from fedtd_fast.ops.devices import repeatable
+from fedtd_fast.ops.devices import is_small_graph_job, repeatable
 from fedtd_fast.ops.mirror import on_host
-from fedtd_fast.registry import Registry
+from fedtd_fast.tasks import TASKS
 from fedtd_fast.tasks.task import Task
-
-TASKS = {
-    "graph": "fedtd_fast.tasks.graphs.task:GraphTask",
-    "whole-graph": "fedtd_fast.tasks.graphs.task:GraphTask",
-    "image": "fedtd_fast.tasks.samples.task:SampleTask",
-    "table": "fedtd_fast.tasks.samples.task:SampleTask",
-}
+from fedtd_fast.training.hooks import take_logged
+from fedtd_fast.updates import Updates
 
 
 class Federation:
-    """One run. Construction does the set-up, `step` plays a round, and `result` scores what has been played."""
+    """One run, with the options of `run`. Building it does the set-up, and iterating over it plays the rounds.
 
-    def __init__(self, config: Config) -> None:
+        federation = Federation(dataset="cora", defense="norm-clip+flame")
+        for record in federation:
+            print(record["round"], federation.updates.norms())
+        result = federation.result()
+
+    `model` is the global model as a flat vector, and `history` has a record of each round so far. `attack` and
+    `defense` are the instances in use. With `keep_updates`, `updates` is there however large the round.
+    """
+
+    def __init__(self, config: Config | None = None, /, *, keep_updates: bool = False, **options: Any) -> None:
         started = time.perf_counter()
-        self.config = config
-        self.device, self.device_reason = choose_trusted_device(config.device)
-        self._threads = config.threads or torch.get_num_threads()
-        self._budget = config.memory_budget or memory.default_budget(self.device)
+        if config is not None and (options or not isinstance(config, Config)):
+            raise InputError("a Federation takes the options of `run` by keyword, as in Federation(dataset='cora').")
+        self.config = config = config or preflight.checked_config(options)
         self.history: list[history.Record] = []
+        self._keep_updates, self._threads = keep_updates, config.threads or torch.get_num_threads()
+        self._upload: Upload | None = None
+        self.device, self._budget = torch.device("cpu"), config.memory_budget or memory.budget()
         with self._limits():
-            self._set_up()
+            data = federate(config)
+        self._participants = share_of(len(data.clients), config.participation)
+        on_graphs = isinstance(data, GraphFederation)
+        small = on_graphs and is_small_graph_job(data.clients.graph, data.clients.features, self._participants)
+        self.device, self.device_reason = choose_trusted_device(config.device, is_small=small)
+        self._budget = config.memory_budget or memory.default_budget(self.device)
+        with self._limits():
+            self._set_up(data)
         self._setup_seconds = time.perf_counter() - started
 
-    def _set_up(self) -> None:
-        config = self.config
-        data = federate(config)
-        self._kind: Kind = data.kind
+    def _set_up(self, data: Any) -> None:
+        config, self._kind = self.config, data.kind
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
         self._describer, self._class_names = Describer(data), list(data.class_names)
         self._edges_kept = data.edges_kept if isinstance(data, GraphFederation) else None
-        self._attack_choice = config.attack or DEFAULT_ATTACKS[data.kind]
-        self._defense_choice = config.defense or DEFAULT_DEFENSES[data.kind]
-        self.attack: Attack = self._build(ATTACKS_BY_KIND[data.kind], Attack, self._attack_choice, "attack")
-        self.defense: Defense = self._build(DEFENSES, Defense, self._defense_choice, "defense")
-        self.task: Task = pkgutil.resolve_name(TASKS[data.kind])(config, data, self.defense, self.device)
+        self.attack, self._attack_name = methods.build_attack(config, data.kind, self._class_names)
+        self.chain = methods.build_defense(config, data.kind)
+        self.task: Task = TASKS.load(data.kind)(config, data, self.chain, self.device)
+        self.clients, task = Clients(self.task), self.task
 
         # The draw stands even when nobody attacks, so that a control has the same participants.
         self._drawn = selection.draw_attackers(len(data.clients), config.malicious, config.seed).to(self.device)
-        self._attacks = self._drawn & (not isinstance(self.attack, NoAttack))
-        self._participants = selection.share_of(len(self._attacks), config.participation)
-        self.defense.prepare(self._defense_setup())
-        self.model = self.task.arm(self.attack if self._attacks.any() else None, self._attacks.nonzero().flatten())
-        task = self.task
-        self._server = Server(self.defense, task.server_optimizer, task.layout, self.model, task.private)
+        attacks = self._drawn & (not isinstance(self.attack, NoAttack))
+        self.adversary = Adversary(self.attack if attacks.any() else None, attacks)
+        self.chain.prepare(self._offers())
+        self.clients.arm(self.adversary)
+        self.model = task.model = warmed_up(task, self.fingerprint)
+        self.server = Server(self.chain, task.train, task.judged, self.model, self.clients.models.private)
 
-    def _build(self, registry: Registry, base: type, choice: Any, section: str) -> Any:
-        cls: Any = registry.load(choice) if isinstance(choice, str) else choice
-        if not (isinstance(cls, type) and issubclass(cls, base)):
-            raise InputError(f"{section} must be a name or a subclass of {base.__name__}, but got {choice!r}.")
-        if self._kind not in cls.kinds:  # type: ignore[attr-defined]
-            why = getattr(cls, "limited_because", "")
-            raise InputError(f"the {section} {_name(choice)!r} does not work on {self._kind} data{why and ': '}{why}.")
-        return preflight.build_method(self.config, cls, section, self._class_names)
-
-    def _defense_setup(self) -> Setup:
-        clients, task = len(self._attacks), self.task
-        assumed = selection.attackers_per_round(clients, self._participants, int(self._drawn.sum()), task.attacker_draw)
-        offers: dict[Needs, dict[str, Any]] = {
-            Needs.ATTACKER_COUNT: {"attacker_count": assumed},
-            Needs.ROOT_DATA: {"root": task.root},
-            Needs.VALIDATORS: {"validator": task.validator},
-            Needs.NOISE_INPUTS: {"noise": task.noise},
-            Needs.TRUE_ATTACKERS: {"true_attackers": self._attacks},
-        }
-        granted = {name: value for need in self.defense.needs for name, value in offers.get(need, {}).items()}
-        config, granted["private"] = self.config, task.private
+    def _offers(self) -> Setup:
+        """All that a defense may ask for."""
+        clients, task, config = len(self._drawn), self.task, self.config
+        attackers, draw = int(self._drawn.sum()), task.train.attacker_draw
         return Setup(
-            self._kind, clients, self._participants, config.rounds, task.judged, config.seed, self.device, **granted
+            *(self._kind, clients, self._participants, config.rounds, task.judged, config.seed, self.device),
+            attacker_count=selection.attackers_per_round(clients, self._participants, attackers, draw),
+            root=task.root,
+            validator=task.validator,
+            noise=task.noise,
+            true_attackers=self.adversary.flags,
+            private=self.clients.models.private,
         )
+
+    @property
+    def defense(self) -> Defense | Chain:
+        """Of a chain, `defense[i]` is stage i."""
+        return self.chain.public
+
+    @property
+    def updates(self) -> Updates:
+        """What the latest round's clients sent, a row each, in the order of `participants`."""
+        if self._upload is None:
+            raise InputError("there are no updates yet: play a round first.")
+        if self._upload.updates is None:
+            raise InputError("so many updates are added up as they are made. Pass keep_updates=True to see them.")
+        return self._upload.updates
+
+    @property
+    def participants(self) -> Tensor:
+        """The numbers of the latest round's clients."""
+        return self._drawn.new_zeros(0, dtype=torch.long) if self._upload is None else self._upload.clients
 
     @property
     def finished(self) -> bool:
         return len(self.history) >= self.config.rounds
 
+    def __iter__(self) -> Iterator[history.Record]:
+        while not self.finished:
+            yield self.step()
+
     def step(self) -> history.Record:
         """Plays the next round and returns its record, which has scores if the round is one to evaluate."""
-        number, config = len(self.history) + 1, self.config
+        number, config, self._upload = len(self.history) + 1, self.config, None
         with self._limits():
-            started = time.perf_counter()
-            ids = selection.draw_participants(
-                self._drawn, self._participants, config.seed, number, self.task.attacker_draw
-            )
-            verdict, judged = self._aggregate(number, ids, self.task.train(number, self.model, ids))
-            attacking = on_host(self._attacks)[on_host(ids)] & self.attack.is_active(number)
+            started, draw = time.perf_counter(), self.task.train.attacker_draw
+            drawn = selection.draw_participants(self._drawn, self._participants, config.seed, number, draw)
+            upload = self.clients.train(number, self.model, drawn, keep_updates=self._keep_updates)
+            decision, ids = self.server.step(number, self.model, upload), on_host(upload.clients)
+            attacking = on_host(self.adversary.flags)[ids] & self.adversary.is_active(number)
             scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
             listed = len(ids) <= history.MOST_LISTED or config.keep_features
-            named = listed and len(ids) < len(self._attacks)
-            record: history.Record = {"round": number, "clients": on_host(ids).tolist() if named else None}
-            record |= history.verdict_record(verdict, judged, attacking, config.keep_features and scored, listed)
-            record["seconds"] = time.perf_counter() - started
+            named = listed and len(ids) < len(self._drawn)
+            record: history.Record = {"round": number, "clients": ids.tolist() if named else None}
+            features = config.keep_features and scored
+            record |= history.verdict_record(decision.verdict, decision.judged, attacking, features, listed)
+            record["seconds"], self.task.model = time.perf_counter() - started, decision.model
             if scored:
-                record |= history.score_record(self.task.evaluate(self.model))
+                record |= history.score_record(self.task.evaluate(*self._scored(decision.model)))
+        record["logged"] = self._logged()
+        self.model, self._upload = decision.model, upload
         self.history.append(record)
         return record
 
-    def _aggregate(self, number: int, ids: Tensor, upload: Upload) -> tuple[Verdict, Tensor]:
-        """Sets the new model. Returns the verdict, and which participants it covers: those with finite uploads."""
-        decision = self._server.step(number, self.model, ids, upload)
-        self.model = decision.model
-        return decision.verdict, decision.judged
+    def evaluate(self) -> history.Record:
+        """The present model's scores on the test data."""
+        with self._limits():
+            return history.score_record(self.task.evaluate(*self._scored(self.model)))
 
     def validate(self) -> history.Record:
         """The present model's scores on validation data, for choosing settings."""
         with self._limits():
-            return history.score_record(self.task.validate(self.model))
+            return history.score_record(self.task.validate(*self._scored(self.model)))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """A copy of the global model, by the names of its parameters."""
+        return self.task.export(self.model)
 
     def result(self) -> Result:
+        """Scores the rounds that have been played. More may be played afterwards."""
+        played, task, stages = self.history, self.task, self.chain.stages
+        latest = played[-1] if played and played[-1].keys() >= {*history.SCORES} else self.evaluate()
         with self._limits():
-            scores = _final_record(self.task, self.model, self.history)
-            model, config = self.task.export(self.model), self.resolved_config()
-            description = self._describer.describe(config, self.defense)
-        non_finite = sum(record["non_finite"] for record in self.history)
+            on_honest = lambda: task.attack_success_on_honest(*self._scored(self.model))  # noqa: E731
+            scores = history.final_record(latest, task.evaluate_untrained(), on_honest)
+            config = self.resolved_config()
+            description = self._describer.describe(config, self.chain, self.clients.models.private is not None)
+        non_finite = sum(record["non_finite"] for record in played)
+        engine, engine_reason = self.clients.engine or (task.trainer.name, task.engine_reason)
+        warnings = [f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
+        warnings += [f"The run was cut short after {len(played)} of {self.config.rounds} rounds."] * (not self.finished)
         result = Result(
             **scores,
             class_names=self._class_names,
-            **history.mean_rates(self.history),
+            feature_names=list(self.chain.feature_names),
+            **history.mean_rates(played),
             non_finite=non_finite,
-            attackers=self._attacks.nonzero().flatten().tolist(),
+            cut_short=not self.finished,
+            attackers=self.adversary.flags.nonzero().flatten().tolist(),
             setup_seconds=self._setup_seconds,
-            seconds_per_round=sum(record["seconds"] for record in self.history) / max(1, len(self.history)),
+            seconds_per_round=sum(record["seconds"] for record in played) / max(1, len(played)),
             kind=self._kind,
             edges_kept=self._edges_kept,
-            engine=self.task.engine,
-            engine_reason=self.task.engine_reason,
+            engine=engine,
+            engine_reason=engine_reason,
             device=str(self.device),
             device_reason=self.device_reason,
             notes=[
-                *self._notes,
-                *self.task.notes,
-                *self._server.notes,
-                *self.attack.result_notes,
-                *self.defense.result_notes,
+                *(*self._notes, *self._idle_clients(), *task.notes, *self.server.notes, *self.attack.result_notes),
+                *(note for stage in stages for note in stage.result_notes),
             ],
-            warnings=[f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
-            + [*self.config.upgrade_warnings(config["set"]), *self.defense.result_warnings],
-            history=self.history,
+            warnings=[
+                *(*warnings, *self.config.upgrade_warnings(config["set"])),
+                *(warning for stage in stages for warning in stage.result_warnings),
+            ],
+            history=list(played),
             config=config,
             versions={
                 "fedtd_fast": __version__,
@@ -175,75 +211,71 @@ class Federation:
                 "torch": str(torch.__version__),
                 "data": self.fingerprint,
             },
-            model=model,
+            model=self.state_dict(),
             model_description=description,
         )
         result.verdict = str(verdicts.judge([result]))
+        result.warnings += cautions(result)
         return result
 
     def resolved_config(self) -> dict[str, Any]:
         """Every option and setting with its default filled in, as JSON values."""
         chosen = dataclasses.replace(
             self.config,
-            dataset=_name(self.config.dataset),
+            dataset=methods.name_of(self.config.dataset),
             model=self.task.model_name,
-            attack=_name(self._attack_choice),
-            defense=_name(self._defense_choice),
+            attack=self._attack_name,
+            defense=self.chain.name,
             set=self._data_settings
             | self.task.settings
             | settings.values_of(self.attack, "attack")
             | {"attack.target": class_setting(self.attack.target, self._class_names)}
-            | settings.values_of(self.defense, "defense"),
+            | {f"defense.{name}": value for name, value in self.chain.settings.items()},
         )
         return dict(json.loads(json.dumps(settings.values_of(chosen), default=str)))
 
     def state(self) -> dict[str, Tensor]:
         """With `history`, all that `restore` needs to go on as if the run had never stopped."""
-        owned = {
-            f"{name}.{key}": value for name, owner in self._stateful().items() for key, value in owner.state.items()
-        }
+        parts = {"attack": self.attack.state, "defense": self.chain.state, "server": self.server.state}
+        parts["task"] = self.clients.state.tensors
+        owned = {f"{name}.{key}": value for name, tensors in parts.items() for key, value in tensors.items()}
         return {
             key: value.detach().cpu().contiguous().clone() for key, value in (owned | {"model": self.model}).items()
         }
 
     def restore(self, state: Mapping[str, Tensor], records: list[history.Record]) -> None:
-        self.model, self.history = state["model"].to(self.device), list(records)
-        for name, owner in self._stateful().items():
-            own = {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
-            owner.state = {key: value.to(self.device, copy=True) for key, value in own.items()}
+        def own(name: str) -> dict[str, Tensor]:
+            found = {key.partition(".")[2]: value for key, value in state.items() if key.startswith(f"{name}.")}
+            return {key: value.to(self.device, copy=True) for key, value in found.items()}
 
-    def _stateful(self) -> dict[str, Attack | Defense | Task | Server]:
-        return {"attack": self.attack, "defense": self.defense, "task": self.task, "server": self._server}
+        self.model, self.history = state["model"].to(self.device), list(records)
+        self.attack.state, self.chain.state, self.server.state = own("attack"), own("defense"), own("server")
+        self.clients.state.tensors, self.task.model = own("task"), self.model
+
+    def _scored(self, model: Tensor) -> tuple[Tensor, Any]:
+        self.task.model = model
+        return model, self.clients.models.for_scoring(model)
+
+    def _logged(self) -> dict[str, float | None]:
+        """A name that several methods log under gets each one's own in front."""
+        sources = zip(("attack", *self.chain.keys), (self.attack, *self.chain.stages), strict=True)
+        found = [(key, name, value) for key, method in sources for name, value in take_logged(method).items()]
+        names = [name for _, name, _ in found]
+        return {name if names.count(name) == 1 else f"{key}.{name}": value for key, name, value in found}
+
+    def _idle_clients(self) -> list[str]:
+        idle = self.clients.sizes == 0
+        attackers = int((idle & self.adversary.flags).sum())
+        among = f" That includes {attackers:,} attackers, unless their poison gave them some." * bool(attackers)
+        note = f"{int(idle.sum()):,} of {len(idle):,} clients have no training data, and were left out of the rounds."
+        return [note + among] * bool(idle.any())
 
     @contextlib.contextmanager
     def _limits(self) -> Iterator[None]:
-        with threads.limited_to(self._threads), memory.limited_to(self._budget), repeatable(self.device):
+        with (
+            threads.limited_to(self._threads),
+            memory.limited_to(self._budget),
+            memory.refusing_failed_allocations(),
+            repeatable(self.device),
+        ):
             yield
-
-
-def _name(choice: Any) -> str:
-    if isinstance(choice, str):
-        return choice
-    return f"{choice.__module__}:{choice.__qualname__}" if isinstance(choice, type) else f"<{type(choice).__name__}>"
-
-
-def _final_record(task: Task, model: Tensor, records: list[history.Record]) -> history.Record:
-    """The last model's scores, with those that are measured only once."""
-    scored = records and records[-1].keys() >= {*history.SCORES}
-    last = records[-1] if scored else history.score_record(task.evaluate(model))
-    record = {name: last[name] for name in history.SCORES}
-    untrained = task.evaluate_untrained()
-    record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
-    if record["attack_success"] is None:
-        unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")
-        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger")
-        return record | {"undefined": record["undefined"] | reasons}
-    if record["attack_success_without_target"] is None:
-        reason = "every triggered input already has the target class"
-        record["undefined"] = record["undefined"] | {"attack_success_without_target": reason}
-    elif record["target_without_trigger"] is None:
-        record["undefined"] = record["undefined"] | {"target_without_trigger": verdicts.NO_TRIGGER}
-    try:
-        return record | {"attack_success_honest": task.attack_success_on_honest(model)}
-    except Undefined as why:
-        return record | {"undefined": record["undefined"] | {"attack_success_honest": str(why)}}

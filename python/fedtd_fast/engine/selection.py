@@ -1,19 +1,15 @@
 """Who attacks, and who takes part in a round."""
 
 import functools
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedtd_fast import seeds
-from fedtd_fast.config import share_of as share_of
+from fedtd_fast.config import share_of
 from fedtd_fast.ops.mirror import mirrored, on_host
-
-# With 19% attackers and 10 participants, `mean` has two in nine rounds of ten and otherwise one. `floor` always has
-# one, and draws at random where it would have none. `random` ignores who attacks.
-Draw = Literal["mean", "floor", "random"]
+from fedtd_fast.training.settings import Draw
 
 
 def draw_attackers(clients: int, malicious: float, seed: int) -> Tensor:

@@ -14,10 +14,10 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import Graphs, devices, ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, Schedule
+from fedtd_fast.ops.objectives import TRIAL_TERMS, Schedule, Term
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.trainer import Lesson, Trainer
+from fedtd_fast.training.trainer import Trainer, Training
 
 TOLERANCE = 1e-4
 """The largest error allowed, as a share of the largest value of the reference."""
@@ -32,9 +32,9 @@ _SCHEDULE = Schedule(steps=2, optimizer="adam", weight_decay=0.1)
 Case = tuple[str, Callable[[torch.device], Tensor], Tensor]
 
 
-def choose_trusted_device(name: str) -> tuple[torch.device, str]:
+def choose_trusted_device(name: str, *, is_small: bool = False) -> tuple[torch.device, str]:
     """As `devices.choose_device`. A GPU that was asked for by name is taken at the user's word."""
-    device, reason = devices.choose_device(name)
+    device, reason = devices.choose_device(name, is_small=is_small)
     if name == "auto" and device.type != "cpu" and (fault := trainer_fault(device)):
         return torch.device("cpu"), f"{reason}, but the trainer failed its trial there ({fault}): run `fedtd doctor`"
     return device, reason
@@ -76,10 +76,10 @@ def trainer_cases(clients: ClientGraphs) -> Iterator[Case]:
     model, ids = layout.flatten(module)[None], torch.arange(len(clients))
     native, by_autograd = NativeTrainer(_NETWORK), TorchTrainer(module, layout)
 
-    def trained(trainer: Trainer, objective: EnergyShift | None, device: torch.device) -> Tensor:
-        lesson = Lesson(0, 1, _SCHEDULE, objective)
-        updates, _ = trainer.train(clients.to(device), ids.to(device), model.to(device), lesson)
+    def trained(trainer: Trainer, objective: Term | None, device: torch.device) -> Tensor:
+        training = Training(0, 1, _SCHEDULE, objective)
+        updates, _ = trainer.train(clients.to(device), ids.to(device), model.to(device), training)
         return model.to(device) + updates.weighted_sum(torch.full((len(ids),), 1 / len(ids), device=device))
 
-    for name, objective in (("train and average", None), ("train with L_ESC", EnergyShift())):
+    for name, objective in {"train and average": None, **TRIAL_TERMS}.items():
         yield name, functools.partial(trained, native, objective), trained(by_autograd, objective, clients.device)

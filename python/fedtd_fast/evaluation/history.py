@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fedtd_fast.defenses.base import Verdict
-from fedtd_fast.evaluation.scores import Scores
+from fedtd_fast.evaluation.scores import Scores, Undefined
+from fedtd_fast.evaluation.verdicts import NO_TRIGGER
 
 Record = dict[str, Any]
 RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
@@ -23,6 +25,29 @@ def score_record(scores: Scores) -> Record:
     failure_rate = None if scores.attack_success is None else 100 - scores.attack_success
     balanced = None if failure_rate is None or scores.accuracy is None else (scores.accuracy + failure_rate) / 2
     return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
+
+
+def final_record(latest: Record, untrained: Scores, success_on_honest: Callable[[], float]) -> Record:
+    """The last model's scores, with those that are measured only once."""
+    record = {name: latest[name] for name in SCORES}
+    record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
+    reasons = {}
+    if record["attack_success_with_target"] is None:
+        unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")
+        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger")
+        return record | {"undefined": record["undefined"] | reasons}
+    if record["attack_success_without_target"] is None:
+        unmeasured = ("attack_success", "attack_success_without_target", "failure_rate", "balanced")
+        reasons = {
+            name: "every triggered input already has the target class" for name in unmeasured if record[name] is None
+        }
+    elif record["target_without_trigger"] is None:
+        reasons["target_without_trigger"] = NO_TRIGGER
+    try:
+        record["attack_success_honest"] = success_on_honest()
+    except Undefined as why:
+        reasons["attack_success_honest"] = str(why)
+    return record | {"undefined": record["undefined"] | reasons}
 
 
 def verdict_record(

@@ -70,6 +70,9 @@ class Result(Mapping[str, Any]):
     edges_kept: float | None = None
     undefined: dict[str, str] = field(default_factory=dict, repr=False)
     certified_failure_rate: float | None = None
+    victims: int | None = None
+    cut_short: bool = False
+    feature_names: list[str] = field(default_factory=list, repr=False)
 
     def __getitem__(self, name: str) -> Any:
         if name not in _SAVED:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class Scores:
     """In percent, or None where there is nothing to measure.
 
-    `attack_success` follows the convention of the data's paper, and equals one of the two readings after it.
+    `attack_success` is one of the two readings after it, as `attack.count_target` says, and rests on `victims` inputs.
     `majority_accuracy` is what always guessing the commonest test class would score, and `target_without_trigger`
     what `attack_success_without_target` would be with no trigger. `undefined` says why a score is None.
     """
@@ -27,6 +27,7 @@ class Scores:
     class_counts: list[int] | None = None
     undefined: dict[str, str] = field(default_factory=dict)
     certified_failure_rate: float | None = None
+    victims: int | None = None
 
 
 class Undefined(Exception):

@@ -23,7 +23,7 @@ def unlabelled(graph: Any) -> ClientGraphs:
 
 
 def for_training(blank: ClientGraphs, graph: Any, classes: int) -> ClientGraphs:
-    """Adds `y` and the masks. As in the simulator, test nodes lose their labels and their edges."""
+    """Adds `y` and the masks. As in the simulator, test nodes are left out."""
     nodes = blank.graph.num_nodes
     labels = _per_node(graph, "y", nodes)
     if labels.is_floating_point():

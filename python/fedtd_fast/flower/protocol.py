@@ -10,6 +10,8 @@ from fedtd_fast.errors import InputError
 
 ARRAYS, CONFIG, METRICS, SIZE, ROUND = "arrays", "config", "metrics", "num-examples", "server-round"
 BRIEFING, REPORT, SENT = "fedtd-fast", "report", "fedtd-fast-sent"
+# In a client's `context.state`.
+KEPT = "fedtd-fast-kept"
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedtd_fast import memory
-from fedtd_fast.config import MAX_CLIENTS
-from fedtd_fast.defenses.base import Acts, Defense, Needs, Reports, Setup
+from fedtd_fast.config import MAX_CLIENTS, share_of
+from fedtd_fast.defenses.base import Acts, Needs, Reports, Setup
 from fedtd_fast.engine import describe
-from fedtd_fast.engine.selection import share_of
 from fedtd_fast.engine.server import Decision, Server, Upload
 from fedtd_fast.errors import InputError
 from fedtd_fast.flower import arrays, choices, graphs, protocol
@@ -29,11 +28,11 @@ from fedtd_fast.flower.replies import Metrics, log, mean_metrics, sort_out, stac
 from fedtd_fast.flower.roster import Roster
 from fedtd_fast.flower.weights import Weights
 from fedtd_fast.models.model_file import Architecture, Description, Preparation, encode
-from fedtd_fast.settings import Count, Index, build, values_of
+from fedtd_fast.settings import Count, Index, build
 from fedtd_fast.storage.files import write_atomically
 from fedtd_fast.tasks.graphs.choices import vet
+from fedtd_fast.training.hooks import TRAINING_HOOKS
 from fedtd_fast.training.server_optimizer import ServerOptimizer
-from fedtd_fast.training.step import LocalLoss
 from fedtd_fast.updates import DenseUpdates
 
 Clients = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
@@ -72,7 +71,7 @@ class _Upload:
 
 
 class DefenseStrategy(Strategy):
-    """Aggregates with `defense`, a name or a class, whose `defense.*` settings go in `settings` without that prefix.
+    """Aggregates with `defense`, given as to `run`. Its `defense.*` settings go in `settings`, without that prefix.
 
     `module` is the initial model, and is copied. docs/flower.md lists the other options, the fields of `Options`.
     Afterwards `module` is the latest model, `defense` has its history and guard, and `outcomes` has each round.
@@ -80,7 +79,7 @@ class DefenseStrategy(Strategy):
 
     def __init__(
         self,
-        defense: str | type[Defense],
+        defense: Any,
         module: nn.Module,
         *,
         clients: int,
@@ -89,7 +88,8 @@ class DefenseStrategy(Strategy):
         **options: Any,
     ) -> None:
         self._options = build(Options, {"clients": clients, "classes": classes} | options)
-        self.defense, self._name = choices.choose_defense(defense, settings or {})
+        self._chain = choices.choose_defense(defense, settings or {})
+        self.defense, self._name = self._chain.public, self._chain.name
         if not isinstance(module, nn.Module):
             raise InputError(f"the model must be a torch.nn.Module, but got {module!r}.")
         self.module, features, classes = copy.deepcopy(module).cpu(), self._options.features, self._options.classes
@@ -101,41 +101,47 @@ class DefenseStrategy(Strategy):
         self._asked: list[int] = []
         self._report: dict[str, arrays.Expected] = {}
         if graph_model and features:
-            for note in vet(graph_model.net, self.defense):
+            for note in vet(graph_model.net, self._chain):
                 log.warning(note)
-            if Needs.REPORTS in self.defense.needs:
-                self._report = choices.expected_report(self.defense, graph_model, features, self._options.max_examples)
+            self._report = choices.expected_report(self._chain, self._setup.participants, self._options.max_examples)
         # The seed also draws a defense's noise and samples, so clients learn it only if they must, or if it is given.
-        shared = self._options.seed is not None or Acts.ON_CLIENTS in self.defense.acts
+        shared = self._options.seed is not None or Acts.ON_CLIENTS in self._chain.acts
         self._clients_seed = self._setup.seed if shared else secrets.randbits(63)
 
     def _first_setup(self) -> Setup:
-        given, name, needs = self._options, self._name, self.defense.needs
+        given, name, needs = self._options, self._name, self._chain.needs
         capacity = given.max_clients or given.clients
         if capacity < given.clients:
             raise InputError(f"max_clients is {capacity}, which is less than clients, {given.clients}.")
-        attackers = getattr(self.defense, "attackers", None) if given.attackers is None else given.attackers
+        own = [getattr(stage, "attackers", None) for stage in self._chain.stages if Needs.ATTACKER_COUNT in stage.needs]
+        attackers = own[0] if given.attackers is None and own and None not in own else given.attackers
         if Needs.ATTACKER_COUNT in needs and attackers is None:
             raise InputError(f"{name} needs the number of attackers to assume in a round: give attackers=.")
         possible = ("image", "table") if given.features is None else ("graph",)
-        kinds = [kind for kind in self.defense.kinds if kind in possible]
+        kinds = [kind for kind in self._chain.kinds if kind in possible]
         if given.features is None and (not kinds or Needs.REPORTS in needs):
             raise InputError(f"{name} works on graphs: give features=, the number of features of a node.")
-        if given.features is None and (loss := LocalLoss.of(self.defense)):
-            raise InputError(f"in a deployment only a GraphClient applies {loss.name}: give features=.")
+        for stage in self._chain.stages if given.features is None else ():
+            if hooks := sorted(stage.hooks & {*TRAINING_HOOKS, "private_parameters", "before_upload"}):
+                hook = f"{type(stage).__name__}.{hooks[0]}"
+                raise InputError(f"in a deployment only a GraphClient applies {hook}: give features=.")
         if not kinds:
             raise InputError(f"{name} does not work on graphs.")
         participants, layout = share_of(given.clients, given.participation), self._weights.layout.without_statistics()
         memory.require(8 * participants * layout.size, f"Holding {participants:,} clients' updates")
         seed = secrets.randbits(63) if given.seed is None else given.seed
         assumed = attackers if Needs.ATTACKER_COUNT in needs else None
-        return Setup(kinds[0], capacity, participants, 1, layout, seed, torch.device("cpu"), assumed)
+        cpu, names = torch.device("cpu"), self._chain.private_parameters(self._weights.layout)
+        private = self._weights.layout.columns(names, cpu).nonzero().flatten() if names else None
+        return Setup(kinds[0], capacity, participants, 1, layout, seed, cpu, assumed, private=private)
 
     def _prepare(self, rounds: int) -> None:
-        self._setup, self.defense.state = replace(self._setup, rounds=rounds), {}
+        self._setup, self._chain.state = replace(self._setup, rounds=rounds), {}
         self.outcomes: list[Outcome] = []
-        self.defense.prepare(self._setup)
-        self._server = Server(self.defense, self._options, self._weights.layout, self._weights.vector())
+        self._chain.prepare(self._setup)
+        self._server = Server(
+            self._chain, self._options, self._setup.layout, self._weights.vector(), self._setup.private
+        )
 
     @property
     def client_numbers(self) -> dict[int, int]:
@@ -156,7 +162,9 @@ class DefenseStrategy(Strategy):
     def predict(self, graph: Any) -> Tensor:
         """The latest model's logits for every node of a graph, behind the defense's guard if it has one."""
         client = graphs.unlabelled(graph)
-        return self.defense.predict(client, GraphModel(self.module, client.features.width, self._options.classes).run)
+        return self._chain.predictor.predict(
+            client, GraphModel(self.module, client.features.width, self._options.classes).run
+        )
 
     def save(
         self, path: str | os.PathLike[str], *, class_names: Sequence[str] = (), feature_names: Sequence[str] = ()
@@ -171,8 +179,8 @@ class DefenseStrategy(Strategy):
             _names(class_names, classes, "class_names") or [str(number) for number in range(classes)],
             _names(feature_names, features, "feature_names"),
             Preparation(),
-            describe.described_guard(self.defense),
-            [*describe.graph_caveats(self.defense, self._name)],
+            describe.described_guard(self._chain.predictor),
+            [*describe.caveats_of(self._chain)],
             dataset="",
             data_settings={},
         )
@@ -182,7 +190,7 @@ class DefenseStrategy(Strategy):
         write_atomically(Path(path).expanduser(), encode(tensors, description))
 
     def summary(self) -> None:
-        log.info("\t├──> Defense: %s %s", self._name, values_of(self.defense))
+        log.info("\t├──> Defense: %s %s", self._name, self._chain.settings)
         log.info("\t└──> Clients: %d, up to %d per round", self._options.clients, self._setup.participants)
 
     def configure_train(
@@ -228,8 +236,8 @@ class DefenseStrategy(Strategy):
     def _messages(self, kind: str, round: int, common: ArrayRecord, config: ConfigRecord) -> list[Message]:
         self._weights.load(common)
         self._model = self._weights.vector()
-        briefing, personal, messages = self._briefing(round), self.defense.client_models() is not None, []
-        sent = self.defense.broadcast() if kind == MessageType.TRAIN else {}
+        briefing, personal, messages = self._briefing(round), self._chain.client_models() is not None, []
+        sent = self._chain.broadcast() if kind == MessageType.TRAIN else {}
         extra = {protocol.SENT: ArrayRecord.from_torch_state_dict(sent)} if sent else {}
         for node in self._asked:
             text = replace(briefing, number=self._roster.numbers[node]).text()
@@ -242,19 +250,24 @@ class DefenseStrategy(Strategy):
 
     def _briefing(self, round: int) -> protocol.Briefing:
         setup = self._setup
-        guard, own_rule = describe.described_guard(self.defense), describe.predicts_by_own_rule(self.defense)
+        guard, own_rule = (
+            describe.described_guard(self._chain.predictor),
+            describe.predicts_by_own_rule(self._chain.predictor),
+        )
         sizes = setup.layout.classes, setup.clients, setup.participants, setup.rounds
         briefing = protocol.Briefing(0, round, self._clients_seed, *sizes, guard=guard, own_rule=own_rule)
-        if Acts.ON_CLIENTS not in self.defense.acts:
+        if Acts.ON_CLIENTS not in self._chain.acts:
             return briefing
-        return replace(briefing, attackers=setup.attacker_count, defense=self._name, settings=values_of(self.defense))
+        return replace(briefing, attackers=setup.attacker_count, defense=self._name, settings=self._chain.settings)
 
     def _sent_to(self, node: int) -> Tensor:
-        own = self.defense.client_models()
+        own = self._chain.client_models()
         return self._model if own is None else torch.cat([own[self._roster.numbers[node]], self._model[own.shape[1] :]])
 
     def _upload(self, node: int, content: RecordDict) -> _Upload:
         metrics, judged = Metrics.of(content, self._options.max_examples), self._setup.layout.size
+        if not metrics.size:
+            raise InputError("it has no training data.")
         trained = self._weights.vector_of(content.array_records.get(protocol.ARRAYS))
         update = trained[:judged] - self._sent_to(node)[:judged]
         if not update.isfinite().all():
@@ -265,13 +278,13 @@ class DefenseStrategy(Strategy):
 
     def _step(self, round: int, uploads: list[_Upload], nodes: list[int]) -> Decision:
         upload = Upload(
-            DenseUpdates(torch.stack([own.update for own in uploads])),
+            torch.tensor([self._roster.numbers[node] for node in nodes]),
             torch.tensor([own.metrics.size for own in uploads]),
+            DenseUpdates(torch.stack([own.update for own in uploads])),
             stacked([own.report for own in uploads]),
             torch.stack([own.statistics for own in uploads]),
         )
-        numbers = torch.tensor([self._roster.numbers[node] for node in nodes])
-        return self._server.step(round, self._model, numbers, upload)
+        return self._server.step(round, self._model, upload)
 
 
 def _names(given: Sequence[str], count: int, what: str) -> list[str]:

@@ -1,13 +1,15 @@
 """How a module's state lies in the flat vector that the server works on."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 
-from fedtd_fast.errors import InputError
-from fedtd_fast.models.norms import calibrated_parameters
+from fedtd_fast.errors import InputError, unknown_name
+from fedtd_fast.models.norms import norm_parameters
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Entry:
     shape: tuple[int, ...]
     start: int
     is_statistic: bool = False
-    is_calibrated: bool = False
+    is_norm: bool = False
 
     @property
     def stop(self) -> int:
@@ -36,11 +38,11 @@ class Layout:
         running = [(name, value, True) for name, value in module.named_buffers() if _is_statistic(name)]
         if not trainable:
             raise InputError("the model has no trainable parameters.")
-        calibrated = set(map(id, calibrated_parameters(module)))
+        norms = set(map(id, norm_parameters(module)))
         entries: list[Entry] = []
         for name, value, is_statistic in trainable + running:
             start = entries[-1].stop if entries else 0
-            entries.append(Entry(name, tuple(value.shape), start, is_statistic, id(value) in calibrated))
+            entries.append(Entry(name, tuple(value.shape), start, is_statistic, id(value) in norms))
         return cls(tuple(entries), classes)
 
     @property
@@ -62,6 +64,26 @@ class Layout:
 
     def without_statistics(self) -> "Layout":
         return Layout(tuple(entry for entry in self.entries if not entry.is_statistic), self.classes)
+
+    def named(self, patterns: Iterable[str], others: Iterable[str] = ()) -> list[str]:
+        """The names, among these and `others`, that match a pattern such as `conv1.*`. Each pattern must match one."""
+        # A user's graph module lies inside ours, as `module`.
+        spelled = {name: name.removeprefix("module.") for name in (*(entry.name for entry in self.entries), *others)}
+        found: set[str] = set()
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            if not (
+                hits := {name for name, short in spelled.items() if name == pattern or fnmatchcase(short, pattern)}
+            ):
+                raise unknown_name("parameter", pattern, spelled.values())
+            found |= hits
+        return [name for name in spelled if name in found]
+
+    def columns(self, names: Iterable[str], device: torch.device) -> Tensor:
+        """Flags the places of these entries."""
+        flags, wanted = torch.zeros(self.size, dtype=torch.bool), set(names)
+        for entry in self.entries:
+            flags[entry.start : entry.stop] = entry.name in wanted
+        return flags.to(device)
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Views by name. Leading dimensions, such as one for clients, are kept."""

@@ -1,4 +1,4 @@
-"""Which parameters of a graph model a `NormCalibration` tunes."""
+"""Which parameters belong to a model's normalisation layers."""
 
 import re
 
@@ -15,9 +15,3 @@ def norm_parameters(module: nn.Module) -> list[nn.Parameter]:
     owned = [(type(layer).__name__, value) for layer in module.modules() for value in layer.parameters(recurse=False)]
     norms = [(kind, value) for kind, value in owned if re.search(r"Norm(\dd)?$", kind) and value.requires_grad]
     return [value for kind, value in norms if kind == "LayerNorm"] or [value for _, value in norms]
-
-
-def calibrated_parameters(module: nn.Module) -> list[nn.Parameter]:
-    """A normalisation layer scales and shifts the units. In a model with none, the biases at least shift them."""
-    biases = (value for name, value in module.named_parameters() if "bias" in name and value.requires_grad)
-    return norm_parameters(module) or list(biases)

@@ -1,7 +1,7 @@
 """All that describes a client's local training, under one import path."""
 
 from fedtd_fast.ops.perturbation import MAX_COPIES, MAX_EDGE_ADD, Perturbation
-from fedtd_fast.ops.schedule import Moments, Schedule, minibatches, round_key, run_key
+from fedtd_fast.ops.schedule import Moments, Phase, Schedule, minibatches, round_key, run_key
 from fedtd_fast.ops.terms.base import Term, term_of, terms_of
 from fedtd_fast.ops.terms.class_balance import ClassWeights, LabelPrior
 from fedtd_fast.ops.terms.energy_shift import EnergyShift
@@ -10,6 +10,7 @@ from fedtd_fast.ops.terms.norm_calibration import NormCalibration
 __all__ = [
     "MAX_COPIES",
     "MAX_EDGE_ADD",
+    "TRIAL_TERMS",
     "ClassWeights",
     "EnergyShift",
     "FusedObjective",
@@ -17,6 +18,7 @@ __all__ = [
     "Moments",
     "NormCalibration",
     "Perturbation",
+    "Phase",
     "Schedule",
     "Term",
     "minibatches",
@@ -28,3 +30,5 @@ __all__ = [
 
 # A tuple is the sum of its terms. Without its parameters, so that `isinstance` takes the whole union.
 FusedObjective = Term | tuple
+# The terms whose kernels a device must get right before it is trusted, by the names of their checks.
+TRIAL_TERMS: dict[str, Term] = {"train with L_ESC": EnergyShift()}

@@ -1,8 +1,8 @@
 """How a client descends: its optimiser, what that keeps between rounds, and the order of its minibatches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -43,6 +43,26 @@ class Schedule:
 
     def faster(self, factor: float) -> "Schedule":
         return replace(self, learning_rate=factor * self.learning_rate)
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A further stretch of a client's training in a round, with an optimiser of the usual kind that starts afresh."""
+
+    loss: Callable[[Any], Tensor | None] | None = None
+    """From a `Step` to one value per client, as `local_loss`. Unset, the task's own loss."""
+    epochs: int = 1
+    """On nodes, an epoch is one step."""
+    parameters: Sequence[str] | Callable[[Any], Iterable[str]] = ("*",)
+    """The names of those that it trains, with `*` for any text, or a function from the model's `Layout` to such."""
+    rate: float = 1.0
+    """A factor on the learning rate."""
+    adds_task_loss: bool = False
+    """Whether the task's own loss is added to `loss`."""
+    restarts: bool = False
+    """Whether the optimiser starts afresh in every epoch."""
+    full_batch: bool = False
+    """On whole graphs, whether an epoch is one step on all of a client's graphs."""
 
 
 @dataclass(frozen=True)

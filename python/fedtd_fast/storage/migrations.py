@@ -30,6 +30,10 @@ def off_nodes(saved: Options) -> bool:
     return not on_nodes(saved)
 
 
+def on_samples(saved: Options) -> bool:
+    return "train.batched" in saved
+
+
 def off_images(saved: Options) -> bool:
     """A folder of images has always kept its own split."""
     return "data.train_share" in saved or "data.label_column" in saved
@@ -72,7 +76,8 @@ CHANGED = [
     Changed("attack.count_target", False, (off_nodes,)),
     Changed("data.split", "random", (off_images,)),
     Changed("train.optimizer", "adamw", (earlier_build, on_nodes)),
-    Changed("train.attacker_draw", "floor", (earlier_build, off_nodes)),
+    Changed("train.attacker_draw", "floor", (earlier_build, on_samples)),
+    Changed("train.test_nodes", "isolated", (on_nodes,)),
     Changed("defense.softening", 0.01, (earlier_build, under_fedtd)),
     Changed("defense.esc_features", "all", (earlier_build, under_fedtd)),
     Changed("defense.esc_units", "raw", (earlier_build, under_fedtd)),

@@ -16,6 +16,7 @@ from typing import Any
 from fedtd_fast import settings, user_code
 from fedtd_fast.config import Config, flat_options
 from fedtd_fast.engine import preflight
+from fedtd_fast.engine.methods import build_method
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import implied_options
 from fedtd_fast.settings import canonical
@@ -146,7 +147,7 @@ def _spelled_out(config: Config, methods: Mapping[str, type]) -> Config:
 
 def _as_read(config: Config, methods: Mapping[str, type]) -> Options:
     """Checks the settings, and returns them as their methods hold them."""
-    built = (settings.values_of(preflight.build_method(config, cls, group), group) for group, cls in methods.items())
+    built = (settings.values_of(build_method(config, cls, group), group) for group, cls in methods.items())
     return {name: value for values in built for name, value in values.items()}
 
 

@@ -17,7 +17,6 @@ import torch
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
-from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.storage import checksums
 from fedtd_fast.storage.files import WriteError, write_atomically
 from fedtd_fast.studies.cells import Cell, Planner
@@ -93,7 +92,6 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
         return record | {"validation": federation.validate()}, None
 
     result = federation.result()
-    result.warnings += cautions(result)
     # The default budget follows the free memory of the moment.
     result.config["memory_budget"] = job.cell.get("memory_budget")
     result.versions["code"] = job.code

@@ -10,7 +10,7 @@ from fedtd_fast.defenses.base import Needs
 from fedtd_fast.evaluation.controls import NETWORK
 from fedtd_fast.models import MODELS_BY_KIND, own
 from fedtd_fast.studies.definition import Options
-from fedtd_fast.tasks.graphs import choices
+from fedtd_fast.tasks import TASKS
 
 Methods = Mapping[str, Any]
 OPTIMIZER, SPLIT_SEED, HOLD_OUT = "train.optimizer", "data.split_seed", "train.validation_share"
@@ -32,7 +32,7 @@ class LevelField:
         kind = methods["data"].kind
         if kind == "graph" and config.clients < self._most_clients:
             largest = dataclasses.replace(config, clients=self._most_clients)
-            usual, common = (choices.choose_schedule(at, kind)[1].optimizer for at in (config, largest))
+            usual, common = (TASKS.load(kind).train_settings(at).optimizer for at in (config, largest))
             shared |= {OPTIMIZER: common} if common != usual else {}
         # Each seed would split the data anew, and one seed's validation nodes would be another's test nodes.
         if self._searched and "split_seed" in settings.names_of(methods["data"]):
@@ -46,10 +46,14 @@ class LevelField:
 def _has_open_network(config: Config, methods: Methods) -> bool:
     """Whether the model is one of ours, with a place for a LayerNorm that the study leaves undecided."""
     kind = methods["data"].kind
-    if NETWORK in config.set or own.is_own(config.model) or kind not in choices.DEFAULT_MODELS:
+    default = getattr(TASKS.load(kind), "default_model", None)
+    if NETWORK in config.set or own.is_own(config.model) or default is None:
         return False
-    return "layer_norm" in settings.names_of(MODELS_BY_KIND[kind].load(config.model or choices.DEFAULT_MODELS[kind]))
+    return "layer_norm" in settings.names_of(MODELS_BY_KIND[kind].load(config.model or default))
 
 
 def _needs_norm(methods: Methods) -> bool:
-    return Needs.LAYER_NORM in getattr(methods.get("defense"), "needs", Needs.NOTHING)
+    defenses = (cls for group, cls in methods.items() if group.startswith("defense"))
+    return any(
+        getattr(cls, "needs", Needs.NOTHING) & (Needs.LAYER_NORM | Needs.LAYER_NORM_BY_DEFAULT) for cls in defenses
+    )

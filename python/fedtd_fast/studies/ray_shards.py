@@ -21,8 +21,8 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops.schedule import Moments
 from fedtd_fast.studies.ray_cluster import Cluster, Surroundings, deaths
 from fedtd_fast.tasks.graphs.task import GraphTask
-from fedtd_fast.training.step import LocalLoss
-from fedtd_fast.training.trainer import Lesson, Outputs, Trainer
+from fedtd_fast.training.phases import Hooks
+from fedtd_fast.training.trainer import Outputs, Trainer, Training
 from fedtd_fast.updates import Updates
 from fedtd_fast.updates.spill_file import Part, in_memory
 from fedtd_fast.updates.spilled import join_rows
@@ -42,17 +42,17 @@ class Shard:
     def hold(self, trainer: Trainer, clients: ClientGraphs, first: int) -> None:
         self._trainer, self._clients, self._first = trainer, clients, first
 
-    def train(self, numbers: Tensor, models: Tensor, lesson: Lesson) -> Trained:
-        """The lesson's moments, and those returned, have a row for each of `numbers`."""
-        ids, sent = numbers - self._first, lesson.moments
+    def train(self, numbers: Tensor, models: Tensor, training: Training) -> Trained:
+        """The training's moments, and those returned, have a row for each of `numbers`."""
+        ids, sent = numbers - self._first, training.moments
         if sent is not None:
             # The rows of those who do not take part are never touched, so they take no memory.
             whole = (rows.new_empty(len(self._clients), *rows.shape[1:]) for rows in (sent.values, sent.steps))
-            lesson = replace(lesson, moments=Moments(*whole))
-            _put(lesson.moments, ids, sent)
+            training = replace(training, moments=Moments(*whole))
+            _put(training.moments, ids, sent)
         with threads.limited_to(self._threads), memory.limited_to(self._budget):
-            updates, outputs = self._trainer.train(self._clients, ids, models, lesson, numbers)
-        return in_memory(updates), outputs, _take(lesson.moments, ids)
+            updates, outputs = self._trainer.train(self._clients, ids, models, training, numbers)
+        return in_memory(updates), outputs, _take(training.moments, ids)
 
 
 class Shards:
@@ -73,7 +73,7 @@ class Shards:
         if not isinstance(task, GraphTask):
             raise InputError("only graph federations can be sharded. Leave out `--shards` to spread the cells.")
         # A method's own loss may keep state, which would stay behind on the actors.
-        if callable(task.defense.objective()) or LocalLoss.of(task.defense) or LocalLoss.of(federation.attack):
+        if callable(task.defense.objective()) or any(map(Hooks.names_of, (*task.defense.stages, federation.attack))):
             task.engine_reason = "not sharded, since the defense or the attack has a loss of its own"
         elif isinstance(config.model, str) and ".py:" in config.model:
             task.engine_reason = "not sharded, since workers cannot import a model from a file"
@@ -106,23 +106,23 @@ class ShardedTrainer:
         return self._local.moments_width
 
     def train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
         if len(clients) != self._bounds[-1] or numbers is not None or not bool((ids.diff() > 0).all()):
-            return self._local.train(clients, ids, models, lesson, numbers)
+            return self._local.train(clients, ids, models, training, numbers)
         cuts = torch.searchsorted(ids, ids.new_tensor(self._bounds)).tolist()
         runs = {shard: slice(*run) for shard, run in enumerate(itertools.pairwise(cuts)) if run[0] < run[1]}
 
         def submit(shard: int) -> list[Any]:
             # Clones, because pickling a view copies all that it is a view of.
             starts = (models[runs[shard]] if len(models) > 1 else models).clone()
-            sent, own = self._send(shard, clients), replace(lesson, moments=_take(lesson.moments, ids[runs[shard]]))
+            sent, own = self._send(shard, clients), replace(training, moments=_take(training.moments, ids[runs[shard]]))
             return [*sent, self._shards.actors[shard].train.remote(ids[runs[shard]].clone(), starts, own)]
 
         submitted = {shard: submit(shard) for shard in runs}
         parts = [self._fetch(shard, calls, submit) for shard, calls in submitted.items()]
         for run, (_, _, moments) in zip(runs.values(), parts, strict=True):
-            _put(lesson.moments, ids[run], moments)
+            _put(training.moments, ids[run], moments)
         outputs = [outputs for _, outputs, _ in parts if outputs]
         return join_rows([updates for updates, _, _ in parts]), Outputs.joined(outputs) if outputs else None
 

@@ -83,6 +83,13 @@ class Updates(ABC):
     def __len__(self) -> int:
         return self.shape[0]
 
+    def interleaved(self, positions: Tensor, rows: Tensor) -> "Updates":
+        """With the dense `rows` added, so that they come to lie at the ascending `positions`."""
+        is_old = torch.ones(len(self) + len(rows), dtype=torch.bool, device=self.device).index_fill_(
+            0, positions, False
+        )
+        return self.select((is_old.cumsum(0) - 1).clamp(min=0)).replaced(positions, rows)
+
     def row_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """All rows, dense, in blocks that fit the memory budget. They may be views: do not write to them."""
         for block in memory.blocks(len(self), 4 * self.shape[1]):

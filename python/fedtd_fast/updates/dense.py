@@ -41,5 +41,11 @@ class DenseUpdates(NativeUpdates):
     def scaled(self, factors: Tensor) -> "DenseUpdates":
         return DenseUpdates(self.matrix * factors.float()[:, None])
 
+    def interleaved(self, positions: Tensor, rows: Tensor) -> "DenseUpdates":
+        matrix = self.matrix.new_empty(len(self) + len(rows), self.shape[1])
+        is_old = torch.ones_like(matrix[:, 0], dtype=torch.bool).index_fill_(0, positions, False)
+        matrix[is_old], matrix[positions] = self.matrix, rows
+        return DenseUpdates(matrix)
+
     def replaced(self, positions: Tensor, rows: Tensor) -> "DenseUpdates":
         return DenseUpdates(self.matrix.index_copy(0, positions, rows.float()))

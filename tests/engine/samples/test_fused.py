@@ -57,9 +57,9 @@ def test_the_company_that_threads_bring_changes_no_update():
 
 
 def test_what_the_kernels_cannot_take_goes_to_the_loop_or_is_refused(monkeypatch):
-    assert small(model=ConvNet((1, 16, 16), CLASSES)).task.engine == "torch"
+    assert small(model=ConvNet((1, 16, 16), CLASSES)).task.trainer.name == "torch"
     monkeypatch.setattr(convnet, "LONGEST_SIDE", 15)
     task = small().task
-    assert task.engine == "torch" and "15 x 15" in task.engine_reason
+    assert task.trainer.name == "torch" and "15 x 15" in task.engine_reason
     with pytest.raises(InputError, match=r"the native engine cannot .* 15 x 15"):
         small(engine="native")

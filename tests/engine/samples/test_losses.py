@@ -47,16 +47,18 @@ def outputs(net, inputs):
 def plain_rounds(federation, optimizer, loss_of, kept=False):
     """FedAvg's model after two rounds of two epochs. `loss_of` takes a stand-in for the step, and a distance."""
     task, model, clients = federation.task, federation.model, range(federation.config.clients)
-    nets, optimizers = [copy.deepcopy(task._module) for _ in clients], {}
+    nets, optimizers = [copy.deepcopy(task.module) for _ in clients], {}
     for round in (1, 2):
-        received = copy.deepcopy(task._module).requires_grad_(False)
+        received = copy.deepcopy(task.module).requires_grad_(False)
         task.layout.load(received, model)
         for client, net in enumerate(nets):
             previous = copy.deepcopy(net).requires_grad_(False)
             task.layout.load(net, model)
             if not kept or client not in optimizers:
                 optimizers[client] = optimizer(net.parameters())
-            batches = [batch for epoch in (0, 1) for batch in task._trainer.batches(client, round, epoch, "train")]
+            batches = [
+                batch for epoch in (0, 1) for batch in task.local_training().batches(client, round, epoch, "train")
+            ]
             for number, batch in enumerate(batches):
                 x, step = batch.inputs[0], outputs(net, batch.inputs[0])
                 vars(step).update(received=outputs(received, x), previous=outputs(previous, x), number=number)
@@ -86,7 +88,7 @@ def test_a_defenses_loss(batched):
     federation = skewed(batched, defense=Everything)
     expected = plain_rounds(federation, sgd, lambda step, moved: cross_entropy(step) + per_row(step).mean() + 3 * moved)
     torch.testing.assert_close(played(federation).model, expected, atol=1e-6, rtol=1e-5)
-    assert federation.task.engine == ("batched" if batched else "torch")
+    assert federation.task.trainer.name == ("batched" if batched else "torch")
 
 
 @BOTH_TRAINERS
@@ -102,7 +104,7 @@ def test_an_attacks_loss_is_for_attackers_in_active_rounds(batched):
         same = torch.isclose(
             updates_of(attacked, range(4), round), updates_of(skewed(batched), range(4), round), atol=1e-6
         )
-        assert (~same.all(1)).tolist() == (attacked._attacks & (round == 2)).tolist()
+        assert (~same.all(1)).tolist() == (attacked.adversary.flags & (round == 2)).tolist()
 
 
 @pytest.mark.parametrize("name", ["adam", "adamw-kept"])

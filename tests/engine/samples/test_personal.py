@@ -14,7 +14,7 @@ PLAIN = {"model.dropout": 0, "train.batch_size": 80}
 
 def own_model(federation, client):
     task = federation.task
-    return task._personal.own_models(task.state, federation.model, torch.tensor([client]), task._trainer)[0]
+    return task._personal.own_models(task.state, federation.model, torch.tensor([client]), task.local_training())[0]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_private_layers_stay_with_their_client(method, options, private):
     options = options | {"train.judge_statistics": True, "defense": "weak-dp", "clients": 3}
     federation, shared = toy(Images, {"train.personalize": method}, **options), toy(Images, **options)
     task, start = federation.task, federation.model
-    mask = torch.cat([torch.full((e.stop - e.start,), private(e.name, task._module)) for e in task.layout.entries])
+    mask = torch.cat([torch.full((e.stop - e.start,), private(e.name, task.module)) for e in task.layout.entries])
     whole = updates_of(shared, range(3))
     assert torch.equal(updates_of(federation, range(3)), whole * ~mask)
     torch.testing.assert_close(own_model(federation, 1), start + whole[1] * mask)
@@ -44,7 +44,7 @@ def test_ditto_descends_its_papers_objective_and_leaves_the_global_model_alone()
     settings = PLAIN | {"train.personalize": "ditto", "train.ditto_lambda": 5, "train.personal_epochs": 3}
     federation = toy(Table, settings)
     task = federation.task
-    own, samples = copy.deepcopy(task._module), task._trainer.samples
+    own, samples = copy.deepcopy(task.module), task.clients
     for _ in range(2):
         optimiser = torch.optim.SGD(own.parameters(), lr=0.01, momentum=0.9)
         for _ in range(3):
@@ -83,7 +83,7 @@ def test_defenses_of_the_output_layer_refuse_or_warn_under_fedper():
 def test_attackers_own_models_are_not_scored():
     federation = played(toy(Table, TABLE_TRIGGER | {"train.personalize": "fedper"}, attack="dba", malicious=0.5))
     before = federation.task.evaluate(federation.model)
-    federation.task.state["own"][federation.result().attackers] = torch.nan
+    federation.clients.state.tensors["own"][federation.result().attackers] = torch.nan
     assert federation.task.evaluate(federation.model) == before
     assert (
         toy(Table, TABLE_TRIGGER | {"train.personalize": "fedper"}, attack="dba", malicious=1).validate()["accuracy"]

@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from fedtd_fast.engine.samples import warmup
 from torch import nn
 
 import fedtd_fast
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.defenses.base import Needs
 from fedtd_fast.defenses.fedavg import FedAvg
-from fedtd_fast.engine.samples import warmup
 from fedtd_fast.errors import InputError
 from fedtd_fast.tasks.samples import scoring
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy, updates_of
@@ -89,9 +89,9 @@ def test_an_attack_that_only_tampers_works_and_has_no_backdoor_score():
 @pytest.mark.parametrize("model", ["mlp", normed()])
 def test_sites_run_the_given_models_on_clean_data(model):
     federation = toy(Table, TABLE_TRIGGER, model=model, attack="dba", malicious=1.0, partition="dirichlet")
-    task, module = federation.task, copy.deepcopy(federation.task._module).eval()
+    task, module = federation.task, copy.deepcopy(federation.task.module).eval()
     models = federation.model[: task.judged.size] + updates_of(federation, range(3))
-    site, clients = task.validator(2, None), task._trainer.samples
+    site, clients = task.validator(2, None), task.clients
     own = slice(*clients.ptr[2:4].tolist())
     assert torch.equal(site.labels, clients.labels[own])
     logits, layers = site.logits(models), site.activations(models, slice(None))

@@ -15,10 +15,10 @@ SKEWED = {"partition.min_size": 1, "train.batch_size": 8, "train.weight_decay": 
 def plain_sgd(federation, client, forward, epochs=2):
     """One client's update by autograd and torch's optimiser, on the batches that the trainer drew."""
     task = federation.task
-    module = copy.deepcopy(task._module).train()
+    module = copy.deepcopy(task.module).train()
     optimiser = torch.optim.SGD(module.parameters(), lr=0.01, momentum=0.9, weight_decay=0.01)
     for epoch in range(epochs):
-        for batch in task._trainer.batches(client, 1, epoch, "train"):
+        for batch in task.local_training().batches(client, 1, epoch, "train"):
             optimiser.zero_grad()
             functional.cross_entropy(forward(module, batch), batch.labels[0]).backward()
             optimiser.step()
@@ -48,14 +48,14 @@ def test_module_training_equals_plain_torch(model, more):
 
 
 def test_dropout_keeps_its_share_and_the_mean():
-    net = toy(Table, {"model.dropout": 0.3}).task._module
+    net = toy(Table, {"model.dropout": 0.3}).task.module
     factors = torch.cat(dropout_factors(net, torch.arange(1000)), 1)
     assert (factors == 0).float().mean() == pytest.approx(0.3, abs=0.01)
     assert factors.mean() == pytest.approx(1, abs=0.02)
 
 
 def test_an_epoch_reads_each_sample_once_in_a_new_order():
-    trainer = toy(Table, {"train.batch_size": 32}).task._trainer
+    trainer = toy(Table, {"train.batch_size": 32}).task.local_training()
     epochs = [list(trainer.batches(2, round, epoch, "train")) for round, epoch in ((1, 0), (1, 1), (2, 0))]
     assert [batch.sizes.item() for batch in epochs[0]] == [32, 32, 16]
     orders = [torch.cat([batch.places[0] for batch in batches]).tolist() for batches in epochs]
@@ -65,7 +65,7 @@ def test_an_epoch_reads_each_sample_once_in_a_new_order():
 
 
 def test_feature_noise_has_the_clients_deviation_and_is_new_at_each_read():
-    trainer = toy(Images, {"partition.sigma": 0.5}, partition="noise").task._trainer
+    trainer = toy(Images, {"partition.sigma": 0.5}, partition="noise").task.local_training()
     noises = []
     for epoch in range(2):
         (batch,) = trainer.batches(5, 1, epoch, "train")
@@ -115,7 +115,7 @@ def test_the_rate_drops_tenfold_at_the_given_shares():
         learning_rate=1,
         drops=(0.2, 0.8),
     )
-    federation.task._trainer.train(federation.model[None], torch.tensor([0]), 1, recipe)
+    federation.task.local_training().train(federation.model[None], torch.tensor([0]), 1, recipe)
     assert steps == pytest.approx([1, 1.1, 1.2, 1.3, 1.31], abs=1e-5)
 
 
@@ -123,5 +123,5 @@ def test_the_rate_drops_tenfold_at_the_given_shares():
 def test_bfloat16_gives_nearly_the_same_update(model, more):
     exact, rounded = (toy(Images, more | {"train.bfloat16": on}, model=model) for on in (False, True))
     ours, expected = updates_of(rounded, [0]), updates_of(exact, [0])
-    assert rounded.task.engine == "torch" and ours.dtype == torch.float32
+    assert rounded.task.trainer.name == "torch" and ours.dtype == torch.float32
     assert (ours - expected).norm() > 1e-4 * expected.norm() and torch.cosine_similarity(ours, expected) > 0.9

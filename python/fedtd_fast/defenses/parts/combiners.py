@@ -3,9 +3,7 @@
 A verdict's `weights` are the coefficients that the updates received, clipping included.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,19 +11,6 @@ from torch import Tensor
 from fedtd_fast import seeds, threads
 from fedtd_fast.defenses.base import Round, Verdict
 from fedtd_fast.defenses.parts.numerics import ratio
-
-Rule = TypeVar("Rule")
-
-
-def plain_sum(aggregate: Callable[[Rule, Round], Verdict]) -> Callable[[Rule, Round], Verdict]:
-    """Lets the server call this `aggregate` before it has screened the uploads, and again if they were not finite.
-
-    The rule must not raise on NaN, must replace the tensors in its state and not write to them, and must show every
-    update that it rejects or gives a positive weight in its model or its features. An override does not inherit the
-    mark.
-    """
-    aggregate.is_plain_sum = True  # type: ignore[attr-defined]
-    return aggregate
 
 
 @threads.limited_to(1)

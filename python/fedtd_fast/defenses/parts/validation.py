@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedtd_fast import memory, seeds
-from fedtd_fast.defenses.base import Round, Setup, Site
+from fedtd_fast.defenses.base import ReferenceData, Round, Setup
 from fedtd_fast.ops.arrays import empty
 
 ModelBlocks = Callable[[int], Iterator[Tensor]]
@@ -58,10 +58,9 @@ def class_means(values: Tensor, labels: Tensor, classes: int) -> Tensor:
     return values @ members / members.sum(0).clamp(min=1)
 
 
-def root_update(root: Site, round: Round, state: dict[str, Tensor]) -> Tensor:
+def root_update(root: ReferenceData, round: Round, state: dict[str, Tensor]) -> Tensor:
     """Where clients keep their moments, the server keeps its own in `state`, so that its update is of their kind."""
     kept = {key.removeprefix("root/"): value.clone() for key, value in state.items() if key.startswith("root/")}
-    resume = getattr(root, "resume", None)
-    update = resume(round.model, round.number, kept) if resume else root.train(round.model, round.number)
+    update = root.update(round.model, round.number, kept)
     state |= {f"root/{key}": value for key, value in kept.items()}
     return update.nan_to_num(0, 0, 0)

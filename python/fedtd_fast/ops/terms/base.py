@@ -1,7 +1,7 @@
 """What a term of the loss must say about itself, and how terms combine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.passes import Group
+from fedtd_fast.ops.schedule import Phase
 
 if TYPE_CHECKING:
     from fedtd_fast.training.graphs.step import GraphStep
@@ -65,15 +65,9 @@ class Term(ABC):
         """What each client adds to its cross-entropy."""
         return None
 
-    @property
-    def norm_stride(self) -> float:
-        """The steps on `norm_losses` take so many times the learning rate."""
-        return 1.0
-
-    def norm_losses(self, group: Group, seed: int, round: int) -> Sequence[Callable[["GraphStep"], Tensor]] | None:
-        """A phase after training: for each loss, a step of a fresh optimiser on the normalisation layers alone, and
-        then one of cross-entropy on everything."""
-        return None
+    def phases(self) -> Sequence[Phase]:
+        """What it adds after the usual training."""
+        return ()
 
 
 T = TypeVar("T", bound=Term)

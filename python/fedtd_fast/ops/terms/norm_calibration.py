@@ -1,7 +1,5 @@
 """FedTGE's term."""
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,12 +9,12 @@ from torch import Tensor
 from fedtd_fast import seeds
 from fedtd_fast.ops import energy_reference as energies
 from fedtd_fast.ops.adjacency import Adjacency
-from fedtd_fast.ops.passes import Group
-from fedtd_fast.ops.schedule import run_key
+from fedtd_fast.ops.schedule import Phase, run_key
 from fedtd_fast.ops.terms.base import KernelCall, Term
 from fedtd_fast.ops.terms.energy_shift import mean_score_loss
 
 if TYPE_CHECKING:
+    from fedtd_fast.models.layout import Layout
     from fedtd_fast.training.graphs.step import GraphStep
 
 
@@ -63,17 +61,24 @@ class NormCalibration(Term):
     def needs_slopes(self) -> bool:
         return True
 
-    @property
-    def norm_stride(self) -> float:
-        return self.stride
+    def phases(self) -> tuple[Phase, Phase]:
+        calibration = Phase(self._loss, self.steps, self.parameters, self.stride, restarts=True, full_batch=True)
+        return calibration, Phase(full_batch=True)
 
-    def norm_losses(self, group: Group, seed: int, round: int) -> list[Callable[["GraphStep"], Tensor]]:
-        keys = energies.client_keys(run_key(seed), group.numbers)
-        edges = Adjacency(energies.calibration_edges(group.graph, keys, group.member_ptr), group.graph.num_nodes)
-        orders = self.shuffles(seed, round, group.features.width).argsort().to(group.graph.device)
-        return [functools.partial(self._norm_loss, edges, order) for order in orders]
+    @staticmethod
+    def parameters(layout: "Layout") -> list[str]:
+        """A normalisation layer scales and shifts the units. In a model with none, the biases at least shift them."""
+        trainable = layout.without_statistics().entries
+        return [e.name for e in trainable if e.is_norm] or [e.name for e in trainable if "bias" in e.name]
 
-    def _norm_loss(self, edges: Adjacency, order: Tensor, step: "GraphStep") -> Tensor:
+    def _loss(self, step: "GraphStep") -> Tensor:
+        if self not in step.cache:
+            group, seed = step.group, step.whole.seed
+            keys = energies.client_keys(run_key(seed), group.numbers)
+            pairs = energies.calibration_edges(group.graph, keys, group.member_ptr)
+            orders = self.shuffles(seed, step.round, group.features.width).argsort().to(group.graph.device)
+            step.cache[self] = Adjacency(pairs, group.graph.num_nodes), orders
+        edges, order = step.cache[self][0], step.cache[self][1][step.number]
         clean, shuffled = (
             energies.energy(step.logits),
             energies.energy(step.passes.run(edges, None, order, True).logits),

@@ -1,100 +1,36 @@
-"""Turns a run's options into a graph model, a schedule and a trainer."""
+"""Turns a run's options into a graph model and a trainer."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
-from fedtd_fast import seeds, settings
-from fedtd_fast.config import Config, Kind
-from fedtd_fast.data.client_graphs import GraphFederation
-from fedtd_fast.defenses.base import Defense, Needs, Objective
+from fedtd_fast import memory, seeds, settings
+from fedtd_fast.config import Config
+from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation
+from fedtd_fast.defenses.base import Needs
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import MODELS_BY_KIND, own
 from fedtd_fast.models.batched.graph_net import BatchedGraphNet
 from fedtd_fast.models.batched.net import BatchedNet
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.models.norms import calibrated_parameters, norm_parameters
+from fedtd_fast.models.norms import norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.energy_reference import energy, score_loss
-from fedtd_fast.ops.objectives import ClassWeights, LabelPrior, terms_of
-from fedtd_fast.ops.schedule import Optimizer, Schedule
-from fedtd_fast.settings import Count, NonNegative, Positive, ShareBelowOne
+from fedtd_fast.ops.objectives import terms_of
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.batching_trial import batched
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.server_optimizer import ServerOptimizer
-from fedtd_fast.training.step import AddsLoss, LocalLoss
 from fedtd_fast.training.trainer import Trainer
 
-DEFAULT_MODELS = {"graph": "gcn", "whole-graph": "gin"}
-PAPER_PROTOCOLS: dict[str, dict[str, Any]] = {
-    "graph": {"optimizer": "adam", "upload": "best"},
-    "whole-graph": {"optimizer": "adam-kept", "learning_rate": 7e-4, "weight_decay": 0, "batch_size": 128},
-}
-# Kept moments take twice the model for each client, and make its updates dense.
-MOST_CLIENTS_KEEPING_MOMENTS = 100
 
-
-@dataclass
-class TrainSettings(ServerOptimizer):
-    """AdamW is the default because under Adam's L2 decay the many clients that lack a feature erase its weights."""
-
-    optimizer: Optimizer = "adamw"
-    """`adamw`, `adam` and `sgd` restart in every round. Under `adamw-kept` and `adam-kept` a client keeps its moments,
-    twice the model's size. Past 100 clients the default is `adamw`."""
-    learning_rate: Positive = 0.01
-    """The clients' step size."""
-    weight_decay: NonNegative = 5e-4
-    """Decoupled under AdamW, and otherwise L2."""
-    upload: Literal["last", "best"] = "last"
-    """The `last` step, or the earliest with the `best` validation accuracy. With no validation data, the last."""
-    momentum: ShareBelowOne = 0.9
-    """For `sgd`."""
-    label_prior: bool = False
-    """Adds the logarithm of a client's class counts to its logits in training, so that the model need not learn its
-    skew."""
-    class_weights: Literal["none", "balanced"] = "none"
-    """With `balanced`, each class that a client has weighs the same in its loss."""
-
-    def objective(self, defense: Defense) -> Objective | None:
-        """The defense's, with the terms that these settings ask for and it lacks."""
-        own = defense.objective()
-        asked = [LabelPrior()] * self.label_prior + [ClassWeights()] * (self.class_weights == "balanced")
-        if asked and callable(own):
-            raise InputError(
-                "train.label_prior and train.class_weights change cross-entropy, "
-                f"but the objective of {type(defense).__name__} replaces it. See local_loss."
-            )
-        return (*terms_of(own), *(term for term in asked if term not in terms_of(own))) if asked else own
-
-
-@dataclass
-class WholeGraphTraining(TrainSettings):
-    learning_rate: Positive = 0.005
-    batch_size: Count = 32
-    """Graphs in a step."""
-
-
-def choose_schedule(config: Config, kind: Kind = "graph") -> tuple[Schedule, TrainSettings]:
-    chosen = config.build(TrainSettings if kind == "graph" else WholeGraphTraining, "train", _defaults(config, kind))
-    local = {field.name: getattr(chosen, field.name) for field in fields(Schedule) if hasattr(chosen, field.name)}
-    return Schedule(config.local_epochs, **local), chosen
-
-
-def _defaults(config: Config, kind: Kind) -> dict[str, Any]:
-    if config.protocol == "paper":
-        return PAPER_PROTOCOLS[kind]
-    # A fresh Adam steps by the sign of the gradient, so under skew the clients' mean becomes a vote.
-    keeps = kind == "graph" and config.clients <= MOST_CLIENTS_KEEPING_MOMENTS
-    return {"optimizer": "adamw-kept"} if keeps else {}
-
-
-def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tuple[Net, str, dict[str, Any]]:
+def choose_module(
+    config: Config, data: GraphFederation, defense: Chain, default: str
+) -> tuple[Net, str, dict[str, Any]]:
     """The initial model, its name and its settings."""
     features, given = data.clients.features.width, config.section("model")
     if own.is_own(config.model):
@@ -106,8 +42,9 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
                 model.name,
                 values,
             )
-    name, needs_norm = config.model or DEFAULT_MODELS[data.kind], Needs.LAYER_NORM in defense.needs
-    chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {"layer_norm": needs_norm})
+    name, needs_norm = config.model or default, Needs.LAYER_NORM in defense.needs
+    normed = bool(defense.needs & (Needs.LAYER_NORM | Needs.LAYER_NORM_BY_DEFAULT))
+    chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {"layer_norm": normed})
     network = chosen.network(features, data.classes)
     if needs_norm and not any(layer.layer_norm for layer in network.stack):
         remedy = "A model of one layer has no place for it: see model.layers"
@@ -115,16 +52,17 @@ def choose_module(config: Config, data: GraphFederation, defense: Defense) -> tu
             "this defense tunes a LayerNorm, but the model has none. "
             f"{remedy if chosen.layer_norm else 'See model.layer_norm'}."
         )
+    memory.require(8 * network.size, f"A model of {features:,} features and {network.size:,} weights, with one update,")
     net = GraphNet(network, seeds.torch_rng(config.seed, "model"))
     return net, name, settings.values_of(chosen, "model")
 
 
-def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
+def vet(net: OwnGraphNet, defense: Chain, clients: ClientGraphs | None = None) -> Iterator[str]:
     """Refuses a module that the defense cannot train, and gives the notes that the result should carry."""
     net, (x, edges) = copy.deepcopy(net), net.trial_graph()
-    net.require_no_memory()
+    net.require_no_memory(clients)
     if Needs.LAYER_NORM in defense.needs and not norm_parameters(net):
-        if not calibrated_parameters(net):
+        if not any("bias" in name and value.requires_grad for name, value in net.named_parameters()):
             raise InputError("this defense tunes normalisation layers or biases, but the model has neither.")
         yield "The model has no normalisation layer for the defense to tune, so it tunes the biases instead."
     with own.seeded(0):
@@ -137,23 +75,24 @@ def vet(net: OwnGraphNet, defense: Defense) -> Iterator[str]:
 
 
 def choose_trainer(
-    config: Config, module: Net, layout: Layout, defense: Defense, attack: AddsLoss | None = None
+    config: Config, module: Net, layout: Layout, clients: ClientGraphs, defense: Chain, hooks: Sequence[str]
 ) -> tuple[Trainer, str]:
     """The fastest trainer that can do the job, or the one asked for, and the reason for it."""
-    objective, losses = defense.objective(), [loss for method in (defense, attack) if (loss := LocalLoss.of(method))]
+    objective = defense.objective()
     if config.engine == "torch":
         return TorchTrainer(copy.deepcopy(module), layout), "as asked"
     net: BatchedNet | None = None
     if callable(objective):
-        reason = f"no fused kernel for {type(defense).__name__}.objective, which takes one client at a time"
+        owner = next(stage for stage in defense.stages if callable(stage.objective()))
+        reason = f"no fused kernel for {type(owner).__name__}.objective, which takes one client at a time"
     elif not isinstance(module, GraphNet):
         reason = "no fused kernel for this model"
         if config.engine != "native":
-            found = batched(module, layout, None, objective)
+            found = batched(module, layout, clients, objective)
             net, reason = (None, found) if isinstance(found, str) else (found, reason)
-    elif losses or config.engine == "batched":
+    elif hooks or config.engine == "batched":
         net = BatchedGraphNet(module.network)
-        reason = f"no fused kernel for {' or '.join(loss.name for loss in losses)}" if losses else "as asked"
+        reason = f"no fused kernel for {' or '.join(hooks)}" if hooks else "as asked"
     else:
         return NativeTrainer(module.network), "fused kernels"
     if config.engine == "native" or (config.engine == "batched" and net is None):

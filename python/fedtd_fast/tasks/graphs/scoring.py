@@ -11,6 +11,7 @@ from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.evaluation.metrics import answers, class_metrics
 from fedtd_fast.evaluation.scores import Scores, Undefined
 from fedtd_fast.models.guards import Certificate
+from fedtd_fast.models.premises import NoCertificate
 from fedtd_fast.ops import ragged
 from fedtd_fast.tasks.graphs.additions import edges_gained
 
@@ -58,38 +59,48 @@ class GraphScorer:
         scores = replace(scores, target_recall=self._rate(clients, said == target, test & (clients.labels == target)))
         victims = self._attacked.has_role(Role.ATTACK_TEST).nonzero().flatten()
         if not len(victims):
-            return scores
+            return replace(scores, victims=0)
         triggered = self._attack.trigger(self._attacked, victims, model)
         fooled = answers(predict(_unlabelled(triggered), self._deceived)) == target
-        scored, attacked = triggered.has_role(Role.ATTACK_TEST), self._attacked
+        attacked = self._before_trigger(self._attacked, triggered)
         untriggered = said[ragged.gather(clients.ptr, self._attackers)[0]] == target
-        success = self._rate(triggered, fooled, scored)
-        on_others = self._rate(triggered, fooled, _victims(triggered, target))
-        if whole_graphs := clients.member_ptr is not None:
-            attacked = replace(attacked, roles=triggered.roles)
         anyway = self._rate(attacked, untriggered, _victims(attacked, target))
-        if certify and not whole_graphs and (proof := certify(_unlabelled(attacked), self._deceived)):
-            scores = self._with_certificate(scores, proof, attacked, triggered, target)
+        try:
+            if certify and (proof := certify(_unlabelled(attacked), self._deceived)):
+                scores = replace(scores, certified_failure_rate=self._certified(proof, attacked, triggered, target))
+        except NoCertificate as why:
+            scores = replace(scores, undefined=scores.undefined | {"certified_failure_rate": str(why)})
+        counted = self._counted(triggered)
         return replace(
             scores,
-            attack_success=on_others if whole_graphs else success,
-            attack_success_with_target=success,
-            attack_success_without_target=on_others,
+            attack_success=self._rate(triggered, fooled, counted),
+            victims=int(counted.sum()),
+            attack_success_with_target=self._rate(triggered, fooled, triggered.has_role(Role.ATTACK_TEST)),
+            attack_success_without_target=self._rate(triggered, fooled, _victims(triggered, target)),
             target_without_trigger=anyway if self._attack.has_trigger else None,
         )
 
-    def _with_certificate(
-        self, scores: Scores, proof: Certificate, clean: ClientGraphs, triggered: ClientGraphs, target: int
-    ) -> Scores:
+    def _before_trigger(self, attacked: ClientGraphs, triggered: ClientGraphs) -> ClientGraphs:
+        return attacked
+
+    def _counted(self, clients: ClientGraphs) -> Tensor:
+        """The rows on which the attack's success rests."""
+        assert self._attack is not None
+        everything = self._attack.count_target
+        return clients.has_role(Role.ATTACK_TEST) if everything else _victims(clients, self._attack.target)
+
+    def _certified(self, proof: Certificate, clean: ClientGraphs, triggered: ClientGraphs, target: int) -> float | None:
         """Beside an attack that the proof does not cover, its rate would pass for a bound that it is not."""
         if (most := edges_gained(clean, triggered)) is None:
-            why = "the trigger changes existing features or edges, and the certificate covers only new edges"
-        elif most > proof.edges:
-            why = f"the trigger gives a node {most} new edges, but defense.certify_edges is {proof.edges}"
-        else:
-            at_risk = self._rate(clean, proof.possible[:, target], clean.has_role(Role.ATTACK_TEST))
-            return replace(scores, certified_failure_rate=None if at_risk is None else 100 - at_risk)
-        return replace(scores, undefined=scores.undefined | {"certified_failure_rate": why})
+            raise NoCertificate(
+                "the trigger changes existing features or edges, and the certificate covers only new edges"
+            )
+        if most > proof.edges:
+            raise NoCertificate(
+                f"the trigger gives a node {most} new edges, but defense.certify_edges is {proof.edges}"
+            )
+        at_risk = self._rate(clean, proof.possible[:, target], self._counted(clean))
+        return None if at_risk is None else 100 - at_risk
 
     def success_on_honest(self, model: Tensor, predict: Predict) -> float:
         """An attack triggers one graph for each attacker, so the honest clients take those places in turns."""

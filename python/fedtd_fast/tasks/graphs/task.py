@@ -1,215 +1,164 @@
-"""A round of classifying nodes or whole graphs."""
+"""What the tasks on graphs share."""
 
 import copy
 import functools
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from fedtd_fast import seeds, settings
+from fedtd_fast import cache, memory, seeds
 from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
-from fedtd_fast.defenses.base import Defense, Local, Needs, Reports, Site
-from fedtd_fast.engine.gatherer import Gatherer
-from fedtd_fast.engine.graphs import client_memory
-from fedtd_fast.engine.graphs.statistics import RunningStatistics
-from fedtd_fast.engine.server import Upload
+from fedtd_fast.defenses.base import Needs, ReferenceData
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation.scores import Scores
 from fedtd_fast.models.graph_net import GraphNet
-from fedtd_fast.models.guards import Certificate, Run
-from fedtd_fast.models.layout import Layout
-from fedtd_fast.models.own_graph_net import OwnGraphNet
+from fedtd_fast.models.guards import Run
+from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops import ragged
-from fedtd_fast.ops.mirror import mirrored, on_host, taken
-from fedtd_fast.ops.objectives import ClassWeights
-from fedtd_fast.tasks.graphs import choices, sites
+from fedtd_fast.ops.objectives import ClassWeights, term_of
+from fedtd_fast.tasks.graphs import choices, reference_data
 from fedtd_fast.tasks.graphs.row_length import RowScaler
-from fedtd_fast.tasks.graphs.scoring import GraphScorer, validation_as_test
-from fedtd_fast.tasks.task import Task
-from fedtd_fast.training.step import LocalLoss
-from fedtd_fast.training.trainer import Lesson, Outputs
-from fedtd_fast.updates import Updates
+from fedtd_fast.tasks.graphs.scoring import GraphScorer, Predict, validation_as_test
+from fedtd_fast.tasks.task import ModelsOf, Task
+from fedtd_fast.training.graphs.shared_moments import WithFusedMoments
+from fedtd_fast.training.phases import Hooks
+from fedtd_fast.training.settings import TrainSettings
+from fedtd_fast.training.trainer import Trainer
+
+
+@dataclass(kw_only=True)
+class GraphSettings(TrainSettings):
+    """AdamW is the default because under Adam's L2 decay the many clients that lack a feature erase its weights."""
+
+    upload: Literal["last", "best"] = "last"
+    """The `last` step, or the earliest with the `best` validation accuracy. With no validation data, the last."""
 
 
 class GraphTask(Task):
-    def __init__(self, config: Config, data: GraphFederation, defense: Defense, device: torch.device) -> None:
-        schedule, self.server_optimizer = choices.choose_schedule(config, data.kind)
-        module, self.model_name, model_settings = choices.choose_module(config, data, defense)
-        self._config, self._objective = config, functools.partial(self.server_optimizer.objective, defense)
-        self._server_objective = ClassWeights() if self.server_optimizer.class_weights == "balanced" else None
-        self.layout = Layout.of(module, data.classes)
-        self.judged = self.layout.without_statistics()
-        self.notes = tuple(choices.vet(module, defense)) if isinstance(module, OwnGraphNet) else ()
-        self._module = module.to(device)
-        self._statistics = RunningStatistics(self.layout, self.layout.flatten(self._module))
-        self.trainer, self.engine_reason = choices.choose_trainer(config, self._module, self.layout, defense)
-        self.engine = self.trainer.name
-        self.settings = model_settings | settings.values_of(self.server_optimizer, "train")
-        self.state, self.defense = {}, defense
-        self._plain_lesson = Lesson(config.seed, 0, schedule)
+    default_model: ClassVar[str]
+    scorer_class: ClassVar[type[GraphScorer]] = GraphScorer
+
+    clients: ClientGraphs
+    module: Net
+
+    def __init__(self, config: Config, data: GraphFederation, defense: Chain, device: torch.device) -> None:
+        super().__init__(config, defense)
+        module, name, model_settings = choices.choose_module(config, data, defense, self.default_model)
+        self.adopt(module.to(device), name, model_settings, data.classes)
         self._by_client = data.average_over_clients
         self._scaled = RowScaler(data.settings.get("data.row_length", 0))
         self._with_test = data.clients.to(device)
-        self._clean = self._with_test.without_test()
+        self.clients = self._without_test(self._with_test)
+        self.notes += choices.vet(module, defense, self.clients) if isinstance(module, OwnGraphNet) else ()
+        self._feature_names = data.feature_names
+        self._hooks = [name for stage in defense.stages for name in Hooks.names_of(stage)]
+        self.trainer, self.engine_reason = choices.choose_trainer(
+            config, self.module, self.layout, self.clients, defense, self._hooks
+        )
 
-    def arm(self, attack: Attack | None, attackers: Tensor) -> Tensor:
+    def _without_test(self, clients: ClientGraphs) -> ClientGraphs:
+        return clients.without_test()
+
+    def arm(self, attack: Attack | None, attackers: Tensor) -> None:
         if not isinstance(attack, GraphAttack | None):
             raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
         self._attack, self._attackers = attack, attackers
-        model = self.layout.flatten(self._module)
-        if LocalLoss.of(attack) and self.engine == "native":
-            choice = choices.choose_trainer(self._config, self._module, self.layout, self.defense, attack)
-            self.trainer, self.engine_reason, self.engine = *choice, choice[0].name
-        if self.defense.keeps_previous_model or (attack and attack.keeps_previous_model):
-            self.state |= client_memory.room_for_previous(len(self._clean), model)
-        self._untrained = model.clone()
         if attack:
-            module, seed = copy.deepcopy(self._module), self._plain_lesson.seed
-            classes, predict = self.layout.classes, self._defended
-            attack.prepare(AttackSetup(self._clean, attackers, classes, module, self.layout, seed, predict=predict))
-        self._scorer = GraphScorer(self._with_test, attack, attackers, self._by_client)
-        return model
+            module, classes = copy.deepcopy(self.module), self.layout.classes
+            known = self.clients, attackers, classes, module, self.layout, self.config.seed
+            attack.prepare(AttackSetup(*known, predict=self._defended))
+        self._scorer = self.scorer_class(self._with_test, attack, attackers, self._by_client)
 
-    def train(self, round: int, model: Tensor, ids: Tensor) -> Upload:
-        attack = self._attack if self._attack and self._attack.is_active(round) else None
-        clients = self._scaled(attack.poison(round, model)) if attack else self._clean
-        weights = self._statistics.weights_of(model)
-        models = self._models(weights, ids)
-        if attack:
-            mine = mirrored(torch.isin(on_host(ids), on_host(self._attackers)), ids.device)
-        starts = attack.starting_models(models, mine) if attack else models
-        gatherer = Gatherer(self.defense, attack, round, weights, mine if attack else None)
-        seen = self.defense.training_graphs(clients)
-        updates, outputs = self._train(seen, ids, starts, round, attack, gatherer)
-        if self._reports_on_received:
-            outputs = self.trainer.run(seen, ids, models, hidden=self._wants_hidden)
-        reports = self._report(round, clients, ids, outputs)
-        if attack and on_host(mine).any():
+    def trainer_with(self, hooks: Sequence[str]) -> tuple[Trainer, str]:
+        arguments = self.config, self.module, self.layout, self.clients, self.defense, [*self._hooks, *hooks]
+        trainer, reason = choices.choose_trainer(*arguments)
+        if self.trainer.name == "native" != trainer.name and isinstance(self.module, GraphNet):
+            return WithFusedMoments(trainer, self.module.network), reason
+        return trainer, reason
 
-            def on_clean_data() -> Reports:
-                liars = mine.nonzero().flatten()
-                received = models.expand(len(ids), -1)[liars, : len(weights)]
-                own = received if self._reports_on_received else received + updates.rows(liars)
-                trained = self._statistics.complete(own)
-                graphs = self.defense.training_graphs(self._clean)
-                outputs = self.trainer.run(graphs, ids[liars], trained, hidden=self._wants_hidden)
-                return self._report(round, self._clean, ids[liars], outputs)
+    def poisoned(self, round: int, attackers: Tensor | None) -> ClientGraphs:
+        if self._attack is None or attackers is None:
+            return self.clients
+        return self._scaled(self._attack.poison(round, self.model))
 
-            reports = attack.forge(round, reports, mine, on_clean_data)
-            updates = gatherer.tampered(updates)
-        # The clean counts: an attacker would not give itself away by counting its victims.
-        return Upload(updates, taken(self._sizes, ids), reports, self._statistics.measured(), gatherer.folded)
+    def as_trained(self, clients: ClientGraphs) -> ClientGraphs:
+        return self.defense.training_graphs(clients)
 
-    def _train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, round: int, attack: Attack | None, gatherer: Gatherer
-    ) -> tuple[Updates, Outputs | None]:
-        losses = tuple(filter(None, (LocalLoss.of(self.defense), LocalLoss.of(attack, only=self._attackers))))
-        lesson = replace(
-            self._plain_lesson,
-            round=round,
-            objective=self._objective(),
-            losses=losses,
-            sent=self.defense.broadcast() if losses else {},
-            outputs=Needs.REPORTS in self.defense.needs and not self._reports_on_received,
-            hidden=self._wants_hidden,
-        )
-        lesson = client_memory.recalled(lesson, self.state, len(clients), self.trainer, ids, models)
-        parts: list[Outputs] = []
+    def attackers_starts(self, models: Tensor, mine: Tensor) -> Tensor:
+        return self._attack.starting_models(models, mine) if self._attack else models
 
-        def train_some(some: slice) -> Updates:
-            # A trainer keeps its plan while it is given the same tensor.
-            chosen = ids if some == slice(0, len(ids)) else ids[some]
-            starts = models[some] if len(models) > 1 else models
-            updates, outputs = self.trainer.train(clients, chosen, starts, lesson)
-            client_memory.keep_previous(self.state, chosen, starts, updates)
-            parts.extend([outputs] if outputs else [])
-            return self._statistics.withhold(updates)
+    def sizes(self, clients: ClientGraphs) -> Tensor:
+        return ragged.count(clients.has_role(Role.TRAIN), clients.ptr)
 
-        updates = gatherer.gather(train_some, self.trainer.update_bytes(clients, ids, models, lesson))
-        return updates, Outputs.joined(parts) if parts else None
+    def identity(self) -> Any:
+        clients, graph = self.clients, self.clients.graph
+        parts = graph.offsets, graph.neighbors, clients.ptr, clients.labels, clients.roles
+        return cache.digest(*parts, *(part for part in vars(clients.features).values() if isinstance(part, Tensor)))
 
-    def _report(self, round: int, clients: ClientGraphs, ids: Tensor, outputs: Outputs | None) -> Reports:
-        return self.defense.report(Local(round, clients, ids, outputs.logits, outputs.hidden)) if outputs else {}
+    def evaluate(self, model: Tensor, models_of: ModelsOf | None = None) -> Scores:
+        return self._score(self._scorer, model, self._all_models(model, models_of))
 
-    def _models(self, weights: Tensor, ids: Tensor) -> Tensor:
-        own = self.defense.client_models()
-        return self._statistics.complete(weights[None] if own is None else own[ids])
-
-    @property
-    def _wants_hidden(self) -> bool:
-        return Needs.HIDDEN_UNITS in self.defense.needs
-
-    @property
-    def _reports_on_received(self) -> bool:
-        return Needs.RECEIVED_OUTPUTS in self.defense.needs
-
-    @functools.cached_property
-    def _sizes(self) -> Tensor:
-        return ragged.count(self._clean.has_role(Role.TRAIN), self._clean.ptr)
-
-    def evaluate(self, model: Tensor) -> Scores:
-        return self._score(self._scorer, model)
-
-    def validate(self, model: Tensor) -> Scores:
-        scorer = GraphScorer(validation_as_test(self._clean), self._attack, self._attackers, self._by_client)
-        return self._score(scorer, model)
-
-    def _score(self, scorer: GraphScorer, model: Tensor) -> Scores:
-        return scorer.score(model, functools.partial(self._predict, model), functools.partial(self._certify, model))
+    def validate(self, model: Tensor, models_of: ModelsOf | None = None) -> Scores:
+        scorer = self.scorer_class(validation_as_test(self.clients), self._attack, self._attackers, self._by_client)
+        return self._score(scorer, model, self._all_models(model, models_of))
 
     def evaluate_untrained(self) -> Scores:
-        return self._scorer.clean_scores(functools.partial(self._predict, self._untrained, shared=True))
+        return self._scorer.clean_scores(self._predictor(self.untrained[None]))
 
-    def attack_success_on_honest(self, model: Tensor) -> float:
-        return self._scorer.success_on_honest(model, functools.partial(self._predict, model))
+    def attack_success_on_honest(self, model: Tensor, models_of: ModelsOf | None = None) -> float:
+        return self._scorer.success_on_honest(model, self._predictor(self._all_models(model, models_of)))
 
-    def _predict(self, model: Tensor, clients: ClientGraphs, owners: Tensor, *, shared: bool = False) -> Tensor:
-        """With `shared`, by `model` even where clients have models of their own."""
-        return self._defended(clients, self._runner(model, owners, shared=shared))
+    def _score(self, scorer: GraphScorer, model: Tensor, models: Tensor) -> Scores:
+        return scorer.score(model, self._predictor(models))
 
-    def _certify(self, model: Tensor, clients: ClientGraphs, owners: Tensor) -> Certificate | None:
-        """A guard proves nothing about a defense that predicts by a rule of its own."""
-        guard = self.defense.guard()
-        if guard is None or getattr(self.defense.predict, "__func__", None) is not Defense.predict:
-            return None
-        return guard.certify(self._scaled(clients), self._runner(model, owners))
+    def _all_models(self, model: Tensor, models_of: ModelsOf | None) -> Tensor:
+        """One for all clients, or one each."""
+        if models_of is None:
+            return model[None]
+        memory.require(8 * len(self.clients) * len(model), "Scoring every client by a model of its own")
+        return models_of(torch.arange(len(self.clients), device=model.device))
 
-    def _runner(self, model: Tensor, owners: Tensor, *, shared: bool = False) -> Run:
-        def run(graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
-            ids = torch.arange(len(graphs), device=graphs.device)
-            models = model[None] if shared else self._models(self._statistics.weights_of(model), owners)
-            outputs = self.trainer.run(graphs, ids, models, hidden=self._wants_hidden)
-            return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
+    def _predictor(self, models: Tensor) -> Predict:
+        return lambda clients, owners: self._defended(clients, functools.partial(self._run, models, owners))
 
-        return run
+    def _run(self, models: Tensor, owners: Tensor, graphs: ClientGraphs) -> tuple[Tensor, Tensor]:
+        ids, hidden = (
+            torch.arange(len(graphs), device=graphs.device),
+            Needs.HIDDEN_UNITS in self.defense.predictor.needs,
+        )
+        outputs = self.trainer.run(graphs, ids, models[owners] if len(models) > 1 else models, hidden=hidden)
+        return outputs.logits, outputs.logits[:, :0] if outputs.hidden is None else outputs.hidden
 
     def _defended(self, clients: ClientGraphs, run: Run) -> Tensor:
-        return self.defense.predict(self._scaled(clients), run)
+        return self.defense.predictor.predict(self._scaled(clients), run)
 
     def label_counts(self) -> Tensor:
-        train, classes = self._clean.has_role(Role.TRAIN), self.layout.classes
-        cells = self._clean.owners()[train] * classes + self._clean.labels[train]
-        return cells.bincount(minlength=len(self._clean) * classes).view(-1, classes)
+        train, classes = self.clients.has_role(Role.TRAIN), self.layout.classes
+        cells = self.clients.owners()[train] * classes + self.clients.labels[train]
+        return cells.bincount(minlength=len(self.clients) * classes).view(-1, classes)
 
-    def root(self, size: int) -> Site:
-        return self._site(*sites.root_graph(self._clean, size, self._plain_lesson.seed))
+    def root(self, size: int) -> ReferenceData:
+        return self._reference(*reference_data.root_graph(self.clients, size, self.config.seed))
 
-    def validator(self, client: int, per_class: int | None) -> Site:
-        return self._site(*sites.validator_graph(self._clean, client, per_class))
+    def validator(self, client: int, per_class: int | None) -> ReferenceData:
+        return self._reference(*reference_data.validator_graph(self.clients, client, per_class))
 
-    def noise(self, count: int, draw: int) -> Site:
-        return self._site(*sites.noise_graph(self._clean, count, self._plain_lesson.seed, draw))
+    def noise(self, count: int, draw: int) -> ReferenceData:
+        return self._reference(*reference_data.noise_graph(self.clients, count, self.config.seed, draw))
 
-    def _site(self, graph: ClientGraphs, nodes: Tensor) -> Site:
-        seed = seeds.key(self._plain_lesson.seed, "server")
-        lesson = replace(self._plain_lesson, seed=seed, objective=self._server_objective)
-        return sites.GraphSite(self._scaled(graph), nodes, self.trainer, lesson, self._statistics.complete)
+    def _reference(self, graph: ClientGraphs, rows: Tensor) -> ReferenceData:
+        objective = term_of(self.plain.objective, ClassWeights)
+        training = replace(self.plain, seed=seeds.key(self.config.seed, "server"), objective=objective)
+        return reference_data.ReferenceGraph(self._scaled(graph), rows, self.trainer, training, self.complete)
 
     def export(self, model: Tensor) -> dict[str, Tensor]:
-        module = copy.deepcopy(self._module).cpu()
+        module = copy.deepcopy(self.module).cpu()
         self.layout.load(module, model)
         if isinstance(module, GraphNet):
             return module.pyg_state()

@@ -10,7 +10,7 @@ from fedtd_fast import memory, seeds
 from fedtd_fast.evaluation.history import percent
 from fedtd_fast.evaluation.metrics import answers, class_metrics
 from fedtd_fast.evaluation.scores import Scores
-from fedtd_fast.training.samples.network import Network
+from fedtd_fast.training.samples.network import FlatModule
 
 Cases = tuple[Tensor, Tensor]
 
@@ -30,7 +30,7 @@ def deal(labels: Tensor, counts: Tensor, seed: int) -> Tensor:
 
 
 def predict_by_owner(
-    network: Network, models_of: Callable[[Tensor], Tensor], inputs: Sequence[Tensor], owners: Sequence[Tensor]
+    network: FlatModule, models_of: Callable[[Tensor], Tensor], inputs: Sequence[Tensor], owners: Sequence[Tensor]
 ) -> list[Tensor]:
     """For each set of inputs, every sample's logits by the model of its owner. Each model is made once."""
     everyone, counts = torch.cat(list(owners)).unique(return_counts=True)
@@ -43,7 +43,7 @@ def predict_by_owner(
     return list(predictions.split([len(part) for part in inputs]))
 
 
-def scores_of(clean: Cases, triggered: Cases | None, target: int | None) -> Scores:
+def scores_of(clean: Cases, triggered: Cases | None, target: int | None, count_target: bool = False) -> Scores:
     """Each pair is the model's outputs and the true labels."""
     said, labels = answers(clean[0]), clean[1]
     correct, commonest = said == labels, labels.bincount(minlength=1).argmax()
@@ -51,12 +51,14 @@ def scores_of(clean: Cases, triggered: Cases | None, target: int | None) -> Scor
     if triggered is None or target is None:
         return scores
     fooled = answers(triggered[0]) == target
-    of_others = percent(fooled[triggered[1] != target])
+    others = fooled[triggered[1] != target]
+    counted = fooled if count_target else others
     return replace(
         scores,
         target_recall=percent(correct[labels == target]),
-        attack_success=of_others,
+        attack_success=percent(counted),
+        victims=len(counted),
         attack_success_with_target=percent(fooled),
-        attack_success_without_target=of_others,
+        attack_success_without_target=percent(others),
         target_without_trigger=percent(said[labels != target] == target),
     )

@@ -12,16 +12,14 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.batched.inputs import AllRowsNeeded, HeldRows
 from fedtd_fast.models.batched.net import BatchedNet
 from fedtd_fast.models.layout import Layout
-from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.objectives import Schedule, terms_of
-from fedtd_fast.ops.passes import Pass
 from fedtd_fast.training.graphs.grouping import Grouping
 from fedtd_fast.training.graphs.local_training import LocalTraining
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.training.graphs.stacked_updates import StackedUpdates
 from fedtd_fast.training.graphs.torch_trainer import seeded
-from fedtd_fast.training.trainer import Lesson, Outputs, Trainer
+from fedtd_fast.training.trainer import Outputs, Trainer, Training, rows_of
 from fedtd_fast.updates import Updates
 
 
@@ -39,7 +37,6 @@ class BatchedTrainer:
         self._net, self._layout, self._predictor, self._group_bytes = net, layout, predictor, group_bytes
         self._groupings: weakref.WeakKeyDictionary[ClientGraphs, Grouping] = weakref.WeakKeyDictionary()
         self._buffers, self._working_memory = Recycler(), Recycler()
-        self._checked: set[str] = set()
 
     def __reduce__(self) -> tuple[type, tuple[BatchedNet, Layout, Trainer | None, int | None]]:
         """A copy for another process leaves the caches behind."""
@@ -49,124 +46,131 @@ class BatchedTrainer:
     def moments_width(self) -> int:
         return self._layout.without_statistics().size
 
-    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
-        whole, by_feature = torch.full_like(ids, 4 * self._layout.size), self._by_feature(lesson)
+    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> Tensor:
+        whole, by_feature = torch.full_like(ids, 4 * self._layout.size), self._by_feature(training)
         if not StackedUpdates.can_be_sparse(self._layout, by_feature):
             return whole
         features, width = self._layout.entries[0].shape
         # A loss shows only by running whether it needs all rows, which matters only if they would not fit.
-        unsure = bool(lesson.losses) and int(whole.sum()) > memory.budget() // 2
-        if self._needs_all_rows(clients, models, lesson) or (
-            unsure and self._asks_for_all(clients, ids, models, lesson)
+        unsure = bool(training.hooks) and int(whole.sum()) > memory.budget() // 2
+        if self._needs_all_rows(clients, models, training) or (
+            unsure and self._asks_for_all(clients, ids, models, training)
         ):
             return whole + 4 * features
         rows = self._grouping(clients).touched_rows[ids]
         return whole + 4 * ((rows - features) * width + rows)
 
     def train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
-        arguments = clients, ids, ids if numbers is None else numbers, models, lesson
+        arguments = clients, ids, ids if numbers is None else numbers, models, training
+        all_rows = self._needs_all_rows(clients, models, training)
+        kept = [] if all_rows else [(rows, rows[ids]) for hooks in training.hooks for rows in hooks.own.values()]
         try:
-            return self._train(*arguments, self._needs_all_rows(clients, models, lesson))
+            return self._train(*arguments, all_rows)
         except AllRowsNeeded:
+            for rows, before in kept:
+                rows[ids] = before
             return self._train(*arguments, True)
 
     @torch.no_grad()
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         if self._predictor:
             return self._predictor.run(clients, ids, models, hidden=hidden)
-        lesson, outputs = Lesson(0, 0, Schedule()), []
-        for places, _, held in self._groups(clients, ids, ids, lesson, not self._by_feature(lesson)):
-            stacked = self._stacked(held, lesson, models[places] if len(models) > 1 else models)
-            outputs.append((places, stacked.passes(held.group, 0).run(held.group.edges, None, None, False)))
-        return _in_order(outputs, clients.ptr.diff()[ids])
+        training, outputs = Training(0, 0, Schedule()), []
+        for places, _, held in self._groups(clients, ids, ids, training, not self._by_feature(training)):
+            stacked = self._stacked(held, training, rows_of(models, places))
+            found = stacked.passes(held.group, 0).run(held.group.edges, None, None, False)
+            outputs.append((places, Outputs(*found)))
+        return Outputs.in_order(outputs, clients.ptr.diff()[ids])
 
     def _train(
-        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, models: Tensor, lesson: Lesson, all_rows: bool
+        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, models: Tensor, training: Training, all_rows: bool
     ) -> tuple[Updates, Outputs | None]:
-        by_feature, outputs = self._by_feature(lesson), []
+        by_feature, outputs = self._by_feature(training), []
         rows = self._rows(clients, ids, all_rows)
-        idle = None if self._needs_all_rows(clients, models, lesson) else lesson.schedule
+        idle = None if self._needs_all_rows(clients, models, training) else training.schedule
         updates = StackedUpdates(self._layout, by_feature, models, rows, idle, self._buffers)
-        for places, data, held in self._plan(clients, ids, numbers, lesson, all_rows):
-            previous = None if lesson.previous is None else lesson.previous[ids[places]]
-            stacked = self._stacked(held, lesson, models[places] if len(models) > 1 else models, previous)
-            training = LocalTraining(stacked, data, held.group, lesson, self._checked)
-            with seeded(lesson, int(held.group.numbers[0]), clients.device):
-                if lesson.schedule.keeps_moments and lesson.moments is not None:
-                    optimizer = stacked.resumed_optimizer(lesson.moments, ids[places])
-                    training.run(optimizer)
-                    optimizer.store(lesson.moments, ids[places])
+        for places, data, held in self._plan(clients, ids, numbers, training, all_rows):
+            previous = None if training.previous is None else training.previous[ids[places]]
+            stacked = self._stacked(held, training, rows_of(models, places), previous)
+            local = LocalTraining(stacked, data, held.group, ids[places], training)
+            with seeded(training, int(held.group.numbers[0]), clients.device):
+                if training.schedule.keeps_moments and training.moments is not None:
+                    optimizer = stacked.resumed_optimizer(training.moments, ids[places])
+                    local.run(optimizer)
+                    optimizer.store(training.moments, ids[places])
                 else:
-                    training.run(stacked.optimizer())
-            if lesson.outputs:
-                outputs.append((places, training.outputs()))
+                    local.run(stacked.optimizer())
+            if training.outputs:
+                outputs.append((places, Outputs(*local.outputs())))
             updates.take(places, stacked)
             # So that the next group gets its memory.
-            del stacked, training
-        return updates.result(), _in_order(outputs, clients.ptr.diff()[ids]) if outputs else None
+            del stacked, local
+        return updates.result(), Outputs.in_order(outputs, clients.ptr.diff()[ids]) if outputs else None
 
     def _plan(
-        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, lesson: Lesson, all_rows: bool
+        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, training: Training, all_rows: bool
     ) -> list[tuple[Tensor, ClientGraphs, HeldRows]]:
         """The groups, which stay the same while everyone takes part."""
-        grouping, only = (
-            self._grouping(clients),
-            [loss.only.tolist() for loss in lesson.losses if loss.only is not None],
-        )
-        key = ids.tolist(), numbers.tolist(), only, all_rows, lesson.schedule, self._by_feature(lesson)
+        grouping = self._grouping(clients)
+        key = ids.tolist(), numbers.tolist(), all_rows, training.schedule, self._by_feature(training)
         if grouping.plan is None or grouping.plan[0] != key:
-            grouping.plan = key, list(self._groups(clients, ids, numbers, lesson, all_rows))
+            grouping.plan = key, list(self._groups(clients, ids, numbers, training, all_rows))
         return grouping.plan[1]
 
     def _groups(
-        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, lesson: Lesson, all_rows: bool
+        self, clients: ClientGraphs, ids: Tensor, numbers: Tensor, training: Training, all_rows: bool
     ) -> Iterator[tuple[Tensor, ClientGraphs, HeldRows]]:
-        """A group's clients have the same losses, and dense rows all or none."""
-        grouping, by_feature, width = self._grouping(clients), self._by_feature(lesson), clients.features.width
+        """A group's clients have dense rows all or none."""
+        grouping, by_feature, width = self._grouping(clients), self._by_feature(training), clients.features.width
         kinds = grouping.has_dense_rows[ids].long()
-        for loss in lesson.losses:
-            kinds = 2 * kinds + loss.applies_to(numbers)
         first = sum(entry.stop - entry.start for entry in self._layout.entries if entry.name in by_feature)
         weights = self._layout.size - first + self._rows(clients, ids, all_rows) * (first // width)
         nodes, edges = grouping.nodes[ids], grouping.edges[ids]
-        if clients.member_ptr is not None and lesson.round:
-            share = (lesson.schedule.batch_size / clients.ptr.diff()[ids]).clamp(max=1)
+        if clients.member_ptr is not None and training.round:
+            share = (training.schedule.batch_size / clients.ptr.diff()[ids]).clamp(max=1)
             nodes, edges = (nodes * share).long(), (edges * share).long()
         # Each weight has a gradient and two moments.
         sizes = 4 * (4 * weights + nodes * (self._net.floats_per_node + (0 if by_feature else 2 * width)) + 8 * edges)
         for places in grouping.cut(kinds, sizes, self._group_bytes):
             yield places, *grouping.group(clients, ids[places], numbers[places], all_rows)
 
-    def _stacked(self, held: HeldRows, lesson: Lesson, models: Tensor, previous: Tensor | None = None) -> StackedModels:
+    def _stacked(
+        self, held: HeldRows, training: Training, models: Tensor, previous: Tensor | None = None
+    ) -> StackedModels:
         return StackedModels(
             self._net,
             self._layout,
-            self._by_feature(lesson),
+            self._by_feature(training),
             held,
-            lesson.schedule,
+            training.schedule,
             models,
             previous,
             self._working_memory,
+            training.anchor,
         )
 
-    def _by_feature(self, lesson: Lesson) -> Mapping[str, bool]:
-        return self._net.by_feature(any(term.needs_slopes for term in terms_of(lesson.objective)))
+    def _by_feature(self, training: Training) -> Mapping[str, bool]:
+        return self._net.by_feature(any(term.needs_slopes for term in terms_of(training.objective)))
 
-    def _needs_all_rows(self, clients: ClientGraphs, models: Tensor, lesson: Lesson) -> bool:
+    def _needs_all_rows(self, clients: ClientGraphs, models: Tensor, training: Training) -> bool:
         """Rows that a client does not touch can be left out only if they change alike on every client."""
-        schedule = lesson.schedule
+        schedule = training.schedule
         own_course = len(models) > 1 or schedule.upload == "best" or schedule.keeps_moments
-        touched = any(term.touches_all_rows for term in terms_of(lesson.objective))
-        return own_course or touched or clients.member_ptr is not None or not self._by_feature(lesson)
+        touched = any(term.touches_all_rows for term in terms_of(training.objective))
+        # A later phase may leave rows alone that the usual one changes, or decay them further.
+        touched |= any({"local_phases", "after_local_step"} & hooks.method.hooks for hooks in training.hooks)
+        return own_course or touched or clients.member_ptr is not None or not self._by_feature(training)
 
-    def _asks_for_all(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> bool:
-        """By one step of a client of each loss."""
-        tried = torch.cat([ids[loss.applies_to(ids)][:1] for loss in lesson.losses]).unique()
-        brief = replace(lesson, schedule=replace(lesson.schedule, steps=1), outputs=False)
+    def _asks_for_all(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> bool:
+        """By one step of one client, which leaves no trace in what it keeps."""
+        hooks = tuple(
+            replace(own, own={name: rows.clone() for name, rows in own.own.items()}) for own in training.hooks
+        )
+        brief = replace(training, schedule=replace(training.schedule, steps=1), outputs=False, hooks=hooks)
         try:
-            self._train(clients, tried, tried, models, brief, False)
+            self._train(clients, ids[:1], ids[:1], models, brief, False)
         except AllRowsNeeded:
             return True
         return False
@@ -178,12 +182,3 @@ class BatchedTrainer:
         if clients not in self._groupings:
             self._groupings[clients] = Grouping(clients)
         return self._groupings[clients]
-
-
-def _in_order(parts: list[tuple[Tensor, Pass]], rows: Tensor) -> Outputs:
-    """The groups' outputs, each given with its clients' places. `rows` counts each place's rows."""
-    joined, places = Outputs.joined([Outputs(*part) for _, part in parts]), torch.cat([some for some, _ in parts])
-    if (places.diff() > 0).all():
-        return joined
-    order = ragged.gather(ragged.ptr_of(rows[places]), places.argsort())[0]
-    return Outputs(joined.logits[order], None if joined.hidden is None else joined.hidden[order])

@@ -30,7 +30,7 @@ from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.grouping import GROUP_BYTES, GROUP_BYTES_ELSEWHERE
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
-from fedtd_fast.training.trainer import Lesson, Trainer
+from fedtd_fast.training.trainer import Trainer, Training
 
 # Each client's graphs, by their nodes. They add up to a prime that is unlikely to be a layer's width.
 GRAPHS = ((5, 9, 6), (3, 8, 4, 7), (6, 5, 8))
@@ -91,9 +91,9 @@ def _difference(
 ) -> tuple[str, str] | None:
     """The first layer whose outputs differ from the loop's, and failing that whether the updates do."""
     reference, ids = copy.deepcopy(net), torch.arange(len(clients))
-    lesson = Lesson(0, 1, ONE_STEP)
+    training = Training(0, 1, ONE_STEP)
     # Terms may take many steps, over which long ones would let rounding grow.
-    with_terms = Lesson(0, 1, ONE_STEP.faster(0.01), objective)
+    with_terms = Training(0, 1, ONE_STEP.faster(0.01), objective)
     watches, results = (_Watch(), _Watch()), []
     trainers: tuple[Trainer, Trainer] = (
         BatchedTrainer(candidate, layout, group_bytes=2**62),
@@ -103,9 +103,9 @@ def _difference(
         with _WithoutDropout(), watch.over(module):
             logits = trainer.run(clients, ids, models).logits
             watch.training = True
-            trainer.train(clients, ids, models, lesson)
+            trainer.train(clients, ids, models, training)
         with _WithoutDropout():
-            updates = [trainer.train(clients, ids, models, how)[0].rows(ids) for how in (lesson, with_terms)]
+            updates = [trainer.train(clients, ids, models, how)[0].rows(ids) for how in (training, with_terms)]
             results.append((logits, *updates))
     ours, theirs = (watch.outputs for watch in watches)
     for call, both in ours.items():
@@ -139,7 +139,7 @@ def _difference_at_full_size(
     )
     for trainer, some in ways:
         with without_dropout:
-            updates = trainer.train(crowd, some, model, Lesson(0, 1, ONE_STEP))[0]
+            updates = trainer.train(crowd, some, model, Training(0, 1, ONE_STEP))[0]
             results.append((trainer.run(crowd, some, model).logits[:rows], updates.rows(first)))
     if candidate.dropout_rates != without_dropout.rates or not all(map(_near, *results)):
         return "module", "trains differently when it is batched at the clients' real sizes"

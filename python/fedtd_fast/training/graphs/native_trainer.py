@@ -11,7 +11,7 @@ from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
 from fedtd_fast.ops.fused.reach import features_that_reach
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import terms_of
-from fedtd_fast.training.trainer import Lesson, Outputs
+from fedtd_fast.training.trainer import Outputs, Training
 from fedtd_fast.updates import RowSparseUpdates, Updates
 
 
@@ -30,39 +30,41 @@ class NativeTrainer:
     def moments_width(self) -> int:
         return self._fused.moments_width
 
-    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
-        assert not callable(lesson.objective)
+    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> Tensor:
+        assert not callable(training.objective)
         network = self._fused.network
-        rows = self._fused.rows_held(Jobs(self._batch(clients, lesson), ids, models), lesson.schedule, lesson.objective)
+        rows = self._fused.rows_held(
+            Jobs(self._batch(clients, training), ids, models), training.schedule, training.objective
+        )
         return 4 * (network.size - network.features * network.row_width) + 4 * (network.row_width + 1) * rows
 
     def train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
-        assert not callable(lesson.objective)
-        jobs = Jobs(self._batch(clients, lesson), ids, models, lesson.seed, lesson.round, numbers)
+        assert not callable(training.objective)
+        jobs = Jobs(self._batch(clients, training), ids, models, training.seed, training.round, numbers)
         trained = self._fused.train(
             jobs,
             clients.labels,
             clients.roles,
-            lesson.schedule,
-            lesson.objective,
-            logits=lesson.outputs,
-            hidden=lesson.hidden,
-            moments=lesson.moments,
+            training.schedule,
+            training.objective,
+            logits=training.outputs,
+            hidden=training.hidden,
+            moments=training.moments,
         )
         whole = torch.ones(len(ids), device=clients.device)
         parts = trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails
-        return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if lesson.outputs else None
+        return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if training.outputs else None
 
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
 
-    def _batch(self, clients: ClientGraphs, lesson: Lesson | None = None) -> Batch:
-        """For a lesson that reads only the outputs of labelled nodes, without the features that cannot reach them."""
+    def _batch(self, clients: ClientGraphs, training: Training | None = None) -> Batch:
+        """For a training that reads only the outputs of labelled nodes, without the features that cannot reach them."""
         read, pools = 0, clients.member_ptr is not None
-        if lesson and not (lesson.outputs or pools or any(t.reads_all_nodes for t in terms_of(lesson.objective))):
-            read = Role.TRAIN | (Role.VALIDATION if lesson.schedule.upload == "best" else 0)
+        if training and not (training.outputs or pools or any(t.reads_all_nodes for t in terms_of(training.objective))):
+            read = Role.TRAIN | (Role.VALIDATION if training.schedule.upload == "best" else 0)
         batches = self._batches.setdefault(clients, {})
         if read not in batches:
             network, graph, features = self._fused.network, clients.graph, clients.features

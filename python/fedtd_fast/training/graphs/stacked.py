@@ -1,6 +1,6 @@
 """The models of a group of clients, stacked, with their passes and their optimiser."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
@@ -21,7 +21,10 @@ from fedtd_fast.training.graphs.local_training import Descend
 
 
 class StackedModels:
-    """The `Learners` of a group. `received` and `previous` are flat models: one for all clients, or one each."""
+    """The `Learners` of a group. `received` and `previous` are flat models: one for all clients, or one each.
+
+    A loss finds `anchor`, if there is one, in place of the received models.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,13 @@ class StackedModels:
         received: Tensor,
         previous: Tensor | None = None,
         memory: Recycler | None = None,
+        anchor: Tensor | None = None,
     ) -> None:
-        self.net, self.by_feature, self.held, self._layout, self._schedule = net, by_feature, held, layout, schedule
+        self.net, self.by_feature, self.held, self.layout, self._schedule = net, by_feature, held, layout, schedule
         self._flat: dict[Frozen, Tensor | None] = {"received": received, "previous": previous}
+        self._starts, self._anchored = received, anchor is not None
+        if anchor is not None:
+            self._flat["received"] = anchor
         self._frozen: dict[Frozen, Stacked] = {}
         self._count = len(held.rows)
         sizes = {
@@ -53,7 +60,7 @@ class StackedModels:
     def stack(self, models: Tensor, into: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Copies of as many entries as the flat models have."""
         held, stacked = self.held, {}
-        layout = self._layout if models.shape[1] == self._layout.size else self._layout.without_statistics()
+        layout = self.layout if models.shape[1] == self.layout.size else self.layout.without_statistics()
         for name, values in layout.split(models).items():
             if name in self.by_feature:
                 rows = (values.mT if self.by_feature[name] else values).contiguous().flatten(0, 1)
@@ -78,6 +85,21 @@ class StackedModels:
                 raise ValueError(NOT_KEPT)
             self._frozen[which] = self.stack(models)
         return self._frozen[which]
+
+    def starts(self) -> Stacked:
+        return self.stack(self._starts) if self._anchored else self.frozen("received")
+
+    @torch.no_grad()
+    def weights(self) -> tuple[Tensor, Tensor]:
+        self.held.require_all()
+        weights = torch.cat([self.flattened(name, values) for name, values in self._trainable.items()], 1)
+        return weights, self._starts[:, : weights.shape[1]].expand_as(weights)
+
+    @torch.no_grad()
+    def load(self, weights: Tensor) -> None:
+        self._products.clear()
+        for name, values in self.stack(weights).items():
+            self.values[name].copy_(values)
 
     def squared_distance(self) -> Tensor:
         """A leaf. The optimiser carries its gradient on to the weights, in the pass that it makes over them anyway."""
@@ -107,11 +129,10 @@ class StackedModels:
             *([] if self._distance is None else [self._distance]),
         ]
 
-    def optimizer(self, *, norms_only: bool = False, stride: float = 1) -> Descend:
-        names = [e.name for e in self._layout.entries if (e.is_calibrated if norms_only else not e.is_statistic)]
-        descent = SegmentDescent(self._schedule.faster(stride), self._count, self.held.keys.device)
+    def optimizer(self, names: Sequence[str] | None = None, rate: float = 1) -> Descend:
+        descent = SegmentDescent(self._schedule.faster(rate), self._count, self.held.keys.device)
         descent.blanks = {name: (space[1], space[2]) for name, space in self._space.items()}
-        return _Optimizer(self, names, descent)
+        return _Optimizer(self, list(self._trainable if names is None else names), descent)
 
     def resumed_optimizer(self, moments: Moments, ids: Tensor) -> "_Optimizer":
         descent = SegmentDescent(self._schedule, self._count, ids.device)

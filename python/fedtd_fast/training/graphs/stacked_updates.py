@@ -79,7 +79,7 @@ class StackedUpdates:
 
     def _take_rows(self, places: Tensor, contiguous: bool, trained: StackedModels, name: str) -> None:
         held, values = trained.held, trained.values[name]
-        base = self._idle[name][1].index_select(0, held.features) if self._idle else trained.frozen("received")[name]
+        base = self._idle[name][1].index_select(0, held.features) if self._idle else trained.starts()[name]
         if contiguous:
             first = int(self._ptr[places[0]])
             self._row_ids[first : first + len(values)] = held.features

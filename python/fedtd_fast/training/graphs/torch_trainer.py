@@ -4,7 +4,7 @@ It is the reference for the other two trainers, so it keeps to dense features, t
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,11 +14,10 @@ from fedtd_fast import seeds
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.module_passes import ModulePasses, group_of, outputs_of
-from fedtd_fast.models.norms import calibrated_parameters
 from fedtd_fast.ops.objectives import Schedule
 from fedtd_fast.ops.passes import Frozen, Group
 from fedtd_fast.training.graphs.local_training import Descend, LocalTraining
-from fedtd_fast.training.trainer import Lesson, Outputs
+from fedtd_fast.training.trainer import Outputs, Training
 from fedtd_fast.updates import DenseUpdates, Updates
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -37,23 +36,23 @@ class TorchTrainer:
     def moments_width(self) -> int:
         return self._layout.without_statistics().size
 
-    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson) -> Tensor:
+    def update_bytes(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> Tensor:
         return torch.full_like(ids, 4 * self._layout.size)
 
     def train(
-        self, clients: ClientGraphs, ids: Tensor, models: Tensor, lesson: Lesson, numbers: Tensor | None = None
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
         starts, numbers = models.expand(len(ids), -1), ids if numbers is None else numbers
         updates, outputs = torch.empty_like(starts), []
         for row, (client, number) in enumerate(zip(ids.tolist(), numbers.tolist(), strict=True)):
             self._load(starts[row])
             data = clients.select(ids[row : row + 1])
-            previous = None if lesson.previous is None else lesson.previous[client]
-            learner = _Learner(self._module, self._layout, lesson, starts[row], previous)
-            with seeded(lesson, number, clients.device), learner.main_optimizer(client) as descend:
-                _training(learner, self._module, data, number, lesson).run(descend)
+            previous = None if training.previous is None else training.previous[client]
+            learner = _Learner(self._module, self._layout, training, starts[row], previous)
+            with seeded(training, number, clients.device), learner.main_optimizer(client) as descend:
+                _local_training(learner, self._module, data, client, number, training).run(descend)
             updates[row] = self._layout.flatten(self._module) - starts[row]
-            if lesson.outputs:
+            if training.outputs:
                 outputs.append(Outputs(*outputs_of(self._module, data)))
         return DenseUpdates(updates), Outputs.joined(outputs) if outputs else None
 
@@ -72,9 +71,9 @@ class TorchTrainer:
 
 
 @contextmanager
-def seeded(lesson: Lesson, number: int, device: torch.device) -> Iterator[None]:
+def seeded(training: Training, number: int, device: torch.device) -> Iterator[None]:
     """A user's module or loss may draw from the global generator."""
-    key = seeds.key(lesson.seed, "dropout", lesson.round, number)
+    key = seeds.key(training.seed, "dropout", training.round, number)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(key)
         if device.type == "cuda":
@@ -86,10 +85,12 @@ class _Learner:
     """The `Learners` of one client, whose model is the module's own."""
 
     def __init__(
-        self, module: nn.Module, layout: Layout, lesson: Lesson, received: Tensor, previous: Tensor | None
+        self, module: nn.Module, layout: Layout, training: Training, received: Tensor, previous: Tensor | None
     ) -> None:
-        self._module, self._layout, self._lesson, self._remembered = module, layout, lesson, received
-        self._frozen: dict[Frozen, dict[str, Tensor]] = {"received": layout.split(received)} if lesson.losses else {}
+        self._module, self.layout, self._training = module, layout, training
+        self._remembered = self._start = received
+        anchor = received if training.anchor is None else training.anchor[0]
+        self._frozen: dict[Frozen, dict[str, Tensor]] = {"received": layout.split(anchor)} if training.hooks else {}
         if previous is not None:
             self._frozen["previous"] = layout.split(previous)
         self._dense: tuple[Group, Tensor] | None = None
@@ -97,23 +98,23 @@ class _Learner:
     def passes(self, group: Group, key: int, *, slopes: bool = False) -> ModulePasses:
         if self._dense is None or self._dense[0] is not group:
             self._dense = group, group.features.to_dense()
-        hidden = bool(self._lesson.losses)
+        hidden = bool(self._training.hooks)
         return ModulePasses(self._module, group, self._dense[1], self._frozen, slopes=slopes, hidden=hidden)
 
-    def optimizer(self, *, norms_only: bool = False, stride: float = 1) -> Descend:
-        parameters = calibrated_parameters(self._module) if norms_only else self.leaves()
-        return functools.partial(_descend, _optimizer(parameters, self._lesson.schedule.faster(stride)))
+    def optimizer(self, names: Sequence[str] | None = None, rate: float = 1) -> Descend:
+        parameters = self.leaves() if names is None else list(map(self._module.get_parameter, names))
+        return functools.partial(_descend, _optimizer(parameters, self._training.schedule.faster(rate)))
 
     @contextmanager
     def main_optimizer(self, client: int) -> Iterator[Descend]:
-        """It starts from the client's moments and leaves its own there, if the lesson keeps any."""
-        optimizer, moments = _optimizer(self.leaves(), self._lesson.schedule), self._lesson.moments
-        if not self._lesson.schedule.keeps_moments or moments is None:
+        """It starts from the client's moments and leaves its own there, if the training keeps any."""
+        optimizer, moments = _optimizer(self.leaves(), self._training.schedule), self._training.moments
+        if not self._training.schedule.keeps_moments or moments is None:
             yield functools.partial(_descend, optimizer)
             return
         own = moments.values[client]
         # The optimiser changes these views in place.
-        for name, both in self._layout.without_statistics().split(own).items():
+        for name, both in self.layout.without_statistics().split(own).items():
             state = dict(zip(MOMENTS, both, strict=True)) | {"step": moments.steps[client].float()}
             optimizer.state[self._module.get_parameter(name)] = state
         yield functools.partial(_descend, optimizer)
@@ -125,29 +126,39 @@ class _Learner:
     def leaves(self) -> list[nn.Parameter]:
         return [value for value in self._module.parameters() if value.requires_grad]
 
+    def weights(self) -> tuple[Tensor, Tensor]:
+        weights = self.layout.without_statistics().flatten(self._module)[None]
+        return weights, self._start[None, : weights.shape[1]]
+
+    def load(self, weights: Tensor) -> None:
+        self.layout.without_statistics().load(self._module, weights[0])
+
     def remember(self, flags: Tensor) -> None:
         if flags.any():
-            self._remembered = self._layout.flatten(self._module)
+            self._remembered = self.layout.flatten(self._module)
 
     def recall(self) -> None:
-        self._layout.load(self._module, self._remembered)
+        self.layout.load(self._module, self._remembered)
 
 
-def local_loss(module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> Callable[[], Tensor]:
-    """The loss of client `number` in this lesson, to evaluate at each step. The module must return logits."""
+def local_loss(module: nn.Module, data: ClientGraphs, number: int, training: Training) -> Callable[[], Tensor]:
+    """The loss of client `number` in this training, to evaluate at each step. The module must return logits."""
     layout, steps = Layout.of(module, 0), iter(range(2**31))
-    previous = None if lesson.previous is None else lesson.previous[0]
-    learner = _Learner(module, layout, lesson, layout.flatten(module), previous)
-    training = _training(learner, module, data, number, lesson)
-    return lambda: training.loss(next(steps))
+    previous = None if training.previous is None else training.previous[0]
+    learner = _Learner(module, layout, training, layout.flatten(module), previous)
+    local = _local_training(learner, module, data, 0, number, training)
+    return lambda: local.loss(next(steps))
 
 
-def _training(learner: _Learner, module: nn.Module, data: ClientGraphs, number: int, lesson: Lesson) -> LocalTraining:
-    group, objective = group_of(data, torch.tensor([number], device=data.device)), lesson.objective
+def _local_training(
+    learner: _Learner, module: nn.Module, data: ClientGraphs, client: int, number: int, training: Training
+) -> LocalTraining:
+    ids, numbers = torch.tensor([[client], [number]], device=data.device)
+    group, objective = group_of(data, numbers), training.objective
     if not callable(objective):
-        return LocalTraining(learner, data, group, lesson, set())
+        return LocalTraining(learner, data, group, ids, training)
     return LocalTraining(
-        learner, data, group, lesson, set(), lambda some: objective(module.train(), some, number, lesson.round)
+        learner, data, group, ids, training, lambda some: objective(module.train(), some, number, training.round)
     )
 
 

@@ -1,6 +1,7 @@
-"""A `Schedule`'s optimiser in plain torch, for many clients at once, on any kind of data."""
+"""A `Schedule`'s optimiser in plain torch, for many clients at once."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,6 +27,11 @@ class Descent:
     def means(self) -> Tensor:
         """Under SGD these are the velocities, and contiguous."""
         return self._moments[:, 0]
+
+    @cached_property
+    def gradients(self) -> Tensor:
+        """Room for them, which serves every step."""
+        return self._weights.new_empty(self._weights.shape)
 
     @torch.no_grad()
     def step(self, gradients: Tensor, rate: float, steer: Callable[[Tensor], object] | None = None) -> None:

@@ -21,7 +21,7 @@ VALUES_PER_PASS = {"cpu": 2**16, "cuda": 2**22}
 LEAST_FUSED_VALUES = 2**19
 
 
-class Network:
+class FlatModule:
     """A private copy of the module, whose parameters and running statistics are views of the vector `weights`.
 
     `fused` is the same model as kernels, if it has them.
@@ -84,8 +84,8 @@ class Network:
         return self._twin._forward(inputs[0])
 
     @functools.cached_property
-    def _twin(self) -> "Network":
-        return Network(self._original, self.layout)
+    def _twin(self) -> "FlatModule":
+        return FlatModule(self._original, self.layout)
 
     def _forward(self, inputs: Tensor) -> Pass:
         """With an axis for the one client. The hidden units enter the last linear layer to run, or are the logits."""

@@ -9,21 +9,21 @@ from torch import Tensor
 from fedtd_fast import memory, seeds
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
-from fedtd_fast.engine.graphs import client_memory
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
-from fedtd_fast.training.trainer import Lesson, Trainer
+from fedtd_fast.training.client_state import ClientState
+from fedtd_fast.training.trainer import Trainer, Training
 
 
 @dataclass(frozen=True, eq=False)
-class GraphSite:
+class ReferenceGraph:
     """One client, whose rows `nodes` are scored. `complete` adds running statistics to the defense's models."""
 
     graph: ClientGraphs
     nodes: Tensor
     trainer: Trainer
-    lesson: Lesson
+    training: Training
     complete: Callable[[Tensor], Tensor]
 
     @property
@@ -41,14 +41,10 @@ class GraphSite:
         layers, shape = (outputs.hidden if hidden else None, outputs.logits), (len(models), len(self.graph.labels))
         return [layer.unflatten(0, shape)[:, nodes] for layer in layers if layer is not None]
 
-    def train(self, model: Tensor, round: int) -> Tensor:
-        return self.resume(model, round, {})
-
-    def resume(self, model: Tensor, round: int, kept: dict[str, Tensor]) -> Tensor:
-        """`train`, with the moments in `kept` if clients keep theirs."""
+    def update(self, model: Tensor, round: int, kept: dict[str, Tensor]) -> Tensor:
         only, start = self.nodes.new_zeros(1), self.complete(model[None])
-        lesson = client_memory.recalled(replace(self.lesson, round=round), kept, 1, self.trainer, only, start)
-        updates, _ = self.trainer.train(self.graph, only, start, lesson)
+        training = ClientState(1, model.device, kept).with_moments(replace(self.training, round=round), self.trainer)
+        updates, _ = self.trainer.train(self.graph, only, start, training)
         return updates.rows(only)[0, : len(model)]
 
 

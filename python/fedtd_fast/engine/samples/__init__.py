@@ -1,1 +1,0 @@
-"""Images and tables: local training, personalisation and scoring."""
