@@ -1,4 +1,4 @@
-"""The order of the packages, and that the engine names no particular method."""
+"""The order of the packages, and that the general ones name no particular method."""
 
 import ast
 import graphlib
@@ -13,23 +13,32 @@ from fedtd_fast.defenses import DEFENSES
 PACKAGE = Path(fedtd_fast.__file__).parent
 # A package imports only from earlier lines, and from itself. The plain modules of the first line may use each other.
 LAYERS = [
-    {"errors", "settings", "registry", "seeds", "memory", "threads", "cache", "checksums", "config"}
+    {"errors", "settings", "registry", "seeds", "memory", "threads", "cache", "storage", "config", "user_code"}
     | {"_native", "__version__"},
     {"ops"},
     {"updates"},
     {"data"},
     {"importers"},
     {"models"},
+    {"training"},
     {"attacks", "defenses"},
+    {"evaluation"},
+    {"tasks"},
     {"engine"},
     {"studies", "flower", "doctor"},
-    {"report", "about"},
+    {"about", "audit"},
+    {"report"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
-# What the engine may take from the packages of methods: their registries and their interfaces.
-INTERFACES = {"attacks": {"base", "samples"}, "defenses": {"base"}}
+GENERAL = ("training", "evaluation", "tasks", "engine", "report")
+# What those may take from the packages of methods: their registries and their interfaces.
+INTERFACES = {"attacks": {"base", "samples"}, "defenses": {"base", "chain", "stages"}}
+# Terms of the loss that are one defense's own.
+OWN_TERMS = {"EnergyShift", "NormCalibration", "Perturbation", "energy_shift", "norm_calibration", "energy_reference"}
+CONTROLS = {"none", "fedavg", "oracle"}
+PUBLISHED_TABLES = {Path("report/published.py"), Path("report/sections/papers.py")}
 
 
 def imports(node):
@@ -44,9 +53,11 @@ def imports(node):
 
 @pytest.fixture(scope="module")
 def nodes():
-    """Every syntax node, with its package and its file."""
+    """Every syntax node, with its package and its file. An import that serves only annotations never runs."""
     files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
     trees = {file: ast.parse((PACKAGE / file).read_bytes()) for file in files}
+    for tree in trees.values():
+        tree.body = [at for at in tree.body if not (isinstance(at, ast.If) and ast.unparse(at.test) == "TYPE_CHECKING")]
     return [(file.with_suffix("").parts[0], file, node) for file, tree in trees.items() for node in ast.walk(tree)]
 
 
@@ -71,13 +82,16 @@ def test_only_ops_imports_the_extension(nodes):
     assert {package for package, _, node in nodes for name in imports(node) if name[0] == "_native"} <= {"ops"}
 
 
-def test_the_engine_names_no_attack_or_defense(nodes):
-    methods = {*ATTACKS.names(), *DEFENSES.names()} - {"none"}
-    named = []
-    for file, node in ((file, node) for package, file, node in nodes if package == "engine"):
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value in methods:
-            named.append(f"{file} names {node.value}")
+def test_the_general_packages_name_no_attack_or_defense(nodes):
+    methods, named = {*ATTACKS.names(), *DEFENSES.names()} - CONTROLS, []
+    classes = {registry.load(name).__name__ for registry in (ATTACKS, DEFENSES) for name in methods if name in registry}
+    for file, node in ((file, node) for package, file, node in nodes if package in GENERAL):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str) and file not in PUBLISHED_TABLES:
+            named += [f"{file} names {node.value}"] * (node.value in methods | classes)
+        if isinstance(node, ast.Attribute) and node.attr in OWN_TERMS | classes:
+            named.append(f"{file} uses {node.attr}")
         for package, *rest in imports(node):
-            if package in INTERFACES and rest and not (rest[0].isupper() or rest[0] in INTERFACES[package]):
-                named.append(f"{file} imports {package}.{rest[0]}")
+            particular = package in INTERFACES and rest and not (rest[0].isupper() or rest[0] in INTERFACES[package])
+            if particular or OWN_TERMS.intersection(rest):
+                named.append(f"{file} imports {package}.{'.'.join(rest)}")
     assert not named

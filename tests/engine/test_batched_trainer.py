@@ -158,8 +158,8 @@ def test_all_that_a_step_offers_is_the_same_in_the_loop(kind, readout, what):
         readout = "node"
     network, clients = network_of(kind, readout=readout), node_clients() if readout == "node" else whole_clients()
     previous = torch.stack([make_model(network, seed)[2] for seed in range(1, 1 + len(clients))])
-    losses = LocalLoss(Reads(what)), LocalLoss(Reads("hidden"), only=torch.tensor([0, 4]))
-    training = Training(1, 2, replace(SGD, learning_rate=0.01), losses=losses, sent={"weight": torch.tensor(0.2)})
+    hooks = tuple(Hooks(Reads(read), {"weight": torch.tensor(0.2)}) for read in (what, "hidden"))
+    training = Training(1, 2, replace(SGD, learning_rate=0.01), hooks=hooks)
     assert_agree(network, clients, replace(training, previous=previous), fused=False)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fedtd_fast.config import Config
-from fedtd_fast.tasks.graphs.choices import choose_schedule
+from fedtd_fast.tasks.graphs.nodes import NodeTask
 
 
 @pytest.mark.parametrize(
@@ -17,5 +17,5 @@ from fedtd_fast.tasks.graphs.choices import choose_schedule
     ],
 )
 def test_it_follows_the_options_alone(options, expected):
-    schedule, settings = choose_schedule(Config.from_options(options))
-    assert schedule.optimizer == settings.optimizer == expected
+    settings = NodeTask.train_settings(Config.from_options(options))
+    assert settings.schedule(5).optimizer == settings.optimizer == expected

@@ -115,7 +115,8 @@ def test_the_model_stands_still_when_no_upload_is_finite():
 def test_clients_of_one_node_are_ordinary(model):
     result = run(clients=400, model=model, participation=0.5, **{"attack.features": "fixed"})
     assert result.non_finite == 0
-    assert len(result.history[0]["clients"]) == len(result.history[0]["weights"]) == 200
+    assert 100 < len(result.history[0]["clients"]) == len(result.history[0]["weights"]) < 140
+    assert any("have no training data" in note for note in result.notes)
     assert sum(result.history[0]["weights"]) == pytest.approx(100)
 
 
@@ -135,7 +136,11 @@ def test_scores_of_a_case_worked_by_hand(by_client, accuracy):
         assert (graphs.labels == -1).all()
         return graphs.features.dense[:, 0]
 
-    scores = GraphScorer(clients, Idle(), torch.tensor([0]), by_client).score(None, predict)
+    scores, usual = (
+        GraphScorer(clients, attack, torch.tensor([0]), by_client).score(None, predict)
+        for attack in (Idle(count_target=True), Idle())
+    )
+    assert (usual.attack_success, usual.victims, scores.victims) == (0, 2, 3)
     assert scores.accuracy == accuracy
     assert scores.attack_success == scores.attack_success_with_target == pytest.approx(100 / 3)
     assert (scores.attack_success_without_target, scores.target_recall) == (0, 100)

@@ -78,15 +78,15 @@ def teach(net, optimizer, client, number, training):
     """One round in float64. A minibatch is picked from the outputs for the whole client."""
     schedule, key = training.schedule, random.derive(objectives.round_key(training.seed, training.round), number)
     x, labels = client.features.to_dense().double().requires_grad_(), client.labels.long()
-    training = (client.roles == 1).nonzero().flatten()
-    counts = labels[training].bincount(minlength=3).double()
+    rows = (client.roles == 1).nonzero().flatten()
+    counts = labels[rows].bincount(minlength=3).double()
     prior = counts.log1p() * bool(term_of(training.objective, LabelPrior))
     weights = counts.sum() / counts / counts.count_nonzero() if term_of(training.objective, ClassWeights) else counts**0
     shift = term_of(training.objective, EnergyShift)
     copies = shift and perturbed_copies(client.graph, client.features, shift.perturbation, key, client.member_ptr)
     for epoch in range(schedule.steps):
-        batches = [training[some] for some in objectives.minibatches(key, epoch, len(training), schedule.batch_size)]
-        for known in [training] if client.member_ptr is None else batches:
+        batches = [rows[some] for some in objectives.minibatches(key, epoch, len(rows), schedule.batch_size)]
+        for known in [rows] if client.member_ptr is None else batches:
             logits = net(x, client.graph.edge_index(), client.batch())
             losses = nn.functional.cross_entropy((logits + prior)[known], labels[known], reduction="none")
             loss = losses @ weights[labels[known]] / len(known)

@@ -75,11 +75,9 @@ def test_a_client_gets_back_its_last_model_and_what_the_server_sent():
         ids, received, previous, owner = seen[number]
         for place, client in enumerate(ids.tolist()):
             torch.testing.assert_close(previous[owner == place], trained.get(client, received[owner == place]))
-        plain = federation("fedavg").task
-        plain.arm(None, ids[:0])
-        logits = plain.trainer.run(
-            plain._clean, ids, start + plain.train(number, start, ids).updates.rows(torch.arange(2))
-        ).logits
+        plain = federation("fedavg")
+        models = start + plain.clients.train(number, start, ids).updates.rows(torch.arange(2))
+        logits = plain.task.trainer.run(plain.task.clients, ids, models).logits
         trained |= {client: logits[owner == place] for place, client in enumerate(ids.tolist())}
 
 
@@ -110,7 +108,8 @@ def test_an_attacks_loss_reaches_attackers_only_while_they_are_active():
 
     played = federation("fedavg", attack=Lazy, malicious=0.5, **{"attack.first_round": 2, "train.weight_decay": 0})
     attackers, everyone = played.attack.setup.attackers, torch.arange(4)
-    assert played.task.trainer.name == "batched" and "Lazy.local_loss" in played.task.engine_reason
+    result = played.result()
+    assert result.engine == "batched" and "Lazy.local_loss; honest clients are native" in result.engine_reason
     assert (played.clients.train(1, played.model, everyone).updates.norms() > 1e-3).all() and not seen
     assert torch.equal(
         played.clients.train(2, played.model, everyone).updates.norms() < 1e-6, torch.isin(everyone, attackers)
@@ -156,18 +155,6 @@ def test_a_loss_that_spans_clients_is_refused_unless_they_train_one_at_a_time():
 def test_the_fused_engine_refuses_a_loss_of_ones_own():
     with pytest.raises(InputError, match=r"no fused kernel for FedProx\.local_loss"):
         run(FedProx, engine="native")
-
-
-def test_a_helper_of_the_same_name_for_an_objective_is_no_hook():
-    @dataclass
-    class Older(Defense):
-        def objective(self):
-            return self.local_loss
-
-        def local_loss(self, module, client, number, round):
-            return module(client.features.to_dense(), client.graph.edge_index()).square().mean()
-
-    assert run(Older).engine == "torch"
 
 
 @pytest.mark.parametrize("defense", [FedProx, Moon, "fggp"])

@@ -1,4 +1,4 @@
-"""What changes past a size: updates are folded into their mean, and the history keeps summaries."""
+"""What changes past a size: updates are added up as they are made, and the history keeps summaries."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from fedtd_fast import memory, run
 from fedtd_fast.attacks.renyi import Renyi
 from fedtd_fast.config import Config
 from fedtd_fast.defenses.fedavg import FedAvg
-from fedtd_fast.engine import gatherer
+from fedtd_fast.engine import summing
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.evaluation import history
 from fedtd_fast.updates import DenseUpdates
@@ -22,7 +22,7 @@ GRAPH = {"clients": 12, "data.nodes": 360, "defense": "fedavg", "attack.features
 @pytest.fixture
 def fold(monkeypatch):
     def from_now_on():
-        monkeypatch.setattr(gatherer, "FOLD_ABOVE", 0)
+        monkeypatch.setattr(summing, "MOST_HELD", 0)
         monkeypatch.setattr(memory, "LARGEST_BLOCK", 100_000)
 
     return from_now_on
@@ -39,7 +39,7 @@ def test_folding_changes_only_rounding(fold, options):
     whole = run(**options)
     fold()
     folded = run(**options)
-    assert len(first_upload(options).updates) == 1
+    assert first_upload(options).updates is None
     torch.testing.assert_close(folded.model, whole.model, atol=2e-5, rtol=0)
     assert folded.history[-1]["weights"] == pytest.approx(whole.history[-1]["weights"])
     assert folded.attacker_weight == pytest.approx(whole.attacker_weight)
@@ -50,18 +50,17 @@ def test_samples_are_folded_too(fold):
     whole.step()
     fold()
     folded.step()
-    assert folded.clients.train(2, folded.model, torch.arange(4)).folded.all()
+    assert folded.clients.train(2, folded.model, torch.arange(4)).updates is None
     torch.testing.assert_close(folded.model, whole.model)
 
 
-def test_a_fold_leaves_out_updates_that_are_not_finite(fold):
+def test_a_fold_leaves_out_updates_that_are_not_finite():
     rows = torch.randn(9, 10_000, generator=torch.Generator().manual_seed(0))
     rows[[2, 3, 8], 5] = torch.tensor([torch.nan, torch.inf, -torch.inf])
-    fold()
-    folder = gatherer.Gatherer(FedAvg(), None, 1, torch.zeros(10_000), None)
-    mean = folder.gather(lambda block: DenseUpdates(rows[block]), torch.full((9,), 40_000))
-    assert folder.folded.nonzero().flatten().tolist() == [0, 1, 4, 5, 6, 7]
-    torch.testing.assert_close(mean.rows(torch.tensor([0]))[0], rows[folder.folded].mean(0))
+    sizes = torch.arange(1, 10)
+    total = summing.summed(map(DenseUpdates, rows.split(4)), sizes, FedAvg(by_size=True).mean_shares)
+    assert total.finite.nonzero().flatten().tolist() == [0, 1, 4, 5, 6, 7]
+    torch.testing.assert_close(total.values, sizes[total.finite].float() @ rows[total.finite] / 29)
 
 
 @pytest.mark.parametrize("malicious", [0.25, 1])
@@ -85,7 +84,7 @@ class Watchful(Renyi):
 def test_methods_that_read_the_updates_get_them_all(fold, change):
     fold()
     upload = first_upload(GRAPH | change)
-    assert len(upload.updates) == 12 and upload.folded is None
+    assert len(upload.updates) == 12 and (upload.total is None) == ("defense" in change)
 
 
 def test_a_crowded_round_is_summarised(monkeypatch):

@@ -27,7 +27,7 @@ def test_with_a_clients_data_the_server_makes_that_clients_update_in_every_round
     for round in (1, 2, 3):
         theirs = run.clients.train(round, run.model, torch.tensor([0])).updates.rows(torch.tensor([0]))[0]
         own = root_update(run.defense._root, SimpleNamespace(model=run.model, number=round), run.defense.state)
-        fresh = run.defense._root.train(run.model, round)
+        fresh = run.defense._root.update(run.model, round, {})
         torch.testing.assert_close(own, theirs, atol=2e-4, rtol=0)
         assert torch.allclose(fresh, theirs, atol=2e-4, rtol=0) == (round == 1)
         run.model = run.model + theirs

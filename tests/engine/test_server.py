@@ -10,6 +10,7 @@ from torch import nn
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Acts, Defense, Verdict
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.server import Server, Upload
 from fedtd_fast.models.layout import Layout
@@ -31,33 +32,29 @@ class Given(Defense):
         return Verdict(super().aggregate(round).model, self.weights, restart=self.restart)
 
 
-def step(server, model, updates, statistics=None, sizes=None):
-    updates = torch.as_tensor(updates, dtype=torch.float32)
-    sizes = torch.tensor(sizes or [1] * len(updates))
-    upload = Upload(DenseUpdates(updates), sizes, {}, statistics and torch.tensor(statistics))
-    return server.step(1, model, torch.arange(len(updates)), upload)
+def server_of(defense, **optimizer):
+    return Server(Chain([defense]), ServerOptimizer(**optimizer), LAYOUT.without_statistics(), FIRST)
 
 
-@pytest.mark.parametrize(
-    ("weights", "sizes", "expected"),
-    [
-        (None, [1, 1, 1, 1], [3, 4]),
-        ([3.0, 0, 1, 9], [1, 1, 1, 1], [2, 3]),
-        (None, [0, 7, 1, 1], [4, 5]),
-        ([0.0, 0, 0, 1], [1, 1, 1, 1], [0, 1]),
-    ],
-)
-def test_statistics_come_from_weighted_clients_with_data_and_finite_values(weights, sizes, expected):
-    server = Server(Given(weights and torch.tensor(weights)), ServerOptimizer(server_rate=2), LAYOUT, FIRST)
+def step(server, model, updates, statistics=None):
+    updates, ids = torch.as_tensor(updates, dtype=torch.float32), torch.arange(len(updates))
+    return server.step(
+        1, model, Upload(ids, ids + 1, DenseUpdates(updates), {}, statistics and torch.tensor(statistics))
+    )
+
+
+@pytest.mark.parametrize(("weights", "expected"), [(None, [3, 4]), ([3.0, 0, 1, 9], [2, 3]), ([0.0, 0, 0, 1], [0, 1])])
+def test_statistics_come_from_weighted_clients_with_finite_values(weights, expected):
+    server = server_of(Given(weights and torch.tensor(weights)), server_rate=2)
     updates = [[1, 1]] * 4 + [[torch.nan, 0]]
-    decision = step(server, FIRST, updates, [[1.0, 2], [3, 4], [5, 6], [torch.inf, 1], [99, 99]], [*sizes, 1])
+    decision = step(server, FIRST, updates, [[1.0, 2], [3, 4], [5, 6], [torch.inf, 1], [99, 99]])
     assert decision.model.tolist() == [3, 2, *expected]
     assert decision.judged.tolist() == [True] * 4 + [False]
 
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_sgd_is_torchs_on_the_negated_mean_update(momentum):
-    server = Server(Defense(), ServerOptimizer(server_rate=0.7, server_momentum=momentum), LAYOUT, FIRST)
+    server = server_of(Defense(), server_rate=0.7, server_momentum=momentum)
     model, theirs = FIRST, FIRST[:2].clone()
     optimizer = torch.optim.SGD([theirs], 0.7, momentum)
     for updates in torch.randn(6, 3, 2, generator=torch.Generator().manual_seed(0)):
@@ -67,7 +64,7 @@ def test_sgd_is_torchs_on_the_negated_mean_update(momentum):
 
 
 def test_adam_is_the_papers():
-    server, model = Server(Defense(), ServerOptimizer(server_optimizer="adam"), LAYOUT, FIRST), FIRST
+    server, model = server_of(Defense(), server_optimizer="adam"), FIRST
     x, m, v = np.array([1.0, 0]), 0, 1e-6
     for change in np.random.default_rng(0).normal(0, 0.01, (6, 2)):
         m, v = 0.9 * m + 0.1 * change, 0.99 * v + 0.01 * change**2
@@ -76,13 +73,13 @@ def test_adam_is_the_papers():
 
 
 def test_a_round_that_overflows_the_optimiser_changes_nothing():
-    server = Server(Defense(), ServerOptimizer(server_optimizer="adam"), LAYOUT, FIRST)
+    server = server_of(Defense(), server_optimizer="adam")
     decision = step(server, FIRST, [[1e30, 0]])
     assert decision.model is FIRST and not decision.judged.any() and not server.state
 
 
 def test_a_restart_resets_the_statistics_and_the_optimiser():
-    server = Server(defense := Given(), ServerOptimizer(server_momentum=0.5), LAYOUT, FIRST)
+    server = server_of(defense := Given(), server_momentum=0.5)
     model = step(server, FIRST, [[1, 1]], [[5.0, 6]]).model
     defense.restart = True
     assert step(server, model, [[-1, -1]], [[7.0, 8]]).model.tolist() == FIRST.tolist() and not server.state
@@ -133,7 +130,7 @@ def test_where_defenses_act():
     ],
     ids=str,
 )
-def test_a_rule_that_is_tried_unscreened_keeps_no_trace_of_a_bad_upload(options, spoiled, bad):
+def test_a_rule_keeps_no_trace_of_a_bad_upload(options, spoiled, bad):
     federations = [Federation(Config.from_options(GRAPH | options | {"clients": 4, "device": "cpu"})) for _ in range(2)]
     ours, theirs = (federation.server for federation in federations)
     model, ids = federations[0].model, torch.arange(4)
@@ -143,8 +140,10 @@ def test_a_rule_that_is_tried_unscreened_keeps_no_trace_of_a_bad_upload(options,
         reports["homophily"] = reports["homophily"].index_fill(0, ids[3], bad)
     else:
         rows[3, 0 if spoiled == "first layer" else -1] = bad
-    decision = ours.step(1, model, ids, Upload(DenseUpdates(rows), upload.sizes, reports))
-    others = Upload(DenseUpdates(rows[:3]), upload.sizes[:3], {name: values[:3] for name, values in reports.items()})
+    decision = ours.step(1, model, Upload(ids, upload.sizes, DenseUpdates(rows), reports))
+    others = Upload(
+        ids[:3], upload.sizes[:3], DenseUpdates(rows[:3]), {name: values[:3] for name, values in reports.items()}
+    )
     assert decision.judged.tolist() == [True, True, True, False]
-    assert torch.equal(decision.model, theirs.step(1, model, ids[:3], others).model)
+    assert torch.equal(decision.model, theirs.step(1, model, others).model)
     torch.testing.assert_close(*(federation.defense.state for federation in federations), equal_nan=True)

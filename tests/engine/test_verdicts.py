@@ -197,11 +197,11 @@ def test_a_rare_class_is_found_or_pointed_out(payments):
 
 @pytest.mark.parametrize(
     ("names", "target", "meant"),
-    [(("fine", "Fraud"), "fraud", "Fraud"), (("-1", "7"), -1, "-1"), (("-1", "7"), "7", "7"), (("1", "2"), 1, "2")],
+    [(("fine", "Fraud"), "fraud", "Fraud"), (("-1", "7"), -1, "-1"), (("-1", "7"), "7", "7"), (("1", "2"), 1, "1")],
 )
-def test_the_target_may_be_a_name_but_a_classs_number_stays_one(payments, names, target, meant):
-    result = Federation(Config.from_options(payments(names) | {"attack.target": target})).result()
-    assert result.class_names[result.config["set"]["attack.target"]] == meant
+def test_the_target_may_be_a_name_even_one_that_is_a_number(payments, names, target, meant):
+    federation = Federation(**payments(names), set={"attack.target": target})
+    assert federation.result().class_names[federation.attack.target] == meant
 
 
 def test_an_unknown_class_is_refused_with_those_that_exist(payments):

@@ -183,14 +183,13 @@ def test_the_servers_optimiser_is_the_simulators(grid):
 
 
 @pytest.mark.parametrize("name", ["fedtd", "fedtd-guard", "fedtge", "fedgta"])
-def test_declared_reports_are_those_that_a_subclass_is_found_to_send(name):
+def test_a_defense_that_does_not_declare_its_reports_is_refused(name):
     class Undeclared(DEFENSES.load(name)):
-        def report(self, local):
-            return super().report(local) | {"more": local.ids}
+        def report_shapes(self):
+            return None
 
-    sizes = {"clients": CLIENTS, "classes": CLASSES, "features": FEATURES, "max_examples": 99}
-    declared, found = (DefenseStrategy(defense, Net(), **sizes)._report for defense in (name, Undeclared))
-    assert found.pop("more").dtype == "int64" and found == declared
+    with pytest.raises(InputError, match="Undeclared must declare report_shapes"):
+        DefenseStrategy(Undeclared, Net(), clients=CLIENTS, classes=CLASSES, features=FEATURES)
 
 
 def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):

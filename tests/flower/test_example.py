@@ -66,7 +66,9 @@ def test_it_finishes_with_the_simulators_aggregate_though_one_client_poisons_and
             [torch.cat([own[name].flatten() for name, _ in module.named_parameters()]) for own in sent]
         )
         reports = {name: torch.stack([own[name] for own in sent]) for name in ("estimate", "homophily")}
-        upload = Upload(DenseUpdates(models - federation.model), torch.ones(len(sent)), reports)
-        federation._aggregate(round, torch.tensor(sorted(files)), upload)
+        upload = Upload(
+            torch.tensor(sorted(files)), torch.ones(len(sent)), DenseUpdates(models - federation.model), reports
+        )
+        federation.model = federation.server.step(round, federation.model, upload).model
         theirs = load_file(tmp_path / f"model-{round}.safetensors")
         torch.testing.assert_close(theirs, federation.task.export(federation.model), rtol=0, atol=0)

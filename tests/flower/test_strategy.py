@@ -202,7 +202,6 @@ def test_clients_do_not_learn_the_seed_of_the_servers_noise(grid):
         ("composed", {"settings": {"amplifier": "root-update"}}, "root data"),
         ("flshield", {}, "validators"),
         ("deepsight", {}, "random inputs"),
-        ("fggp", {}, "hidden units"),
         ("oracle", {}, "who attacks"),
         ("krum", {}, "give attackers="),
         ("krum", {"attackers": 1}, "at least 5 clients"),

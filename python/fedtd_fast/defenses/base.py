@@ -123,6 +123,7 @@ class Local:
     ids: Tensor
     logits: Tensor
     hidden: Tensor | None = None
+    sent: Mapping[str, Tensor] = field(default_factory=dict)
 
     def reporting(self) -> Any:
         """The clients `ids` (ascending) alone, so that their rows line up with `logits`."""
@@ -232,7 +233,7 @@ class Defense(Method, ABC):
         return ()
 
     def broadcast(self) -> dict[str, Tensor]:
-        """What the server sends to every client beside the model. `local_loss` finds it in `step.sent`."""
+        """What the server sends to every client beside the model. It arrives as `step.sent` and `local.sent`."""
         return {}
 
     def report(self, local: Local) -> Reports:

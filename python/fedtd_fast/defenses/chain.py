@@ -145,12 +145,12 @@ class Chain:
         reporting = (stage.needs for stage in self.stages if Needs.REPORTS in stage.needs)
         return any((Needs.RECEIVED_OUTPUTS in needs) == received for needs in reporting)
 
-    def report(self, local: Callable[[bool], Local]) -> Reports:
-        """`local(received)` has the outputs of the model as received, or else as trained."""
+    def report(self, local: Callable[[bool], Local], sent: Mapping[str, Tensor]) -> Reports:
+        """`local(received)` has the outputs of the model as received, or else as trained. `sent` was broadcast."""
         reports: Reports = {}
         for prefix, stage in self._prefixed():
             if Needs.REPORTS in stage.needs:
-                known = local(Needs.RECEIVED_OUTPUTS in stage.needs)
+                known = replace(local(Needs.RECEIVED_OUTPUTS in stage.needs), sent=_under(prefix, sent))
                 own = stage.report(known if Needs.HIDDEN_UNITS in stage.needs else replace(known, hidden=None))
                 reports |= {prefix + name: values for name, values in own.items()}
         return reports

@@ -27,6 +27,7 @@ class CrowdGuard(Defense):
     """
 
     needs = Needs.VALIDATORS
+    feature_names = ("HLBIM, cosine", "HLBIM, Euclidean")
 
     variant: Variant = "original"
     """`original` compares every layer. Of a model with more than four, `study` compares only the first and the

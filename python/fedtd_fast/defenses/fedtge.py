@@ -36,6 +36,7 @@ class FedTGE(Defense):
 
     kinds = ("graph", "whole-graph")
     needs = Needs.LAYER_NORM | Needs.REPORTS
+    feature_names = ("mean energy", "degree")
 
     tau: Annotated[float, Field(ge=-1, le=1)] = 0.85
     """Two clients are linked when their energies have a greater cosine."""

@@ -33,6 +33,7 @@ class FLShield(Defense):
     """
 
     needs = Needs.VALIDATORS
+    feature_names = ("LIPC…",)
 
     variant: Variant = "original"
     """`original` mixes representatives by the likeness of updates, and clips to the median norm. `study` mixes by the

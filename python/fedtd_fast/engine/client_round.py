@@ -121,10 +121,11 @@ class Clients:
 
     def _training(self, number: int) -> Training:
         task, defense, everyone = self._task, self._defense, self._hooks | self._attackers_hooks
-        sent = {id(stage): stage.broadcast() for stage in defense.stages if everyone}
+        self._sent = defense.broadcast() if everyone or Needs.REPORTS in defense.needs else {}
+        sent = dict(zip(map(id, defense.stages), defense.by_stage(self._sent), strict=True))
         for key, hooks in everyone.items():
             hooks.own = self.state.local_parameters(key, hooks.method)
-            hooks.sent = sent.get(id(hooks.method), {name: own for part in sent.values() for name, own in part.items()})
+            hooks.sent = sent.get(id(hooks.method), self._sent)
         training = replace(
             task.plain,
             round=number,
@@ -214,7 +215,7 @@ class Clients:
             found = outputs(received)
             return Local(round.training.round, data, ids, found.logits, found.hidden)
 
-        return self._defense.report(local)
+        return self._defense.report(local, self._sent)
 
 
 def _joined(parts: list[Tensor]) -> Tensor | None:

@@ -53,6 +53,7 @@ class GraphClient:
         self._device, self._store = self._sent.device, state
         kept = self._tensors(None if state is None else state.array_records.get(protocol.KEPT))
         self._kept, self._only = ClientState(1, self._device, kept), torch.tensor([0], device=self._device)
+        self._broadcast = self._tensors(message.content.array_records.get(protocol.SENT))
         self._defense = self._chosen(defense)
         self._private = self._weights.layout.columns(
             self._defense.private_parameters(self._weights.layout), self._device
@@ -104,7 +105,7 @@ class GraphClient:
             return Local(self._briefing.round, self._labelled, self._only, *self._model.run(self._data))
 
         try:
-            return {name: rows[0] for name, rows in self._defense.report(local).items()}
+            return {name: rows[0] for name, rows in self._defense.report(local, self._broadcast).items()}
         finally:
             self._weights.layout.load(self._weights.module, trained)
 
@@ -159,8 +160,7 @@ class GraphClient:
     def _training(self) -> Training:
         """All but how the client descends, which `train` chooses."""
         told, defense, previous, hooks = self._briefing, self._defense, None, []
-        sent = self._tensors(self._message.content.array_records.get(protocol.SENT))
-        for key, stage, own in zip(defense.keys, defense.stages, defense.by_stage(sent), strict=True):
+        for key, stage, own in zip(defense.keys, defense.stages, defense.by_stage(self._broadcast), strict=True):
             if "local_parameters" in stage.hooks:
                 self._state("the defense keeps parameters of its own")
             hooks += [Hooks(stage, own, self._kept.local_parameters(key, stage))] * bool(Hooks.names_of(stage))

@@ -13,8 +13,7 @@ PLAIN = {"model.dropout": 0, "train.batch_size": 80}
 
 
 def own_model(federation, client):
-    task = federation.task
-    return task._personal.own_models(task.state, federation.model, torch.tensor([client]), task.local_training())[0]
+    return federation.clients.models.for_scoring(federation.model)(torch.tensor([client]))[0]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_own_models_are_scored_on_their_own_classes(method):
     federation = played(toy(Table, {"train.personalize": method}, **options))
     # On blank inputs any one model is right one time in six, but each owner's knows its class.
     federation.task._test[0].zero_()
-    assert federation.task.evaluate(federation.model).accuracy == 100
+    assert federation.evaluate()["accuracy"] == 100
 
 
 def test_defenses_of_the_output_layer_refuse_or_warn_under_fedper():
@@ -82,11 +81,11 @@ def test_defenses_of_the_output_layer_refuse_or_warn_under_fedper():
 
 def test_attackers_own_models_are_not_scored():
     federation = played(toy(Table, TABLE_TRIGGER | {"train.personalize": "fedper"}, attack="dba", malicious=0.5))
-    before = federation.task.evaluate(federation.model)
+    before = federation.evaluate()
     federation.clients.state.tensors["own"][federation.result().attackers] = torch.nan
-    assert federation.task.evaluate(federation.model) == before
+    assert federation.evaluate() == before
     assert (
-        toy(Table, TABLE_TRIGGER | {"train.personalize": "fedper"}, attack="dba", malicious=1).validate()["accuracy"]
+        toy(Table, TABLE_TRIGGER | {"train.personalize": "fedper"}, attack="dba", malicious=1).evaluate()["accuracy"]
         is None
     )
 

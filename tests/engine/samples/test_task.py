@@ -4,13 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
-from fedtd_fast.engine.samples import warmup
 from torch import nn
 
 import fedtd_fast
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.defenses.base import Needs
 from fedtd_fast.defenses.fedavg import FedAvg
+from fedtd_fast.engine import warmup
 from fedtd_fast.errors import InputError
 from fedtd_fast.tasks.samples import scoring
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy, updates_of
@@ -120,7 +120,7 @@ def test_noise_inputs_fill_the_range_of_pixels_and_differ_by_draw():
 def test_a_warm_up_is_fedavg_and_is_trained_once_for_all_attacks_and_defenses():
     whole_batches = {"train.batch_size": 80, "model.dropout": 0}
     settings = whole_batches | {"train.warmup_rounds": 3}
-    with mock.patch.object(warmup, "_train", wraps=warmup._train) as trained:
+    with mock.patch.object(warmup, "_trained", wraps=warmup._trained) as trained:
         first = toy(Table, settings)
         second = toy(Table, settings | TABLE_TRIGGER, attack="dba", defense="flame", malicious=0.5)
         assert trained.call_count == 1 and torch.equal(first.model, second.model)
