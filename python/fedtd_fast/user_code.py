@@ -6,12 +6,15 @@ import functools
 import importlib
 import importlib.machinery
 import importlib.util
+import secrets
 import site
 import sys
 import sysconfig
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import Any
 
 from fedtd_fast.storage import fingerprints
 
@@ -21,21 +24,35 @@ SCRIPT = ("__main__", "__mp_main__")
 _imported: dict[str, tuple[Path, str]] = {}
 # The folders of the user's files, the latest first.
 _folders: list[str] = []
+# Classes and objects that no other process could import, each under a made-up module.
+_kept: dict[str, SimpleNamespace] = {}
+KEPT = "<object "
 
 
 def module_name(source: str) -> str:
     """What `file.py`, or a module's name, is imported as."""
-    return f"fedtd_user_{Path(source).stem}" if source.endswith(".py") else source
+    if not source.endswith(".py"):
+        return source
+    # Files in two folders may have one name.
+    return f"fedtd_user_{Path(source).stem}_{zlib.crc32(bytes(Path(source).resolve())):x}"
 
 
-def load(source: str) -> ModuleType:
+def keep(value: Any, name: str) -> str:
+    """A `module:name` that finds the value in this process. It is new each time, since the value may have changed."""
+    _kept[source := f"{KEPT}{secrets.token_hex(4)}>"] = SimpleNamespace(**{name: value})
+    return f"{source}:{name}"
+
+
+def load(source: str) -> ModuleType | SimpleNamespace:
     """Imports `file.py` or a module as it is on disk now, with the user's modules that it imports."""
+    if source in _kept:
+        return _kept[source]
     if source.endswith(".py"):
         _search_also(str(Path(source).absolute().parent))
     _forget_if_edited()
     module = _run_file(Path(source)) if source.endswith(".py") else importlib.import_module(source)
     for name, path in files_of(module).items():
-        if name not in _imported and name not in (*SCRIPT, module_name(path.name)):
+        if name not in _imported and name not in (*SCRIPT, module_name(str(path))):
             _imported[name] = path, fingerprints.of_files([path])
     return module
 
@@ -65,7 +82,7 @@ def files_of(module: ModuleType) -> dict[str, Path]:
 
 
 def _run_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(module_name(path.name), path)
+    spec = importlib.util.spec_from_file_location(module_name(str(path)), path)
     assert spec is not None
     # Dataclasses look their module up while they are being defined.
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -73,6 +73,15 @@ def test_the_new_cell_runs_the_edited_code_in_the_same_process(write, play):
     assert frozen["accuracy"] == frozen["untrained_accuracy"] != learning["accuracy"]
 
 
+def test_two_folders_with_files_of_the_same_names_keep_their_own_code(write, play):
+    method = METHOD.replace("from steps import", "import").replace("from steps.late import SIGN", "SIGN = 1")
+    for folder, rate in (("a", 1), ("b", 0)):
+        write(f"{folder}/size.py", f"RATE = {rate}")
+        write(f"{folder}/rule.py", method)
+    learning, frozen = play('grid.defense = ["a/rule.py:Mine", "b/rule.py:Mine"]').cells
+    assert frozen.result["accuracy"] == frozen.result["untrained_accuracy"] != learning.result["accuracy"]
+
+
 def test_a_file_is_found_beside_the_study_from_any_folder_and_under_one_key(write, study_file, tmp_path, monkeypatch):
     (away,) = Plan(read_definition(study_file(STUDY))).cells
     monkeypatch.chdir(tmp_path)

@@ -25,7 +25,7 @@ def command(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder. The same command resumes it.")] = "comparison",
     attacks: Annotated[str | None, option("A,B", "Names, or file.py:Class. [default: by kind of data]")] = None,
     defenses: Annotated[
-        str | None, option("A,B", "Likewise. The controls are added. [default: by kind of data]")
+        str | None, option("A,B", "Likewise, or chains as a+b. The controls are added. [default: by kind of data]")
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many seeds, from 0.")] = 3,
     partition: shared.Partition = None,

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
 from fedtd_fast.evaluation import verdicts
+from fedtd_fast.settings import canonical
 from fedtd_fast.studies.notes import remarks
 from fedtd_fast.studies.places import Places
 from fedtd_fast.studies.results import SavedStudy, attacker_count, success_reading
@@ -21,7 +22,9 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
     axes = [axis for axis in study.axes if axis != "seed"]
     for cell in study.cells:
         if cell.result:
-            groups.setdefault(tuple(str(cell.axes.get(axis, "-")) for axis in axes), []).append(cell.with_controls)
+            # Two levels may have one label.
+            place = (*(str(cell.axes.get(axis, "-")) for axis in axes), canonical(cell.options | {"seed": None}))
+            groups.setdefault(place, []).append(cell.with_controls)
     judged = {place: verdicts.judge(runs) for place, runs in groups.items()}
     finished, places = [cell for cell in study.cells if cell.result], Places.of(study.cells)
     return {
@@ -32,7 +35,7 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
         "seconds": seconds,
         "success_reading": success_reading([cell.with_controls for cell in finished]),
         "means": [
-            {"axes": dict(zip(axes, place, strict=True)), "runs": len(runs)}
+            {"axes": dict(zip(axes, place[:-1], strict=True)), "runs": len(runs)}
             | {"attackers": attacker_count(runs[0])}
             | {name: _mean(runs, name) for name in MEASURES}
             | {"verdict": str(judged[place]), "doubts": judged[place].doubts}

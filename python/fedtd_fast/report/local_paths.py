@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
+from fedtd_fast.defenses import stages
 from fedtd_fast.studies.results import SavedStudy
 
 # These may be paths, as may any setting of the data.
@@ -16,11 +17,12 @@ _OPTIONS = ("dataset", "data", "data_root", "model", "attack", "defense")
 def path_hider(study: SavedStudy) -> Callable[[Any], Any]:
     """Cuts the study's paths to their last parts, wherever they stand in a text, a list or a dictionary."""
     values = (
-        value.rpartition(":")[0] if ".py:" in value else value
+        part.rpartition(":")[0] if ".py:" in part else part
         for cell in study.cells
         for given in (cell.options, cell.result["config"] if cell.result else {})
         for name, value in given.items()
         if name.split(".")[0] in _OPTIONS and isinstance(value, str)
+        for part in (stages.split(value) if name == "defense" and ".py:" in value else [value])
     )
     folders = [str(study.folder.absolute()), str(Path.home())]
     short = _shortened({path for path in (*values, *folders) if os.sep in path and PurePath(path).name})

@@ -45,7 +45,7 @@ _STYLE = {
     # Journals refuse Type 3 fonts.
     "pdf.fonttype": 42,
     "svg.fonttype": "none",
-    "svg.hashsalt": "fedtd",
+    "svg.hashsalt": "report",
     "savefig.dpi": 200,
 }
 FAILED = {"color": GREY, "marker": "x"}

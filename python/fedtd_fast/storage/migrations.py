@@ -75,6 +75,7 @@ CHANGED = [
     Changed("attack.count_target", True, (on_nodes,)),
     Changed("attack.count_target", False, (off_nodes,)),
     Changed("data.split", "random", (off_images,)),
+    Changed("data.copies", "apart"),
     Changed("train.optimizer", "adamw", (earlier_build, on_nodes)),
     Changed("train.attacker_draw", "floor", (earlier_build, on_samples)),
     Changed("train.test_nodes", "isolated", (on_nodes,)),
@@ -124,7 +125,8 @@ class Upgrade:
         filled = ", ".join(f"{name}={_typed(value)}" for name, value in self.values.items() if name in used)
         kept = (
             f"This config was saved by fedtd-fast 0.1.0, so settings that it lacks have their values of then: {filled}."
-            f" For today's defaults, add format_version = {FORMAT_VERSION} to its options."
+            " Corrections to a method apply all the same. For today's defaults, add "
+            f"format_version = {FORMAT_VERSION} to its options."
         )
         gone = (
             f"This config was saved by fedtd-fast 0.1.0, and its result may differ from what it gave then, because "

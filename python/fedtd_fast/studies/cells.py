@@ -14,9 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedtd_fast import settings, user_code
+from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.config import Config, flat_options
+from fedtd_fast.defenses import stages
 from fedtd_fast.engine import preflight
-from fedtd_fast.engine.methods import build_method
+from fedtd_fast.engine.methods import build_defense, build_method
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import implied_options
 from fedtd_fast.settings import canonical
@@ -44,6 +46,11 @@ class Cell:
         return self.options.get(name, _DEFAULTS.get(name))
 
     @property
+    def needs_this_process(self) -> bool:
+        """Whether it has a class or an object that no worker could import."""
+        return any(user_code.KEPT in (self.get(option) or "") for option in CODE_OPTIONS)
+
+    @property
     def shared_work(self) -> str:
         """Equal for cells that have one partition, trigger and warm-up."""
         return canonical({name: value for name, value in self.options.items() if name.split(".")[0] != "defense"})
@@ -53,8 +60,8 @@ class Planner:
     """Makes cells. It loads each method once, which for a user's file also fixes the code that keys are made from."""
 
     def __init__(self) -> None:
-        self._load = functools.cache(preflight.load_methods)
-        self._source = functools.cache(_users_source)
+        self._load = functools.cache(self._load_methods)
+        self._sources: dict[type, str | None] = {}
         self._implied = functools.cache(lambda dealing: implied_options(json.loads(dealing)))
         self._field = LevelField([], searched=False)
 
@@ -73,7 +80,7 @@ class Planner:
             idle = {axis for axis, level in levels.items() if level.options and level.options.keys() <= dropped}
             placed.append((_without(options, dropped), {axis: at.shown for axis, at in _without(levels, idle).items()}))
         planned = [self._resolve(options) for options, _ in placed]
-        for text in planned[0][0].upgrade_warnings(_spelled_out(*planned[0]).set):
+        for text in planned[0][0].upgrade_warnings(_with_earlier_values(*planned[0]).set):
             logging.getLogger(__name__).warning(text)
         searched = any(definition.search.space_of(config.defense) for config, _ in planned)
         self._field = LevelField(planned, searched=searched)
@@ -86,7 +93,7 @@ class Planner:
 
     def cell(self, options: Options, axes: dict[str, Any], *, trial: bool = False) -> Cell:
         config, methods = self._resolve(options)
-        config = _spelled_out(config, methods)
+        config = _as_a_run_spells(_with_earlier_values(config, methods), methods)
         config = dataclasses.replace(config, set=config.set | self._field.settings(config, methods, trial=trial))
         read = _as_read(config, methods)
         # Text becomes what a file would give.
@@ -100,33 +107,36 @@ class Planner:
         named = _without(chosen, {"data_root"})
         # Nor does it matter where the user's code lies.
         named |= {option: without_folders(named[option]) for option in CODE_OPTIONS if option in named}
-        identity = [named, trial, [*filter(None, map(self._source, methods.values()))]]
+        identity = [named, trial, [*filter(None, map(self._sources.get, methods.values()))]]
         key = hashlib.sha256(canonical(identity).encode()).hexdigest()[:20]
-        places = {axis: values[axis] if axis in options and options[axis] == at else at for axis, at in axes.items()}
+        places = {axis: values.get(axis, at) if options.get(axis) == at else at for axis, at in axes.items()}
         return Cell(key, chosen, places, trial)
+
+    def _load_methods(self, *names: str) -> dict[str, type]:
+        methods = preflight.load_methods(*names)
+        self._sources |= {cls: _users_source(cls) for cls in methods.values() if cls not in self._sources}
+        return methods
 
     def _resolve(self, options: Options) -> tuple[Config, dict[str, type]]:
         config = Config.from_options(options)
         for name in preflight.METHOD_OPTIONS:
             if not isinstance(getattr(config, name), str | None):
-                raise InputError(f"{name} must be one name, but got {getattr(config, name)!r}. Lists go under [grid].")
+                chains = ", and a chain is written a+b" * (name == "defense")
+                raise InputError(
+                    f"{name} must be one name, but got {getattr(config, name)!r}. Lists go under [grid]{chains}."
+                )
         preflight.check_names(config)
         config = preflight.with_methods_named(config)
         return config, self._load(*(getattr(config, name) for name in preflight.METHOD_OPTIONS))
 
     def _lacking(self, options: Options) -> set[str]:
         config, methods = self._resolve(options)
-        return {
-            f"{section}.{name}"
-            for section, method in methods.items()
-            for name in config.section(section).keys()
-            - {entry.name for entry in dataclasses.fields(method) if entry.init}
-        }
+        return {name for name in config.set if not _meant_by(name, config, methods)}
 
 
 def require_within_limit(count: int) -> None:
     if count > MAX_CELLS:
-        raise InputError(f"the study has {count:,} runs, past the limit of {MAX_CELLS:,}. Split it in several.")
+        raise InputError(f"the study has {count:,} cells, past the limit of {MAX_CELLS:,}. Split it in several.")
 
 
 def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, Level]]]:
@@ -136,7 +146,7 @@ def _combinations(definition: Definition) -> Iterator[tuple[Options, dict[str, L
             yield options, dict(zip(grid, levels, strict=True))
 
 
-def _spelled_out(config: Config, methods: Mapping[str, type]) -> Config:
+def _with_earlier_values(config: Config, methods: Mapping[str, type]) -> Config:
     """A study whose options an earlier release saved has that release's values, like a run."""
     if config.upgrade is None:
         return config
@@ -145,10 +155,33 @@ def _spelled_out(config: Config, methods: Mapping[str, type]) -> Config:
     return dataclasses.replace(config, set=earlier | config.set, upgrade=None)
 
 
+def _meant_by(name: str, config: Config, methods: Mapping[str, type]) -> list[str]:
+    """The cell's settings that a name stands for. `defense.tau` is that of each stage that has one, and
+    `defense.fedtd.tau` is FedTD's, alone or in a chain."""
+    group, _, setting = name.rpartition(".")
+    if not name.startswith("defense."):
+        return [name] * (group not in methods or setting in settings.names_of(methods[group]))
+    keys, stage = stages.keys(stages.split(config.defense)), group.removeprefix("defense").replace("_", "")
+    groups = {key: f"defense.{key}" if len(keys) > 1 else "defense" for key in keys}
+    named = (own for key, own in groups.items() if stage in ("", f".{key.replace('_', '')}"))
+    return [f"{own}.{setting}" for own in named if own not in methods or setting in settings.names_of(methods[own])]
+
+
+def _as_a_run_spells(config: Config, methods: Mapping[str, type]) -> Config:
+    """A setting that names its defense wins over one that does not. One that stands for nothing stays, as a mistake."""
+    names = sorted(config.set, key=lambda name: name.count("."))
+    spelled = {own: config.set[name] for name in names for own in _meant_by(name, config, methods) or [name]}
+    return dataclasses.replace(config, set=spelled)
+
+
 def _as_read(config: Config, methods: Mapping[str, type]) -> Options:
-    """Checks the settings, and returns them as their methods hold them."""
-    built = (settings.values_of(build_method(config, cls, group), group) for group, cls in methods.items())
-    return {name: value for values in built for name, value in values.items()}
+    """Checks the settings and the chain, and returns the settings as their methods hold them."""
+    sources: dict[str, Any] = {group: cls for group, cls in methods.items() if not group.startswith("defense")}
+    if config.attack.startswith(user_code.KEPT):
+        sources["attack"] = ATTACKS.load(config.attack)
+    built = (settings.values_of(build_method(config, source, group), group) for group, source in sources.items())
+    of_defenses = {f"defense.{name}": value for name, value in build_defense(config, None).settings.items()}
+    return {name: value for values in built for name, value in values.items()} | of_defenses
 
 
 def _typed(written: Any, read: Any) -> Any:
@@ -169,9 +202,8 @@ def _whole(value: Any) -> Any:
 
 def _users_source(method: type) -> str | None:
     """Editing one's own attack, defense or model, or a module that it imports, changes the key as a setting does."""
-    if method.__module__.startswith("fedtd_fast."):
-        return None
-    return user_code.fingerprint(sys.modules[method.__module__])
+    module = sys.modules.get(method.__module__)
+    return None if module is None or module.__name__.startswith("fedtd_fast.") else user_code.fingerprint(module)
 
 
 def _without(values: Mapping[str, Any], names: set[str]) -> dict[str, Any]:

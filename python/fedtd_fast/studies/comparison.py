@@ -5,7 +5,7 @@ from typing import Any
 
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config, share_of
-from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE
+from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE, stages
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
@@ -62,22 +62,19 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
     clients = Config.from_options(options | implied_options(options)).clients
     attacking = f"{attackers({share_of(clients, config.malicious)})} among {clients:,} clients"
     description = f"Defenses on {config.dataset}, ranked by their worst case against {attacking}."
-    if GUARD in axes["defense"]:
-        shared = _level_field(options)
-        kept = {name: value for name, value in shared.items() if name not in options}
-        guard = Level(GUARD, {"defense": GUARD} | kept)
-        grid["defense"] = [guard if level.shown == GUARD else level for level in grid["defense"]]
-        description += f" {LEVEL_FIELD if kept == shared else UNEVEN_FIELD}"
+    if guarded := [name for name in axes["defense"] if GUARD in stages.split(name)]:
+        # The guard scales rows and corrects for class shares by itself. Here it has only what its rivals have.
+        shared = {"length": 0, "label_prior": options.get("train.label_prior", False)}
+        prefix = f"defense.{stages.keys([GUARD])[0]}."
+        given = {name.removeprefix(prefix).removeprefix("defense.") for name in options}
+        kept = {prefix + name: value for name, value in shared.items() if name not in given}
+        grid["defense"] = [Level(at, {"defense": at} | (kept if at in guarded else {})) for at in axes["defense"]]
+        description += f" {LEVEL_FIELD if len(kept) == len(shared) else UNEVEN_FIELD}"
     for option, registry in (("attack", ATTACKS_BY_KIND[kind]), ("defense", DEFENSES)):
-        for name in (level.options[option] for level in grid[option]):
+        for name in (part for level in grid[option] for part in stages.split(level.options[option])):
             if kind not in getattr(registry.load(name), "kinds", ()):
                 raise InputError(f"the {option} {name!r} does not work on {kind} data.")
     return Definition("Comparison", description, False, options, [grid], Search())
-
-
-def _level_field(options: Options) -> Options:
-    """The guard scales rows and corrects for class shares by itself. Here it has only what its rivals have."""
-    return {"defense.length": 0, "defense.label_prior": options.get("train.label_prior", False)}
 
 
 def try_data(options: Options) -> None:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fedtd_fast import settings
-from fedtd_fast.config import flat_options
+from fedtd_fast.config import SECTIONS, flat_options
+from fedtd_fast.defenses import stages
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.settings import Index
 from fedtd_fast.storage.files import read_toml
-from fedtd_fast.studies import PRESETS, preset_names
+from fedtd_fast.studies import PRESETS, objects, preset_names
 
 Options = dict[str, Any]
 # These may name the user's code, as `file.py:Class`.
@@ -41,7 +42,15 @@ class Search:
     spaces: dict[str, dict[str, list[Any]]] = field(default_factory=dict)
 
     def space_of(self, defense: str) -> dict[str, list[Any]]:
-        return self.spaces.get(without_folders(defense).lower(), {})
+        """A chain that has no space of its own has those of its stages."""
+        names = stages.split(defense)
+        if (own := self.spaces.get(without_folders(defense).lower())) or len(names) == 1:
+            return own or {}
+        return {
+            setting.replace("defense.", f"defense.{key}.", 1): values
+            for name, key in zip(names, stages.keys(names), strict=True)
+            for setting, values in self.space_of(name).items()
+        }
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,7 @@ def read_definition(
         base, grids = _fixed(base, grids, flat_options(small))
     base, grids, searching = _beside(path.parent, base, grids, _search(search))
     chosen = {**(axes or {}), **{axis: _split(text, axis, grids) for axis, text in (typed_axes or {}).items()}}
-    base, grids = _fixed(base, _replaced(grids, _grid(chosen)), flat_options(overrides or {}))
+    base, grids = _fixed(base, _replaced(grids, _grid(chosen)), _plain(flat_options(overrides or {})))
     return Definition(path.stem, description, quick, base, grids, searching)
 
 
@@ -94,7 +103,7 @@ def without_folders(name: str) -> str:
 
 
 def _with_files(name: str, change: Callable[[str], str]) -> str:
-    parts = (part.rpartition(":") for part in name.split("+"))
+    parts = (part.rpartition(":") for part in (stages.split(name) if ".py:" in name else [name]))
     return "+".join(f"{change(file) if file.endswith('.py') else file}{colon}{rest}" for file, colon, rest in parts)
 
 
@@ -166,11 +175,23 @@ def _grid(table: Any) -> Grid:
 
 def _level(axis: str, value: Any) -> Level:
     if not isinstance(value, dict):
-        return Level(value, {axis: value})
-    options = flat_options(value)
+        return Level(*objects.spelled_out(axis, value)) if _is_object(axis, value) else Level(value, {axis: value})
+    options = _plain(flat_options(value))
     label = options.pop("label", None)
     described = ", ".join(f"{name}={entry}" for name, entry in options.items()) or "default"
     return Level(described if label is None else label, options)
+
+
+def _is_object(option: str, value: Any) -> bool:
+    is_chain = option == "defense" and isinstance(value, list)
+    return is_chain or (option in CODE_OPTIONS and not isinstance(value, str | int | float | list | None))
+
+
+def _plain(options: Options) -> Options:
+    """With names and settings in the place of classes, objects and lists of defenses."""
+    spelled = (objects.spelled_out(name, value)[1] for name, value in options.items() if _is_object(name, value))
+    rest = {name: value for name, value in options.items() if not _is_object(name, value)}
+    return {name: value for found in spelled for name, value in found.items()} | rest
 
 
 def _replaced(grids: list[Grid], axes: Grid) -> list[Grid]:
@@ -205,7 +226,7 @@ def _search(written: Any) -> Search:
 
 def _space(table: Mapping[str, Any]) -> Iterator[tuple[str, list[Any]]]:
     for name, values in flat_options(table).items():
-        if "." in name and not name.startswith("defense."):
+        if "." in name and name.partition(".")[0] in {*SECTIONS} - {"defense"}:
             raise InputError(f"a search chooses only a defense's own settings, but got {name}.")
         yield f"defense.{name.removeprefix('defense.')}", _values(name, values)
 

@@ -62,6 +62,8 @@ class Execution:
 
     def local_workers(self, cells: list[Cell]) -> int:
         """One per core that memory allows, or one if the cells share a GPU."""
+        if any(cell.needs_this_process for cell in cells):
+            return 0
         if self.workers is not None:
             return min(self.workers, len(cells))
         if _on_gpu(cells, self.machine):
@@ -87,6 +89,11 @@ class Execution:
         return Crew(workers, self.machine | {"memory_budget": share})
 
     def _ray_crew(self, cells: list[Cell], stack: ExitStack) -> Crew:
+        if any(cell.needs_this_process for cell in cells):
+            raise InputError(
+                "Ray's workers need classes that are defined at the top level of a file, and objects whose only "
+                "changes are settings of plain values."
+            )
         gpus = any(cell.get("device") != "cpu" for cell in cells) if self.address else _on_gpu(cells, self.machine)
         local = self.shards or self.local_workers(cells) or 1
         cluster = stack.enter_context(ray_cluster.cluster(self.address, local, self.threads, gpus=gpus))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.defenses import DEFENSES, stages
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.evaluation.verdicts import LEARNED, judge_model
 from fedtd_fast.settings import canonical
@@ -31,8 +31,9 @@ class Contest:
 
 def plan_contests(search: Search, cells: list[Cell], planner: Planner) -> list[Contest]:
     defenses = {cell.get("defense") for cell in cells}
+    defenses |= {stage for defense in defenses for stage in stages.split(defense)}
     for defense in search.spaces.keys() - {without_folders(defense).lower() for defense in defenses}:
-        if defense not in DEFENSES:
+        if not all(stage in DEFENSES for stage in stages.split(defense)):
             raise unknown_name("defense to search", defense, defenses)
     if moved := sorted(search.using.keys() & SPLITTING):
         raise InputError(
