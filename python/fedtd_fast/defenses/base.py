@@ -86,6 +86,7 @@ class Setup:
     `attacker_count` is how many attackers the threat model puts in a round. `root(size)` samples the clients' clean
     training data, `validator(client, per_class)` is at most that many of one client's per class (None: all), and
     `noise(count, draw)` is uniform random inputs. Only the oracle has `true_attackers`, a flag per client.
+    `hidden_units` is the width of `step.hidden`, for a defense that has `local_parameters` or needs hidden units.
     """
 
     kind: Kind
@@ -101,6 +102,7 @@ class Setup:
     noise: Callable[[int, int], ReferenceData] | None = None
     true_attackers: Tensor | None = None
     private: Tensor | None = None
+    hidden_units: int | None = None
 
     @property
     def head_is_private(self) -> bool:

@@ -110,6 +110,10 @@ class Chain:
     def keeps_previous_model(self) -> bool:
         return any(stage.keeps_previous_model for stage in self.stages)
 
+    @property
+    def reads_hidden_units(self) -> bool:
+        return Needs.HIDDEN_UNITS in self.needs or any("local_parameters" in stage.hooks for stage in self.stages)
+
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
         return functools.reduce(lambda graphs, stage: stage.training_graphs(graphs), self.stages, clients)
 

@@ -100,6 +100,7 @@ class Federation:
             noise=task.noise,
             true_attackers=self.adversary.flags,
             private=self.clients.models.private,
+            hidden_units=task.hidden_units() if self.chain.reads_hidden_units else None,
         )
 
     @property

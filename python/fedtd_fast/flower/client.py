@@ -185,7 +185,8 @@ class GraphClient:
         told, layout = self._briefing, self._weights.layout.without_statistics()
         sizes = told.clients, told.participants, told.rounds
         private = self._private.nonzero().flatten() if self._private.any() else None
-        return Setup("graph", *sizes, layout, told.seed, self._device, told.attackers, private=private)
+        setup = Setup("graph", *sizes, layout, told.seed, self._device, told.attackers, private=private)
+        return replace(setup, hidden_units=self._model.hidden_units) if self._defense.reads_hidden_units else setup
 
     def _state(self, why: str) -> ClientState:
         if self._store is None:

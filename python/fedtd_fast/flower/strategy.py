@@ -95,7 +95,7 @@ class DefenseStrategy(Strategy):
         self.module, features, classes = copy.deepcopy(module).cpu(), self._options.features, self._options.classes
         graph_model = GraphModel(self.module, features, classes) if features else None
         self._weights = Weights(self.module, classes)
-        self._setup = self._first_setup()
+        self._setup = replace(self._first_setup(), hidden_units=graph_model.hidden_units if graph_model else None)
         self._prepare(self._setup.rounds)
         self._roster = Roster(self._options.clients, self._setup.clients)
         self._asked: list[int] = []

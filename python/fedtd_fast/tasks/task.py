@@ -70,6 +70,13 @@ class Task(ABC):
         # A scaled update can hold a negative variance.
         return models if self._is_variance is None else models.masked_fill(self._is_variance & (models < 0), 0)
 
+    def hidden_units(self) -> int:
+        """The width of what the model's last layer takes in."""
+        largest = self.sizes(self.clients).argmax()[None]
+        hidden = self.trainer.run(self.clients, largest, self.model[None], hidden=True).hidden
+        assert hidden is not None
+        return hidden.shape[1]
+
     # Training
 
     @abstractmethod

@@ -50,13 +50,14 @@ def test_the_exported_model_scores_as_reported_and_the_users_module_is_untouched
     assert result.config["model"] == "<Sequential>"
 
 
-@pytest.mark.parametrize("share", [0, 0.25])
-def test_validation_never_reads_the_test_set(share):
+def test_validation_never_reads_the_test_set_or_the_training_set(share=0.25):
+    with pytest.raises(InputError, match="train.validation_share"):
+        toy(Table).validate()
     federation = played(toy(Table, TABLE_TRIGGER | {"train.validation_share": share}, attack="dba"))
     before = federation.validate()
     federation.task._test[0].fill_(torch.nan)
     assert federation.validate() == before and before["accuracy"] > 0
-    assert federation.task.label_counts().sum() == pytest.approx(480 * (1 - share), abs=25 if share else 0)
+    assert federation.task.label_counts().sum() == pytest.approx(480 * (1 - share), abs=25)
 
 
 @pytest.mark.parametrize("judged", [False, True])
@@ -107,7 +108,7 @@ def test_sites_run_the_given_models_on_clean_data(model):
 def test_the_root_trains_like_a_client_with_its_data():
     federation = toy(Table, {"train.batch_size": 480}, model=normed(), clients=1, local_epochs=3)
     root = federation.task.root(480)
-    torch.testing.assert_close(root.train(federation.model[:-10], 1), updates_of(federation, [0])[0])
+    torch.testing.assert_close(root.update(federation.model[:-10], 1, {}), updates_of(federation, [0])[0])
     assert len(federation.task.root(7).labels) == 7
 
 
@@ -164,7 +165,7 @@ def test_the_nine_defenses_run_under_the_six_partitions(defense, partition):
     ("options", "message"),
     [
         ({"engine": "native"}, "only the built-in CNN is fused"),
-        ({"defense": type("Asking", (FedAvg,), {"needs": Needs.REPORTS})}, "needs reports"),
+        ({"defense": type("Asking", (FedAvg,), {"needs": Needs.LAYER_NORM})}, "needs a layer norm"),
         ({"model": "gcn"}, "unknown image or table model"),
         ({"model": 3}, "a torch.nn.Module, or what builds one"),
         ({"model": nn.Sequential(nn.Linear(8, 6), nn.Softmax(1))}, "leave out the last softmax"),

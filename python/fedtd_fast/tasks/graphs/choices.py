@@ -19,7 +19,6 @@ from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.norms import norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
-from fedtd_fast.ops.energy_reference import energy, score_loss
 from fedtd_fast.ops.objectives import terms_of
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.batching_trial import batched
@@ -70,8 +69,9 @@ def vet(net: OwnGraphNet, defense: Chain, clients: ClientGraphs | None = None) -
             yield "The model's predictions are random, so the seed does not fix them. Does its dropout ignore eval()?"
         if any(term.needs_slopes for term in terms_of(defense.objective())):
             with own.blamed("this defense's loss needs the model's second derivatives in x, which fail"):
-                x.requires_grad_()
-                score_loss(energy(net.train()(x, edges)), x).backward()
+                scores = net.train()(x.requires_grad_(), edges).logsumexp(1)
+                (slopes,) = torch.autograd.grad(scores.sum(), x, create_graph=True)
+                (slopes.square().sum() + scores.sum()).backward()
 
 
 def choose_trainer(
