@@ -1,10 +1,6 @@
 """What a run must get right with no setting given."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
-import scipy.sparse
 import torch
 import torch_geometric.nn as gnn
 from torch import nn
@@ -64,12 +60,12 @@ def test_the_papers_protocol_keeps_test_nodes_and_counts_the_target_and_says_so(
 
 
 def test_a_perfect_defense_shows_no_attack_success():
-    options = RUN | {"dataset": graph(), "attack": "label-flip", "defense": "oracle", "rounds": 30, "model.layers": 1}
-    options |= {"dataset": Data(**graph().to_dict() | {"edge_index": torch.zeros(2, 0, dtype=torch.long)})}
-    options |= {"attack": "own-features", "attack.volume": 0, "train.learning_rate": 0.1}
-    federation = Federation(**options)
-    list(federation)
-    usual, counting = federation.result(), run(**options, set={"attack.count_target": True})
+    """With no edges and a silent trigger, the model makes no mistake."""
+    data = graph()
+    data.edge_index = data.edge_index[:, :0]
+    options = RUN | {"dataset": data, "attack": "own-features", "attack.volume": 0, "defense": "oracle", "rounds": 30}
+    options |= {"model.layers": 1, "train.learning_rate": 0.1}
+    usual, counting = run(**options), run(**options, set={"attack.count_target": True})
     assert (usual.attack_success, usual.failure_rate, usual.balanced) == (0, 100, (usual.accuracy + 100) / 2)
     assert counting.attack_success == pytest.approx(100 * (1 - usual.victims / counting.victims)) != 0
 
@@ -112,9 +108,11 @@ def test_a_run_gives_no_certificate_without_its_premises(options, reason):
     assert result.certified_failure_rate is None and reason in result.undefined["certified_failure_rate"]
 
 
-def test_a_model_past_the_budget_is_refused(tmp_path):
-    x = scipy.sparse.csr_array((np.ones(60, np.float32), (np.arange(60), np.arange(60) * 1000)), shape=(60, 2**24))
-    data = SimpleNamespace(x=x, edge_index=np.array([[0], [1]]), y=np.arange(60) % 2)
+def test_a_model_past_the_budget_is_refused():
+    x = torch.sparse_coo_tensor(
+        torch.arange(60) * torch.tensor([[1], [1000]]), torch.ones(60), (60, 2**24), check_invariants=True
+    )
+    data = Data(x, torch.tensor([[0], [1]]), y=torch.arange(60) % 2)
     with pytest.raises(InputError, match=r"16,777,216 features .* memory_budget is 1,000"):
         run(dataset=data, memory_budget="1GB", attack="none", **RUN)
 

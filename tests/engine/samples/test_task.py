@@ -51,7 +51,7 @@ def test_the_exported_model_scores_as_reported_and_the_users_module_is_untouched
 
 
 def test_validation_never_reads_the_test_set_or_the_training_set(share=0.25):
-    with pytest.raises(InputError, match="train.validation_share"):
+    with pytest.raises(InputError, match="validation_share"):
         toy(Table).validate()
     federation = played(toy(Table, TABLE_TRIGGER | {"train.validation_share": share}, attack="dba"))
     before = federation.validate()
