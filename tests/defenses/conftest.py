@@ -1,4 +1,4 @@
-"""A server for one defense, with no clients behind it."""
+"""A server for one defense or chain, with no clients behind it."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from bench.peers import byzfl_aggregators
 from fedtd_fast import settings
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Round, Setup
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.models.layout import Entry, Layout
 from fedtd_fast.updates import DenseUpdates
 
@@ -24,16 +25,21 @@ class Server:
         setup = Setup(
             "table", population or count, count, 100, layout, 0, torch.device("cpu"), assumed, **granted or {}
         )
-        self.defense = settings.build(DEFENSES.load(name), options, "defense")
-        self.defense.prepare(setup)
+        first, *later = (DEFENSES.load(stage) for stage in name.split("+"))
+        self.defense = settings.build(first, options, "defense")
+        self.chain = Chain([self.defense, *(stage() for stage in later)])
+        self.chain.prepare(setup)
         self.model, self.number = torch.randn(width, generator=torch.Generator().manual_seed(99)), 0
 
-    def __call__(self, updates, clients=None, sizes=None):
+    def round(self, updates, clients=None, sizes=None):
         updates = torch.as_tensor(np.asarray(updates), dtype=torch.float32)
         clients = torch.arange(len(updates)) if clients is None else torch.as_tensor(clients)
         sizes = torch.ones_like(clients) if sizes is None else torch.as_tensor(sizes)
         self.number += 1
-        verdict = self.defense.aggregate(Round(self.number, self.model, DenseUpdates(updates), clients, sizes))
+        return Round(self.number, self.model, DenseUpdates(updates), clients, sizes)
+
+    def __call__(self, updates, clients=None, sizes=None):
+        verdict = self.chain.aggregate(self.round(updates, clients, sizes))
         self.step, self.model = (verdict.model - self.model).double().numpy(), verdict.model
         return verdict
 
@@ -47,6 +53,7 @@ def quick_settings():
         "fedtge": {"steps": 2},
         "fldetector": {"window": 1, "warm_up": 2},
         "flshield": {"validators": 3},
+        "rigbd": {"steps": 2, "draws": 1},
         "g2uard": {"pretrain_epochs": 3, "cluster_epochs": 3},
     }
 

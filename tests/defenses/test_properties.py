@@ -11,6 +11,7 @@ from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.defenses.base import Needs, Round
+from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.engine import selection
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
@@ -77,7 +78,7 @@ class Trial:
         return RowSparseUpdates(shared, torch.ones(count), ptr, row_ids, values, tail)
 
     def defense(self):
-        fresh = dataclasses.replace(self._defense)
+        fresh = Chain([dataclasses.replace(self._defense)])
         fresh.prepare(self._defense.setup)
         return fresh
 

@@ -24,7 +24,7 @@ COUNT, WIDTH, ATTACKERS = 301, 40, 60
 SMALL = 8 * COUNT**2 // 3
 CASES = [(name, {}) for name in ("flame", "freqfed", "fl-defender", "dnc", "bulyan", "krum", "multi-metrics", "fedcpa")]
 CASES += [(name, {"variant": "study"}) for name in ("flame", "freqfed", "fl-defender")]
-CASES += [("composed", {}), ("composed", {"amplifier": "median-reference"})]
+CASES += [("caf", {}), ("nnm+krum", {}), ("composed", {}), ("composed", {"amplifier": "median-reference"})]
 
 
 @pytest.fixture(params=[10**9, SMALL], ids=["in memory", "on disk"])

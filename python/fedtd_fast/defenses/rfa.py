@@ -28,7 +28,6 @@ class RFA(Defense):
         distances = norms = updates.norms()
         for _ in range(self.iterations - 1):
             centre = updates.weighted_sum(combiners.shares(prior / distances.clamp(min=self.smoothing)))
-            squares = norms.square() - 2 * updates.dot(centre) + numerics.row_sums(centre.double().square())
-            distances = squares.clamp(min=0).sqrt()
+            distances = numerics.distances_to(centre, updates, norms)
         weights = combiners.shares(prior / distances.clamp(min=self.smoothing))
         return combiners.weighted_sum(round, weights, features=distances)

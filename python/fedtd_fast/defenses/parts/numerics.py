@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedtd_fast import memory, seeds, threads
 from fedtd_fast.ops.order_statistics import row_ranks
+from fedtd_fast.updates import Updates
 
 # Values that differ by less than this share of their size differ by rounding alone.
 ROUNDING = 1e-12
@@ -30,6 +31,11 @@ def cache_blocks(count: int, item_bytes: int) -> Iterator[slice]:
 @threads.limited_to(1)
 def row_sums(values: Tensor) -> Tensor:
     return values.sum(-1)
+
+
+def distances_to(point: Tensor, updates: Updates, norms: Tensor) -> Tensor:
+    """Each update's distance from one vector. `norms` are the updates' lengths."""
+    return (norms.square() - 2 * updates.dot(point) + row_sums(point.double().square())).clamp(min=0).sqrt()
 
 
 def sorted_rows(values: Tensor) -> Tensor:
