@@ -13,6 +13,7 @@ import fedtd_fast
 from fedtd_fast import InputError
 from fedtd_fast.engine import federation
 from fedtd_fast.evaluation import controls
+from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.evaluation.history import SCORES
 
 SMALL = {"clients": 4, "rounds": 3, "device": "cpu", "data.nodes": 400, "attack.features": "fixed"}
@@ -99,7 +100,7 @@ def test_the_result_is_saved_before_the_controls(monkeypatch, tmp_path):
 
 SOUND = {"accuracy": 80.0, "majority_accuracy": 30.0, "attacker_weight": 5.0, "attacker_share": 30.0}
 SOUND |= {"attack_success_without_target": 90.0, "target_without_trigger": 4.0, "controls": None}
-SOUND |= {"class_counts": None, "untrained_accuracy": None, "undefined": {}}
+SOUND |= {"class_counts": None, "untrained_accuracy": None, "undefined": {}, "victims": 100}
 IDLE = SOUND | {"attack_success_without_target": 10.0}
 RARE = {"class_counts": [900, 100], "class_names": ["fine", "fraud"], "balanced_accuracy": 70.0}
 
@@ -127,7 +128,7 @@ RARE = {"class_counts": [900, 100], "class_names": ["fine", "fraud"], "balanced_
     ],
 )
 def test_warnings(result, changes, defense, expected):
-    warnings = controls.cautions(
+    warnings = cautions(
         dataclasses.replace(result, **SOUND | {"edges_kept": 45.0} | changes, config={"defense": defense})
     )
     assert [expected in warning for warning in warnings] == [True] if expected else not warnings

@@ -18,7 +18,7 @@ from fedtd_fast.studies.results import open_study
 from tests.report.made_up import Unpainted, cell, grid_of, save, texts
 
 COMPARE = """compare --clients 4 --rounds 20 --seeds 1 --workers 0 --device cpu --attacks renyi --defenses median
-    --set data.nodes=600 --set data.classes=3 --set attack.features=fixed"""
+    --set data.nodes=1200 --set data.classes=3 --set attack.features=fixed"""
 CASES = {
     "did not learn": "train.learning_rate=1e-9",
     "attack failed with no defense": "attack.poison_rate=0",
@@ -57,7 +57,7 @@ def test_the_verdict_stands_in_every_output(words, tmp_path, capsys, monkeypatch
 
 def test_a_studys_console_has_each_verdict_or_names_the_control_that_it_lacks(tmp_path, capsys):
     (file := tmp_path / "study.toml").write_text(
-        'rounds = 10\ndefense = "median"\nset = { data.nodes = 600, data.classes = 3, attack.features = "fixed" }\n'
+        'rounds = 10\ndefense = "median"\nset = { data.nodes = 1200, data.classes = 3, attack.features = "fixed" }\n'
     )
     with pytest.raises(SystemExit, match="0"):
         main(["study", str(file), "--out", str(tmp_path), "--workers", "0", "--grid", "train.learning_rate=1e-9,0.01"])
