@@ -19,6 +19,7 @@ from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
 from fedtd_fast.storage import checksums
 from fedtd_fast.storage.files import WriteError, write_atomically
+from fedtd_fast.storage.migrations import FORMAT_VERSION
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.freshness import code_version
 from fedtd_fast.studies.store import Record, Store
@@ -101,7 +102,8 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
 
 
 def _save_checkpoint(federation: Federation, path: Path, origin: Record) -> None:
-    described = bytearray(json.dumps({"origin": origin, "history": federation.history}).encode())
+    record = {"format_version": FORMAT_VERSION, "origin": origin, "history": federation.history}
+    described = bytearray(json.dumps(record).encode())
     tensors = federation.state() | {"described": torch.frombuffer(described, dtype=torch.uint8)}
     write_atomically(path, checksums.encode_tensors(tensors))
 

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import json
 import sys
-from dataclasses import is_dataclass
 from typing import Any
 
 from fedtd_fast import settings, user_code
@@ -39,7 +38,8 @@ def _importable_name(maker: Any) -> str | None:
     """None for what a function, a notebook or a script's main block made."""
     module = sys.modules.get(maker.__module__)
     with contextlib.suppress(OSError, TypeError):
-        if module and getattr(module, maker.__name__, None) is maker and not inspect.getsource(maker)[0].isspace():
+        is_found = getattr(module, maker.__name__, None) is maker
+        if module and is_found and not inspect.getsource(maker)[0].isspace():
             file = inspect.getfile(module)
             return f"{file if module.__name__ == user_code.module_name(file) else module.__name__}:{maker.__name__}"
     return None
@@ -48,9 +48,8 @@ def _importable_name(maker: Any) -> str | None:
 def _changed_settings(method: Any) -> dict[str, Any] | None:
     """None unless its class, given those as JSON, makes its equal."""
     with contextlib.suppress(Exception):
-        if is_dataclass(method):
-            usual = settings.values_of(type(method)())
-            changed = {name: value for name, value in settings.values_of(method).items() if value != usual[name]}
-            changed = json.loads(settings.canonical(changed))
-            return changed if vars(settings.build(type(method), changed)) == vars(method) else None
+        usual = settings.values_of(type(method)())
+        changed = {name: value for name, value in settings.values_of(method).items() if value != usual[name]}
+        changed = json.loads(settings.canonical(changed))
+        return changed if vars(settings.build(type(method), changed)) == vars(method) else None
     return None

@@ -127,7 +127,8 @@ def _plane(group: Group, judged: Judged) -> tuple[np.ndarray, list[str]]:
     """Two columns to draw, and their names."""
     # Earlier releases did not store the names.
     names = group.result.get("feature_names") or getattr(built_in(group), "feature_names", ())
-    columns, rest = {}, judged.features
+    columns: dict[str, np.ndarray] = {}
+    rest = judged.features
     for name in names:
         width = max(1, judged.features.shape[1] - len(names) + 1) if name.endswith(MANY) else 1
         block, rest = rest[:, :width], rest[:, width:]
