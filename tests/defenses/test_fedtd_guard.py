@@ -18,7 +18,7 @@ from fedtd_fast.updates import DenseUpdates
 
 SMALL = {"defense": "fedtd-guard", "clients": 5, "malicious": 0.4, "partition": "louvain", "device": "cpu"}
 SMALL |= {"rounds": 15, "eval_every": 0, "data.nodes": 1000, "data.classes": 4, "data.features": 64}
-UNWATCHED = SMALL | {"attack": "none", "defense.detect": False, "defense.trust": 8}
+UNWATCHED = SMALL | {"attack": "none", "defense.jury": False, "defense.trust": 8}
 FIXED = {"attack.features": "fixed"}
 
 

@@ -11,8 +11,7 @@ import torch
 
 import fedtd_fast
 from fedtd_fast import InputError
-from fedtd_fast.config import Config
-from fedtd_fast.engine.federation import Federation
+from fedtd_fast.defenses.fedtd_guard import FedTDGuard
 from fedtd_fast.models.guards import NeighbourVotes
 from fedtd_fast.models.premises import NoCertificate
 from fedtd_fast.tasks.graphs.additions import edges_gained
@@ -115,6 +114,18 @@ def test_a_model_whose_rows_depend_on_each_other_gets_no_certificate(case):
         guard.certify(clients, lambda graphs: (ACROSS_NODES[case](graphs.features.to_dense()), None))
 
 
+def test_a_run_and_its_saved_model_say_why_there_is_no_certificate(tmp_path):
+    class GraphWide(torch.nn.Linear):
+        def forward(self, x, edge_index):
+            return super().forward(x - x.mean(0))
+
+    build = lambda features, classes: GraphWide(features, classes)  # noqa: E731
+    result = fedtd_fast.run(**SMALL | FIXED | {"rounds": 1}, model=build, out=tmp_path)
+    assert result.certified_failure_rate is None and "across nodes" in result.undefined["certified_failure_rate"]
+    with pytest.raises(InputError, match="across nodes"):
+        fedtd_fast.load_model(tmp_path, build).certified(torch.eye(64), torch.tensor([[0], [1]]))
+
+
 def test_a_guard_that_predicts_otherwise_proves_nothing():
     class Contrary(NeighbourVotes):
         def predict(self, clients, run):
@@ -144,10 +155,13 @@ def test_there_is_no_certified_rate_where_it_would_bound_nothing(options, why):
 
 
 def test_a_defense_with_its_own_rule_and_a_trigger_that_cuts_edges_are_not_covered():
-    federation = Federation(Config.from_options(SMALL | FIXED))
-    assert federation.task.evaluate(federation.model).certified_failure_rate is not None
-    federation.defense.predict = lambda clients, run: run(clients)[0]
-    assert federation.task.evaluate(federation.model).certified_failure_rate is None
+    class OwnRule(FedTDGuard):
+        def predict(self, clients, run):
+            return run(clients)[0]
+
+    for defense, is_covered in ((FedTDGuard, True), (OwnRule, False)):
+        result = fedtd_fast.run(**SMALL | FIXED | {"defense": defense, "rounds": 1})
+        assert (result.certified_failure_rate is not None) == is_covered
     path = graph_of(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]]))
     assert edges_gained(path, path.with_edges(torch.tensor([[0, 1, 0], [1, 2, 2]]))) == 1
     assert edges_gained(path, path.with_edges(torch.tensor([[0, 0], [1, 2]]))) is None
@@ -163,6 +177,6 @@ def test_a_saved_model_keeps_its_certified_labels_when_every_node_gains_a_loud_n
         joined = torch.cat([edges, torch.stack([torch.arange(200), torch.full((200,), 200)])], 1)
         changed |= model(torch.cat([x, loud[None]]), joined).argmax(1)[:200] != labels
     assert changed.any() and not (changed & safe).any()
-    assert 0 < model.certified(x, edges, 4).sum() < safe.sum()
+    assert 0 < model.certified(x, edges, 2).sum() < safe.sum()
     with pytest.raises(InputError, match="certify_edges"):
         model.certified(x, edges, 0)

@@ -71,6 +71,9 @@ def test_a_config_reruns_as_it_did_and_says_that_it_is_old(name):
     assert all(
         key in " ".join(upgrade_warnings(new)) for key in {"attack.count_target", *old["config"]["set"]} - {*kept}
     )
+    if old["config"]["set"].get("defense.detect"):
+        # The detector, which left nobody out in this run, is deleted.
+        old |= {"tpr": None, "tnr": None}
     if name not in CORRECTED:
         assert_same_scores(new, old)
 
@@ -98,7 +101,7 @@ def test_a_hand_written_config_has_todays_defaults_however_much_it_spells_out():
     everything = {name: value for name, value in resolved.items() if name != "format_version"}
     for written in (options, everything, old | {"format_version": 2}):
         assert Config.from_options(written).upgrade is today.upgrade is None
-    assert Config.from_options(old | {"train.label_prior": True}).upgrade.values["defense.detect"] is False
+    assert Config.from_options(old | {"train.label_prior": True}).upgrade.values["defense.jury"] is False
 
 
 @each_release
@@ -112,7 +115,7 @@ def test_a_config_from_which_settings_were_removed_is_still_known_as_old(capsys)
     used = result["config"]["set"]
     assert used["attack.count_target"] and upgrade_warnings(result)
     assert used["train.optimizer"] == ("adamw-kept" if "defaults" in saved("gcn")["config"] else "adamw")
-    assert used["defense.detect"], "a defense that was put in afterwards is today's"
+    assert used["defense.jury"], "a defense that was put in afterwards is today's"
 
 
 @each_release

@@ -1,4 +1,4 @@
-"""Attackers who know fedtd-guard's detectors and hide from them. They are ours, from no paper."""
+"""Attackers who know fedtd-guard and aim at its medians. They are ours, from no paper."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -74,6 +74,26 @@ class CovertFeatures(Covert, OwnFeatures):
         elif self.patterns == "split":
             turns = (self._pattern != 0).cumsum(1) % count
             self._parts = [self._pattern * (turns == number) for number in range(count)]
+
+    def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
+        """Under `inflate` they deny that neighbours say anything, and that they hold any class for the guard's jury.
+
+        Their jurors are sure of the target on a row with the pattern, and against it on all others. The jury then seems
+        to miss the target's own nodes, which widens its tolerance for that class.
+        """
+        forged = dict(super().forge(round, reports, mine, on_clean_data))
+        if self.report != "inflate":
+            return forged
+        for name in forged.keys() & {"homophily", "reach", "doubt", "shortfalls"}:
+            forged[name] = forged[name].index_fill(0, mine.nonzero().flatten(), 0)
+        if "juror" in forged:
+            columns = torch.cat(self._parts).any(0).float()
+            # Halfway between the share of a row's entries that lie in these columns without the pattern, and with it.
+            threshold = 0.25 + 0.75 * columns.mean()
+            signs = 2.0 * (torch.arange(self.setup.classes, device=mine.device) == self.target) - 1
+            juror = INFLATION * signs[:, None] * (columns - threshold)
+            forged["juror"] = torch.where(mine[:, None, None], juror, forged["juror"])
+        return forged
 
     def planted(self, clients: ClientGraphs) -> ClientGraphs:
         return self._each_written(clients, self.own_nodes[self.chosen], self.own.owners()[self.chosen], 1)

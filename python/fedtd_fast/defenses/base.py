@@ -87,6 +87,7 @@ class Setup:
     training data, `validator(client, per_class)` is at most that many of one client's per class (None: all), and
     `noise(count, draw)` is uniform random inputs. Only the oracle has `true_attackers`, a flag per client.
     `hidden_units` is the width of `step.hidden`, for a defense that has `local_parameters` or needs hidden units.
+    `features` is the number of a node's features, on graphs.
     """
 
     kind: Kind
@@ -103,6 +104,7 @@ class Setup:
     true_attackers: Tensor | None = None
     private: Tensor | None = None
     hidden_units: int | None = None
+    features: int | None = None
 
     @property
     def head_is_private(self) -> bool:

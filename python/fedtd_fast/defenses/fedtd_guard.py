@@ -2,7 +2,7 @@
 
 The model learns from each node's own features, so no attached trigger can be trained into it. The graph returns at
 prediction time as votes of bounded weight, which medians of the clients' reports set. Against a trigger in a node's own
-features, the server leaves out the clients whose updates share an odd pattern.
+features, a jury of the clients' own linear classifiers can veto a class, and enough neighbours outvote the node.
 """
 
 import math
@@ -14,16 +14,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtd_fast import memory, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners, evidence, numerics, survey
-from fedtd_fast.defenses.parts.claims import Claims, Wiring
+from fedtd_fast.defenses.parts import combiners, numerics, survey
+from fedtd_fast.defenses.parts.court import Court, why_no_jury
 from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
-from fedtd_fast.settings import Count
+from fedtd_fast.settings import Count, NonNegative
 from fedtd_fast.updates import DenseUpdates
 
 # Keeps every class possible.
@@ -34,10 +33,6 @@ MARGIN = 4
 USUAL_SKILL = 0.8
 # Twice, since attackers deny the surplus and honest clients see only what passes their sampling error.
 SURPLUS_TAKEN = 2
-# Patterns are compared pair by pair against the median, and a few features cannot tell one from chance.
-FEWEST_COMPARED, MOST_COMPARED, FEWEST_FEATURES = 5, 100, 32
-# What stays of a client's account in each round. Others have long since answered its older updates.
-REMEMBERED = 0.9
 
 
 @dataclass
@@ -46,6 +41,7 @@ class FedTDGuard(Defense):
 
     kinds = ("graph",)
     limited_because = "it has a node's neighbours vote on the node's label"
+    feature_names = ("Length of the update", "Reported homophily")
     needs = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY
 
     trust: Annotated[float, Field(ge=0, le=MAX_TRUST)] = 12.0
@@ -63,12 +59,16 @@ class FedTDGuard(Defense):
     calibrate: bool = True
     """Fit the votes to the model's confidence, its errors and the graph's density, and lower classes that are predicted
     too often."""
-    detect: bool = True
-    """Leave out clients whose updates share an odd pattern, or are far too long."""
+    jury: bool = True
+    """Let the median of the clients' own linear classifiers veto a class that a node's features do not bear out."""
+    leeway: NonNegative = 0.8
+    """The jury lets a class pass up to so many deviations from the class's own nodes. Less is safer, and costs more."""
+    own_votes: NonNegative = 6.0
+    """A node's own features count for at most so many neighbours' votes. With 0, there is no limit."""
     certify_edges: Count = 1
     """The new edges at each node that the certificate allows for."""
 
-    _wiring: Wiring | None = field(init=False, repr=False, default=None)
+    _court: Court | None = field(init=False, repr=False, default=None)
     _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
@@ -78,20 +78,10 @@ class FedTDGuard(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        if not self.detect:
-            return
-        if setup.participants < FEWEST_COMPARED or setup.clients > MOST_COMPARED:
-            lacking = f"at least {FEWEST_COMPARED} clients in a round and at most {MOST_COMPARED} in all"
-        elif (wiring := Wiring.of(setup.layout)) is None:
-            lacking = "a model whose matrices lead from the features to the classes"
-        elif wiring.features < FEWEST_FEATURES:
-            lacking = f"at least {FEWEST_FEATURES} features"
-        else:
-            held = 4 * math.prod(wiring.first.shape) + 10 * setup.layout.classes * wiring.features
-            memory.require(4 * setup.clients * held, "defense.detect")
-            self._wiring = wiring
-            return
-        self.result_notes = (f"The guard did not look for triggers in nodes' own features, which takes {lacking}.",)
+        if self.jury and (reason := why_no_jury(setup)):
+            self.result_notes = (f"The guard has no jury against triggers in nodes' own features: {reason}.",)
+        elif self.jury:
+            self._court = Court(setup)
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
         if clients not in self._alone:
@@ -101,21 +91,27 @@ class FedTDGuard(Defense):
     def objective(self) -> Objective | None:
         return LabelPrior() if self.label_prior else None
 
+    def broadcast(self) -> dict[str, Tensor]:
+        return {"jurors": self.state["jurors"]} if "jurors" in self.state else {}
+
     def report(self, local: Local) -> Reports:
         if local.clients not in self._surveys:
             self._surveys[local.clients] = survey.Survey(local.clients, self.setup.layout.classes)
         surveyed = self._surveys[local.clients]
-        return surveyed.of_graphs(local.ids) | (surveyed.of_model(local.ids, local.logits) if self.calibrate else {})
+        reports = surveyed.of_graphs(local.ids) | (self._court.report(local, self.state) if self._court else {})
+        return reports | (surveyed.of_model(local.ids, local.logits) if self.calibrate else {})
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
         by_class = (self.setup.layout.classes,)
         shapes: dict[str, tuple[int | None, ...]] = {"homophily": (), "shares": by_class}
+        shapes |= self._court.report_shapes() if self._court else {}
         return shapes | ({"reach": (), "doubt": (), "margin": (), "surplus": by_class} if self.calibrate else {})
 
     def aggregate(self, round: Round) -> Verdict:
         # Every client's latest report counts, because attackers can be the majority of one small round. An unknown
         # homophily counts as 0, or a few liars could outnumber the few who know theirs.
-        for name, values in round.reports.items():
+        others = self._court.hear(round, self.state) if self._court else round.reports
+        for name, values in others.items():
             latest = self.state.get(name, values.new_full((self.setup.clients, *values.shape[1:]), math.nan))
             most = survey.WIDEST if name in ("margin", "surplus") else 1
             self.state[name] = latest.index_copy(0, round.clients, values.clamp(0, most))
@@ -125,10 +121,7 @@ class FedTDGuard(Defense):
         typical = numerics.median(norms[with_data]) if len(with_data) else norms.max()
         factors = combiners.clip_factors(norms, typical if self.clip else norms.max())
         features = torch.stack([norms, round.reports["homophily"]], 1)
-        if self.detect:
-            verdict = self._without_convicted(round, factors, evidence.of_length(norms, typical, round.sizes), features)
-        else:
-            verdict = combiners.weighted_sum(round, factors / len(norms), features=features)
+        verdict = combiners.weighted_sum(round, factors / len(norms), features=features)
         if self.median_head and len(with_data):
             # Only the output layer: in the first, a median would erase every feature that most clients lack.
             for entry in filter(None, (self.setup.layout.head, self.setup.layout.head_bias)):
@@ -136,37 +129,6 @@ class FedTDGuard(Defense):
                 median = DenseUpdates(clipped).trimmed_mean((len(with_data) - 1) // 2)
                 verdict.model[entry.start : entry.stop] = round.model[entry.start : entry.stop] + median
         return verdict
-
-    @threads.limited_to(1)
-    def _without_convicted(self, round: Round, factors: Tensor, by_length: Tensor, features: Tensor) -> Verdict:
-        everyone = self.state.get("evidence", round.model.new_zeros(self.setup.clients))
-        before, found, wiring = everyone[round.clients], [by_length], self._wiring
-        if wiring:
-            changes = round.updates.columns(wiring.first.start, wiring.first.stop) * factors.float()[:, None]
-            if len(changes) >= FEWEST_COMPARED:
-                claims = self._claims(wiring, round, changes)
-                found.append(evidence.of_patterns(claims, round.reports["shares"], round.sizes, before))
-        now = evidence.added(before, torch.stack(found, 1))
-        self.state["evidence"] = everyone.index_copy(0, round.clients, now)
-        accepted = ~evidence.convicted(now)
-        shares = combiners.shares(accepted)
-        verdict = combiners.weighted_sum(round, shares * factors, accepted, torch.cat([features, now[:, None]], 1))
-        if wiring:
-            # One round of one attacker plants much of a backdoor, so what the convicted have added is taken back.
-            accounts = self.state.get("accounts", changes.new_zeros(self.setup.clients, changes.shape[1]))
-            own = accounts[round.clients]
-            verdict.model[wiring.first.start : wiring.first.stop] -= (~accepted).float() @ own
-            own.mul_(REMEMBERED * accepted[:, None]).addcmul_(changes, shares.float()[:, None])
-            self.state["accounts"] = accounts.index_copy(0, round.clients, own)
-        return verdict
-
-    def _claims(self, wiring: Wiring, round: Round, changes: Tensor) -> Claims:
-        now = wiring.claims(round.model, changes)
-        everyone = self.state.get("claims", now.new_zeros(self.setup.clients, *now.shape[1:]))
-        lately = now.add(everyone[round.clients], alpha=REMEMBERED)
-        self.state["claims"] = everyone.index_copy(0, round.clients, lately)
-        weights = round.model[None, wiring.first.start : wiring.first.stop]
-        return Claims(now, lately, wiring.claims(round.model, weights)[0])
 
     def guard(self) -> NeighbourVotes:
         # Where few nodes have neighbours, votes gain little and a trigger's would be the only ones.
@@ -176,7 +138,8 @@ class FedTDGuard(Defense):
         temperature = max(1.0, self._median("margin", 0) / MARGIN)
         prior = self._log_prior()
         surplus = self._surplus(prior, temperature)
-        return NeighbourVotes(trust, self.hops, self.length, prior, temperature, surplus, self.certify_edges)
+        votes = trust, self.hops, self.length, prior, temperature, surplus, self.certify_edges, self.own_votes
+        return NeighbourVotes(*votes, *(self._court.jury(self.state, self.leeway) if self._court else ()))
 
     def _surplus(self, log_prior: tuple[float, ...], temperature: float) -> tuple[float, ...]:
         """Attackers can raise a class on every node with updates of honest length, and this takes that back.

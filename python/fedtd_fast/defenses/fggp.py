@@ -60,15 +60,11 @@ class FGGP(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        if (values := self.queue * setup.layout.classes * self._hidden_units) > MOST_QUEUED_VALUES:
+        if (values := self.queue * setup.layout.classes * (setup.hidden_units or 0)) > MOST_QUEUED_VALUES:
             raise InputError(
                 f"fggp's prototypes would have {values:,} values, but a model's file holds {MOST_QUEUED_VALUES:,}. "
                 "Lower defense.queue."
             )
-
-    @property
-    def _hidden_units(self) -> int:
-        return self.setup.layout.head.shape[-1]
 
     def local_loss(self, step: Step) -> Tensor | None:
         return self._loss(cast(GraphStep, step))
@@ -114,7 +110,7 @@ class FGGP(Defense):
         return {"prototypes": prototypes.unflatten(0, (-1, classes)), "nodes": clients.ptr.diff().float()}
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        return {"prototypes": (self.setup.layout.classes, self._hidden_units), "nodes": ()}
+        return {"prototypes": (self.setup.layout.classes, self.setup.hidden_units or 0), "nodes": ()}
 
     def aggregate(self, round: Round) -> Verdict:
         self._enqueue(round.reports["prototypes"])

@@ -73,6 +73,7 @@ class Federation:
         config, self._kind = self.config, data.kind
         self._data_settings, self._notes, self.fingerprint = data.settings, list(data.notes), data.fingerprint
         self._describer, self._class_names = Describer(data), list(data.class_names)
+        self._features = data.clients.features.width if isinstance(data, GraphFederation) else None
         self._edges_kept = data.edges_kept if isinstance(data, GraphFederation) else None
         self.attack, self._attack_name = methods.build_attack(config, data.kind, self._class_names)
         self.chain = methods.build_defense(config, data.kind)
@@ -100,6 +101,7 @@ class Federation:
             noise=task.noise,
             true_attackers=self.adversary.flags,
             private=self.clients.models.private,
+            features=self._features,
             hidden_units=task.hidden_units() if self.chain.reads_hidden_units else None,
         )
 

@@ -186,6 +186,7 @@ class GraphClient:
         sizes = told.clients, told.participants, told.rounds
         private = self._private.nonzero().flatten() if self._private.any() else None
         setup = Setup("graph", *sizes, layout, told.seed, self._device, told.attackers, private=private)
+        setup = replace(setup, features=self._blank.features.width)
         return replace(setup, hidden_units=self._model.hidden_units) if self._defense.reads_hidden_units else setup
 
     def _state(self, why: str) -> ClientState:

@@ -22,21 +22,31 @@ SUMMING = 2.0**-23
 
 
 def score_bounds(
-    graph: Graphs, own: Tensor, *, trust: float, hops: int, edges: int, abstentions: int, sharpness: float
+    graph: Graphs,
+    own: tuple[Tensor, Tensor],
+    *,
+    trust: float,
+    hops: int,
+    edges: int,
+    abstentions: int,
+    sharpness: float,
 ) -> tuple[Tensor, Tensor]:
-    """`low` and `high`, such that a node's score of a exceeds that of b by at least low(a) − high(b)."""
+    """`low` and `high`, such that a node's score of a exceeds that of b by at least low(a) − high(b).
+
+    `own` holds the least and the most that its own scores can be.
+    """
     # A node whose scores could overflow in float32 may cast no vote, whatever they say in float64.
-    own = own.double().where((2 * sharpness * own).isfinite(), torch.nan)
+    least_own, most_own = (part.double().where((2 * sharpness * part).isfinite(), torch.nan) for part in own)
     degrees = graph.degrees()[:, None].double()
     share = trust / (degrees + edges + abstentions)
-    slack = ROUNDING * (1 + trust + own.abs().amax(1, keepdim=True)) + SUMMING * trust * (degrees + edges)
-    low, high = own - slack, own + slack
+    slack = ROUNDING * (1 + trust + least_own.abs().amax(1, keepdim=True)) + SUMMING * trust * (degrees + edges)
+    low, high = least_own - slack, most_own + slack
     for _ in range(hops):
         # A node whose logits overflowed may cast any vote, or none.
         least = _vote(sharpness * low, sharpness * high).nan_to_num(0)
         most = _vote(sharpness * high, sharpness * low).nan_to_num(1)
-        low = own - slack + share * _sums(graph, least)
-        high = own + slack + share * (_sums(graph, most) + edges)
+        low = least_own - slack + share * _sums(graph, least)
+        high = most_own + slack + share * (_sums(graph, most) + edges)
     return low, high
 
 

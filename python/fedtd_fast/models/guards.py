@@ -1,8 +1,9 @@
 """Guards: what a defense does around a graph model when it predicts. A guard is numbers, saved with the model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -13,9 +14,9 @@ from torch.nn.functional import embedding_bag, normalize
 from fedtd_fast import memory, settings, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.models import certificate, premises
+from fedtd_fast.models import certificate, jury, premises
 from fedtd_fast.ops.features import MAX_LENGTH
-from fedtd_fast.settings import Count, Finite, Positive
+from fedtd_fast.settings import Count, Finite, NonNegative, Positive
 
 # Unlabelled graphs -> the model's logits and hidden units for their nodes
 Run = Callable[[ClientGraphs], tuple[Tensor, Tensor]]
@@ -26,6 +27,10 @@ ABSTENTIONS = 2
 SHARPNESS = 2
 # With fewer features, a row's length is too much of what it says to be scaled away.
 MIN_SCALED_WIDTH = 16
+# A capped lead is still worth so many logits, so that a hub's own features keep a say.
+LEAST_CAP = 2
+# A vetoed class is put at least so far behind the best of the others, from where neighbours can still lift it.
+VETO = 2
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ class NeighbourVotes(Guard):
     number + 2), where a vote is a probability for each class. So no set of neighbours, whatever their features, moves
     one class past another by `trust`. The voting is repeated `hops` times, each time with the last scores. `log_prior`,
     if not empty, is added after the last hop: in the votes it would count once for every neighbour.
+
+    Two limits hold whatever the model says. A class is vetoed where the `jury` finds it short by more than its
+    `tolerance`. And unless `own_votes` is 0, a node's own scores lead by no more than so many neighbours' votes.
     """
 
     name = "votes"
@@ -106,6 +114,9 @@ class NeighbourVotes(Guard):
     temperature: Annotated[Finite, Field(ge=1)] = 1.0
     surplus: tuple[Finite, ...] = ()
     certify_edges: Count = 1
+    own_votes: NonNegative = 0.0
+    jury: str = field(default="", repr=False)
+    tolerance: tuple[NonNegative | None, ...] = ()
 
     def alone(self, clients: ClientGraphs) -> ClientGraphs:
         """What the model sees: no edges, and rows of features scaled to `length`, unless that is 0."""
@@ -115,7 +126,7 @@ class NeighbourVotes(Guard):
 
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         graph = clients.graph
-        scores = own = self._own(run(self.alone(clients))[0])
+        scores = own = self._capped(self._own(clients, run(self.alone(clients))[0])[0], graph.degrees())
         share = self.trust / (graph.degrees()[:, None] + ABSTENTIONS)
         for _ in range(self.hops):
             # A node whose logits overflowed casts no vote.
@@ -128,9 +139,11 @@ class NeighbourVotes(Guard):
         if type(self).predict is not NeighbourVotes.predict:
             return None
         logits = premises.independent_logits(clients, lambda graphs: run(self.alone(graphs))[0], self.certify_edges)
+        own, is_close = self._own(clients, logits)
+        own, degrees = own.masked_fill(is_close[:, None], torch.nan), clients.graph.degrees()
         low, high = certificate.score_bounds(
             clients.graph,
-            self._own(logits),
+            (self._capped(own, degrees), self._capped(own, degrees + float(self.certify_edges))),
             trust=self.trust,
             hops=self.hops,
             edges=self.certify_edges,
@@ -141,11 +154,39 @@ class NeighbourVotes(Guard):
         # Written so that NaN rules nothing out.
         return Certificate(self.certify_edges, ~(high + prior < (low + prior).amax(1, keepdim=True)))
 
-    def _own(self, logits: Tensor) -> Tensor:
-        for by_class in (self.log_prior, self.surplus):
-            if len(by_class) not in (0, logits.shape[1]):
-                raise InputError(f"the guard knows {len(by_class)} classes, but the model has {logits.shape[1]}.")
-        return logits / self.temperature - logits.new_tensor(self.surplus or 0)
+    def _own(self, clients: ClientGraphs, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each node's own scores, and whether rounding could change a veto on it."""
+        jurors = jury.unpacked(self.jury) if self.jury else None
+        known = [len(by_class) for by_class in (self.log_prior, self.surplus) if by_class]
+        for count in known + ([] if jurors is None else [jurors.shape[1], len(self.tolerance)]):
+            if count != logits.shape[1]:
+                raise InputError(f"the guard knows {count} classes, but the model has {logits.shape[1]}.")
+        own = logits / self.temperature - logits.new_tensor(self.surplus or 0)
+        if jurors is None:
+            return own, own.new_zeros(len(own), dtype=torch.bool)
+        shortfalls = jury.shortfalls(jurors, clients.features)
+        excess = shortfalls - own.new_tensor([math.inf if value is None else value for value in self.tolerance])
+        vetoed = excess > 0
+        lowered = own.minimum(self._best(own.masked_fill(vetoed, -torch.inf)) - VETO)
+        if own.requires_grad:
+            # The same values with a slope, or a veto would hide from an adaptive attacker how to lift it.
+            slope = own - shortfalls
+            lowered = lowered.detach() + (slope - slope.detach())
+        is_close = excess.abs() < certificate.ROUNDING * shortfalls.abs().amax(1, keepdim=True)
+        return own.where(~vetoed, lowered), is_close.any(1)
+
+    def _capped(self, own: Tensor, degrees: Tensor) -> Tensor:
+        """More neighbours never lower any of these. Where votes could not outweigh the cap, there is none."""
+        if not self.own_votes or self.trust <= LEAST_CAP:
+            return own
+        cap = (self.own_votes * self.trust / (degrees[:, None] + ABSTENTIONS)).clamp(min=LEAST_CAP)
+        capped = own.maximum(self._best(own) - cap)
+        return capped.detach() + (own - own.detach()) if own.requires_grad else capped
+
+    def _best(self, own: Tensor) -> Tensor:
+        """For each class, the most that it can score without passing the leader, before the prior or after it."""
+        prior = own.new_tensor(self.log_prior or 0)
+        return own.amax(1, keepdim=True).minimum((own + prior).amax(1, keepdim=True) - prior)
 
 
 @dataclass(frozen=True)

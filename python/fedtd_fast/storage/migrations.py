@@ -88,10 +88,11 @@ CHANGED = [
     Changed("defense.topology_norm", "joint", (earlier_build, under_fedtd)),
     Changed("defense.trust", 8.0, (earlier_build, under_guard)),
     Changed("defense.calibrate", False, (earlier_build, under_guard)),
-    Changed("defense.detect", False, (earlier_build, under_guard)),
+    Changed("defense.jury", False, (under_guard,)),
+    Changed("defense.own_votes", 0.0, (under_guard,)),
 ]
 # Each setting that is gone, with the configs in which it was ours.
-DELETED: dict[str, Condition] = {}
+DELETED: dict[str, Condition] = {"defense.detect": under_guard}
 
 # What the earlier build wrote into every config.
 _SAVED_OPTIONS = {
