@@ -96,7 +96,7 @@ def test_a_split_in_unknown_codes_is_refused(build, tmp_path):
     [
         {f"{name}.txt": "".join(f"n{node}\n" for node in nodes) for name, nodes in LISTS.items()},
         {f"splits/{name}_ids.csv": "ID\r\n" + "".join(f"n{n}\r\n" for n in nodes) for name, nodes in LISTS.items()},
-        {"split.csv": "id;split\n" + "".join(f"n{node};{WORDS[node]}\n" for node in reversed(range(30)))},
+        {"split.csv": "Our split\n\nid;split\n" + "".join(f"n{node};{WORDS[node]}\n" for node in reversed(range(30)))},
         {f"{name}.npy": mask for name, mask in FLAGS.items()},
         {"town_split_0.npz": FLAGS, "town_split_1.npz": {name: mask[::-1] for name, mask in FLAGS.items()}},
     ],

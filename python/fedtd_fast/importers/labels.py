@@ -15,7 +15,7 @@ from fedtd_fast.data.client_graphs import UNLABELLED
 from fedtd_fast.data.sources import MAX_CLASSES, numbered
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.tables import as_text, listed
-from fedtd_fast.importers.tables.numbers import NUMBER
+from fedtd_fast.importers.tables.numbers import NUMBER, plain
 
 # These stand for no label.
 MISSING = re.compile(
@@ -27,8 +27,6 @@ MISSING_NUMBER = re.compile(r"na|none|nil|unk|-9{1,4}|-100", re.IGNORECASE)
 WRAPPED = {str(2**bits - 1) for bits in (8, 16, 32)}
 # In fewer rows, most classes could have one member by chance.
 ENOUGH_LABELS = 20
-# Leading zeros are kept, and 1.000 may be a thousand.
-_WHOLE = re.compile(r"-?(0|[1-9]\d*)([.,](0{1,2}|0{4,}))?|-?\d(\.\d+)?[eE][-+]\d\d", re.ASCII)
 
 
 def _texts(value: Any) -> Any:
@@ -206,15 +204,3 @@ def same_value(text: str) -> str:
     """Equal for the ways in which two files may write one class or category."""
     number = re.fullmatch(r"(-?(?:0|[1-9]\d*))[.,](\d*[1-9])0*", text := plain(text))
     return f"{number[1]}.{number[2]}" if number else text.casefold()
-
-
-def plain(text: str) -> str:
-    """A whole number as an integer is written: a column with a gap is saved as floats, so 1.0 is 1."""
-    if not _WHOLE.fullmatch(text):
-        return text
-    digits, _, exponent = text.lower().partition("e")
-    if not exponent:
-        return re.split("[.,]", text)[0]
-    # 1.23e+03 may be what is left of 1234.
-    is_exact = "." not in digits or len(digits.partition(".")[2]) >= int(exponent)
-    return str(int(number)) if (number := float(text)).is_integer() and abs(number) <= 2**53 and is_exact else text

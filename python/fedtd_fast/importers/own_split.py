@@ -16,7 +16,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import bookkeeping, folders, formats, table_names
 from fedtd_fast.importers.bookkeeping import SPLIT_WORDS, part_of
 from fedtd_fast.importers.labels import in_order, places_of
-from fedtd_fast.importers.tables import Table, open_table
+from fedtd_fast.importers.tables import Header, NoHeader, Table, open_table
 from fedtd_fast.importers.tables.numbers import number_blocks
 from fedtd_fast.settings import Index
 
@@ -103,11 +103,14 @@ class OwnSplit:
         if path.suffix.lower() == ".npz":
             with formats.Npz(path) as arrays:
                 return self.split_of_arrays(arrays.names(), arrays.value, count)
-        table = open_table(path, None)
-        if _starts_with(table, ("split", *table_names.ID_NAMES)):
-            table.use_first_row_as_header()
+        try:
+            table = open_table(path, Header([[name] for name in ("split", *table_names.ID_NAMES, "train_mask")], ""))
+        except NoHeader:
+            table = open_table(path, None)
         given = self.split_of_table(table, list(range(len(table.header))))
         others = [column for column in range(len(table.header)) if column not in given.used]
+        if given.roles is None and table_names.exactly([path], "split"):
+            raise InputError(f"no column of it says train, validation or test.{WAY_OUT}")
         if given.roles is None or (not others and len(table) == count):
             return given
         if not others:
@@ -201,7 +204,7 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
             table = Table(path, ["id"], pa.table({"id": values}))
         elif table_names.is_table(path):
             table = open_table(path, None)
-            if _starts_with(table, ("idx", "index", "mask", *table_names.ID_NAMES)):
+            if _starts_with_header(table):
                 table.use_first_row_as_header()
         else:
             return None
@@ -213,8 +216,8 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
         return _places(table, column, count, ids)
 
 
-def _starts_with(table: Table, names: tuple[str, ...]) -> bool:
-    """Whether the first row of a table that was read without a header is one."""
+def _starts_with_header(table: Table) -> bool:
+    names = ("", "idx", "index", "mask", *table_names.ID_NAMES)
     cells = [str(cell).strip().lower() for cell in table.row(0)] if len(table) and table.header[0] == "1" else []
     return any(cell in names or (part_of(cell) and cell not in SPLIT_WORDS) for cell in cells)
 

@@ -71,6 +71,13 @@ def test_matrix_market_gives_the_edges(read, town, name, matrix):
     assert pairs(read(town)) == PAIRS
 
 
+@pytest.mark.parametrize("head", ["skew-symmetric\n60 60", "symmetric\n60 90", "symmetric\n60 60", "general\n60 60"])
+def test_a_matrix_with_more_than_it_declares_is_refused(read, town, head):
+    (town / "edges.mtx").write_text(f"%%MatrixMarket matrix array integer {head}\n" + "1\n" * 9000)
+    with pytest.raises(InputError, match=r"edges\.mtx"):
+        read(town)
+
+
 def test_a_matrix_follows_the_table_or_the_ids_as_the_user_says(read, town):
     pd.read_csv(town / "nodes.csv").sample(frac=1, random_state=0).to_csv(town / "nodes.csv", index=False)
     scipy.io.mmwrite(town / "edges.mtx", scipy.sparse.coo_array(MATRIX))

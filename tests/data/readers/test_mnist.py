@@ -73,7 +73,7 @@ def test_writers_come_from_qmnist_if_its_digits_agree(build, mnist, tmp_path):
     [
         ("train-images-idx3-ubyte.gz", gzip.compress(idx(IMAGES))[:999], "truncated"),
         ("t10k-images-idx3-ubyte", idx(IMAGES)[:999], "truncated"),
-        ("t10k-images-idx3-ubyte", b"<html>", "IDX"),
+        ("t10k-images-idx3-ubyte", b"<html>", "web page"),
         ("t10k-images-idx3-ubyte", struct.pack(">4I", 0x803, 2**31, 28, 28), "past the limit"),
         ("t10k-images-idx3-ubyte", idx(LABELS), "images of shape"),
         ("t10k-labels-idx1-ubyte", idx(LABELS), "found 10 samples"),

@@ -42,7 +42,7 @@ class FeatureFile(TextRows, Gaps):
                 matrix, notes = self._from_json(path, ids)
                 return Block(matrix, notes=tuple(notes))
             if suffix == ".mtx":
-                matrix: Any = matrix_market.read(path, self.encoding, len(ids))
+                matrix = matrix_market.read(path, self.encoding, len(ids))
             else:
                 matrix = formats.read_npy(path) if suffix == ".npy" else _matrix_in_npz(path)
             matrix = self.checked(matrix[:, None] if matrix.ndim == 1 else matrix, len(ids))

@@ -25,9 +25,12 @@ def read(path: Path, encoding: str, rows: int) -> scipy.sparse.csr_array:
     text = Text(path, encoding).read(growth=10)
     # SciPy's native reader runs past a last line that has no end, and past a zero byte.
     content = f"{text.strip()}\n".replace("\0", "?").encode()
-    height, width, entries, *_ = scipy.io.mminfo(io.BytesIO(content))
+    height, width, entries, layout, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
     if height != rows or not 0 < width <= max(rows, MAX_WIDTH):
         raise InputError(f"its matrix is {height:,} × {width:,}, but there are {rows:,} nodes.")
+    # It also writes outside a dense matrix whose symmetry it cannot mirror.
+    if symmetry != "general" and (height != width or (layout == "array" and symmetry != "symmetric")):
+        raise InputError(f"a {symmetry} {layout} of {height:,} × {width:,} is not read. Save it as a general matrix.")
     # A symmetric array lists half of its entries, each in two bytes or more.
     if entries > len(content):
         raise InputError(f"it declares {entries:,} entries, more than it holds: it is truncated.")

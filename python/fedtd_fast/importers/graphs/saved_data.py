@@ -113,7 +113,7 @@ def _load(path: Path) -> Any:
     from torch_geometric.data.storage import GlobalStorage
 
     # CVE-2026-24747
-    if torch.__version__ < (2, 10):
+    if torch.__version__ < "2.10":
         raise InputError(f"torch {torch.__version__} could run code from it. Install torch 2.10 or later.")
     if path.is_file() and not zipfile.is_zipfile(path):
         raise InputError(f"it is truncated, or a plain pickle as torch wrote before 1.6. {IN_PYTHON}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,9 @@ class RowArrays(Labelling, OwnSamples):
             inputs, notes = self.prepared(np.concatenate(list(parts.values())))
 
             def joined(content: str) -> np.ndarray:
-                values = [file.value(named[content][role]) if role in named[content] else [] for role in parts]
+                values: list[Any] = [
+                    file.value(named[content][role]) if role in named[content] else [] for role in parts
+                ]
                 for (role, part), own in zip(parts.items(), values, strict=True):
                     if np.shape(own)[:1] != part.shape[:1]:
                         raise InputError(
@@ -100,5 +103,6 @@ class ImageArrays(OwnImages, RowArrays):
         if notes:
             memory.require(7 * len(images) * images.shape[3] * size[0] * size[1], f"holding {len(images):,} images")
             pictures = (Image.fromarray(image if image.shape[2] == 3 else image[..., 0]) for image in images)
-            images = np.stack([np.atleast_3d(picture.resize(size, Image.Resampling.BICUBIC)) for picture in pictures])
+            resized = (picture.resize(size, Image.Resampling.BICUBIC) for picture in pictures)
+            images = np.stack([np.atleast_3d(np.asarray(picture)) for picture in resized])
         return np.ascontiguousarray(images.transpose(0, 3, 1, 2)), notes

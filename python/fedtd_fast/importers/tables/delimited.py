@@ -77,7 +77,12 @@ class Delimited(Table):
             if separator == " " or (separator == "\t" and _is_aligned(text)):
                 text, separator = _squeezed(text), " "
             width = len(next(csv.reader([text.first_line()], delimiter=separator), [])) or width
-            return cls(text, separator, [""] * width, 0, keep_empty=keep_empty)
+            table = cls(text, separator, [""] * width, 0, keep_empty=keep_empty)
+        # A separator may end every line.
+        if width > 1 and len(table) and table.is_blank(width - 1):
+            table.cells = table.cells.remove_column(width - 1)
+            table.rename(table.header[:-1])
+        return table
 
     def row_in_file(self, row: int) -> int:
         parsed = (number for number, cells in self._data_rows() if len(cells) == self._width)
@@ -138,9 +143,9 @@ def separators_of(text: Text) -> list[str]:
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
-    sample, dialects = "\n".join(_top(text)), [SimpleDialect(separator, '"', "") for separator in SEPARATORS]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(sample, dialects)
-    return [dialect.delimiter for dialect in sorted(dialects, key=lambda dialect: -scores[dialect].Q)]
+    dialects = {separator: SimpleDialect(separator, '"', "") for separator in SEPARATORS}
+    scores = ConsistencyDetector(skip=False).compute_consistency_scores("\n".join(_top(text)), [*dialects.values()])
+    return sorted(dialects, key=lambda separator: -(scores[dialects[separator]].Q or 0))
 
 
 def _top(text: Text) -> list[str]:

@@ -1,5 +1,6 @@
 """The cells of a table as numbers. The whole file must agree on its decimal mark."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -15,7 +16,9 @@ DecimalMark = Literal[".", ","] | None
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 # Such a mark could separate thousands as well as decimals.
 _IN_DOUBT = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-_WHOLE = r"^\+?(-?\d{1,18})([.,]0{0,2}|\.0{4,})?$"
+_WHOLE = r"^\+?(-?\d{1,18})(\.0*)?$"
+# Leading zeros are kept, and 1.000 may be a thousand.
+_SPELT_WHOLE = re.compile(r"-?(0|[1-9]\d*)([.,](0{1,2}|0{4,}))?|-?\d(\.\d+)?[eE][-+]\d\d", re.ASCII)
 _SPELLINGS = {"^true$": "1", "^false$": "0", "^\u2212": "-", r"^\+": ""}
 # What programs and people write where a number is missing.
 GAP = r"(?i)^(|na|n/a|n\.a\.|#n/a|#na|<na>|[-+]?nan|null|#null!|none|nil|missing|unknown|\\n|\?|\.|--?|\.[a-z])$"
@@ -56,6 +59,8 @@ def integers(table: Table, column: int, limit: int | np.ndarray | None = None) -
     """A column of whole numbers. With a `limit`, for all rows or for each, they count from 0 to below it."""
     texts = table.text(column)
     if pc.all(pc.and_(pc.ascii_is_decimal(texts), pc.less(pc.binary_length(texts), 19))).as_py() is False:
+        found = texts.dictionary_encode()
+        texts = pa.array(map(plain, found.dictionary.to_pylist()), texts.type).take(found.indices)
         if (row := pc.index(pc.match_substring_regex(texts, _WHOLE), False).as_py()) >= 0:
             raise table.error(row, column, f"{texts[row].as_py()[:40]!r} is not a whole number of up to 18 digits.")
         texts = pc.replace_substring_regex(texts, _WHOLE, r"\1")
@@ -64,6 +69,18 @@ def integers(table: Table, column: int, limit: int | np.ndarray | None = None) -
         last = np.broadcast_to(limit, numbers.shape)[wrong[0]] - 1
         raise table.error(wrong[0], column, f"'{numbers[wrong[0]]}' is not a number from 0 to {last:,}.")
     return numbers
+
+
+def plain(text: str) -> str:
+    """A whole number as an integer is written: a column with a gap is saved as floats, so 1.0 is 1."""
+    if not _SPELT_WHOLE.fullmatch(text):
+        return text
+    digits, _, exponent = text.lower().partition("e")
+    if not exponent:
+        return re.split("[.,]", text)[0]
+    # 1.23e+03 may be what is left of 1234.
+    is_exact = "." not in digits or len(digits.partition(".")[2]) >= int(exponent)
+    return str(int(number)) if (number := float(text)).is_integer() and abs(number) <= 2**53 and is_exact else text
 
 
 def finite_numbers(
