@@ -108,6 +108,7 @@ void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
 // Only the kernel's side knows how much scratch memory a team needs, and only Python's allocates.
 template <class Args>
 void run(const Kernel<Args>& kernel, const Context& context, Args& args, const py::function& allocate) {
+    args.on_cpu = context.target < Target::cuda;
     const int64_t words = workspace_words(args);
     const py::object workspace = allocate(words);
     args.jobs.workspace = workspace.cast<Span<float>>();

@@ -37,8 +37,8 @@ constexpr int kRegisterFloats = 4, kTileRows = 4, kTileLanes = 1;
 
 // Tuning for caches and branch prediction, which a GPU does without.
 constexpr bool kVisitsByDegree = true, kUsesTables = true, kUsesFactors = true, kFormsSlopes = true,
-               kSkipsIdleRows = true;
-constexpr int kDenseRowsAtOnce = 96;
+               kSkipsIdleRows = true, kCompilesUsualSizes = true, kFlagsInputs = true, kListsMessages = true;
+constexpr int kDenseRowsAtOnce = 96, kStagedRows = 32;
 
 using Register = float __attribute__((vector_size(4 * kRegisterFloats)));
 using RegisterBits = uint32_t __attribute__((vector_size(4 * kRegisterFloats)));
@@ -161,6 +161,97 @@ FEDTD_DEVICE Lanes swap_lanes(Lanes x) {
                                                                   std::make_index_sequence<kRegisterFloats>{});
     }
     return swapped;
+}
+
+// 0, 1, 2 and so on.
+FEDTD_DEVICE RegisterBits register_numbers() {
+    return (RegisterBits) __builtin_convertvector(lane_numbers().part[0], RegisterInts);
+}
+
+// A bit for each lane.
+FEDTD_DEVICE unsigned lanes_at_least(RegisterInts x, int least) {
+#if defined(__AVX512F__)
+    return _mm512_cmpge_epi32_mask((__m512i)x, _mm512_set1_epi32(least));
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((Register)(x > least - 1));
+#elif defined(__SSE2__)
+    return _mm_movemask_ps((Register)(x > least - 1));
+#else
+    unsigned flags = 0;
+    for (int lane = 0; lane < kRegisterFloats; ++lane) flags |= unsigned{x[lane] >= least} << lane;
+    return flags;
+#endif
+}
+
+FEDTD_DEVICE Lanes where_flagged(uint16_t flags, Lanes yes, Lanes no) {
+#if defined(__AVX512F__)
+    yes.part[0] = _mm512_mask_blend_ps(flags, no.part[0], yes.part[0]);
+#else
+    FEDTD_EACH_REGISTER(r) {
+        const RegisterBits own = (RegisterBits{} + (1u << r * kRegisterFloats)) << register_numbers();
+        yes.part[r] = (own & flags) == own ? yes.part[r] : no.part[r];
+    }
+#endif
+    return yes;
+}
+
+// Count floats, a power of two up to kLanes, that may lie anywhere in an array of floats.
+template <int Count>
+struct ShortVector {
+    typedef float Type __attribute__((vector_size(4 * Count), aligned(4)));
+};
+template <>
+struct ShortVector<1> {
+    using Type = float;
+};
+
+template <int Count, int First, size_t... Lane>
+FEDTD_DEVICE Register repeated_from(typename ShortVector<Count>::Type x, std::index_sequence<Lane...>) {
+    return Register{x[(First + Lane) % Count]...};
+}
+
+template <int Count, size_t... Part>
+FEDTD_DEVICE Lanes repeated_parts(typename ShortVector<Count>::Type x, std::index_sequence<Part...>) {
+    Lanes all;
+    ((all.part[Part] = repeated_from<Count, Part * kRegisterFloats>(x, std::make_index_sequence<kRegisterFloats>{})),
+     ...);
+    return all;
+}
+
+// Lane l gets x[l mod Count].
+template <int Count>
+FEDTD_DEVICE Lanes repeated(typename ShortVector<Count>::Type x) {
+    if constexpr (Count == 1) {
+        return x;
+#if defined(__AVX512F__)
+    } else if constexpr (Count == 8) {
+        Lanes all;
+        all.part[0] = _mm512_maskz_broadcast_f32x8(0xffff, x);
+        return all;
+#endif
+    } else {
+        return repeated_parts<Count>(x, std::make_index_sequence<kRegisters>{});
+    }
+}
+
+template <int Count>
+FEDTD_DEVICE typename ShortVector<Count>::Type first_lanes(Lanes x) {
+    typename ShortVector<Count>::Type first;
+    std::memcpy(&first, x.part, sizeof first);
+    return first;
+}
+
+template <int Times, size_t... Lane>
+FEDTD_DEVICE RegisterBits each_repeated(RegisterBits x, std::index_sequence<Lane...>) {
+    return RegisterBits{x[Lane / Times]...};
+}
+
+// Lane l gets from[l / Times]. A whole register is read.
+template <int Times>
+FEDTD_DEVICE RegisterBits each_repeated(const int* from) {
+    RegisterBits x;
+    std::memcpy(&x, from, sizeof x);
+    return each_repeated<Times>(x, std::make_index_sequence<kRegisterFloats>{});
 }
 
 // Lane l gets uniform(key, counter + (l & lane_mask)).

@@ -1,7 +1,7 @@
 // Loops over rows whose columns never meet, such as sparse products. A thread takes whole rows, a Lanes at a time.
 #pragma once
 
-#include "cpu/team.h"
+#include "cpu/flags.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -42,25 +42,53 @@ struct Columns {
     // emit(column, the sum of term(p).weight * term(p).row over p from begin to end) for each Strip.
     template <class Summands, class Emit>
     FEDTD_DEVICE void sum_rows(int begin, int end, Summands term, Emit emit) const {
-        using Sum = decltype(term(0).weight * Strip{});
+        const auto walk = [=](auto body) FEDTD_LAMBDA {
+            for (int p = begin; p < end; ++p) body(p);
+        };
+        sum_along(walk, term, emit);
+    }
+
+    // The same, for the features that dropout has kept.
+    template <class Summands, class Emit>
+    FEDTD_DEVICE void sum_kept_rows(int begin, int end, KeptEntries kept, Summands term, Emit emit) const {
+        if (!kept.flags) return sum_many_rows(begin, end, term, emit);
+        const Flags* flags = static_cast<const Flags*>(kept.flags);
+        sum_along([=](auto body) FEDTD_LAMBDA { for_flagged(flags, begin, end, body); }, term,
+                  [=](int column, auto sum) FEDTD_LAMBDA { emit(column, kept.scale * sum); });
+    }
+
+    // Each addition waits for the one before, so a narrow row takes two terms at a time.
+    template <class Summands, class Emit>
+    FEDTD_DEVICE void sum_many_rows(int begin, int end, Summands term, Emit emit) const {
+        if (width != 2 * kLanes || kRegisters > 1) return sum_rows(begin, end, term, emit);
+        decltype(term(0).weight * Strip{}) even[2]{}, odd[2]{};
+        int p = begin;
+        for (; p + 1 < end; p += 2) add_term(even, term(p), 0), add_term(odd, term(p + 1), 0);
+        if (p < end) add_term(even, term(p), 0);
+        emit(0, even[0] + odd[0]);
+        emit(kLanes, even[1] + odd[1]);
+    }
+
+    template <class Walk, class Summands, class Emit>
+    FEDTD_DEVICE void sum_along(Walk walk, Summands term, Emit emit) const {
         int column = 0;
-        for (; column + 2 * kLanes <= width; column += 2 * kLanes) {
-            Sum left{}, right{};
-            for (int p = begin; p < end; ++p) {
-                const auto next = term(p);
-                left = left + next.weight * load(next.row + column);
-                right = right + next.weight * load(next.row + column + kLanes);
-            }
-            emit(column, left);
-            emit(column + kLanes, right);
-        }
-        if (column == width) return;
-        Sum last{};
-        for (int p = begin; p < end; ++p) {
-            const auto next = term(p);
-            last = last + next.weight * load(next.row + column);
-        }
-        emit(column, last);
+        for (; kRegisters <= 2 && column + 4 * kLanes <= width; column += 4 * kLanes)
+            sum_strips<4>(column, walk, term, emit);
+        for (; column + 2 * kLanes <= width; column += 2 * kLanes) sum_strips<2>(column, walk, term, emit);
+        if (column < width) sum_strips<1>(column, walk, term, emit);
+    }
+
+    template <int Count, class Walk, class Summands, class Emit>
+    FEDTD_DEVICE static void sum_strips(int column, Walk walk, Summands term, Emit emit) {
+        decltype(term(0).weight * Strip{}) sums[Count]{};
+        walk([&](auto p) FEDTD_LAMBDA { add_term(sums, term(p), column); });
+        FEDTD_UNROLL for (int i = 0; i < Count; ++i) emit(column + i * kLanes, sums[i]);
+    }
+
+    template <class Sum, int Count, class Term>
+    FEDTD_DEVICE static void add_term(Sum (&sums)[Count], Term next, int column) {
+        FEDTD_UNROLL for (int i = 0; i < Count; ++i) sums[i] =
+            sums[i] + next.weight * load(next.row + column + i * kLanes);
     }
 };
 
@@ -71,6 +99,18 @@ FEDTD_DEVICE void for_rows(const Team& team, int count, int width, Body body) {
     if (width == kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, Columns{kLanes}); });
     if (width == 2 * kLanes) return team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, Columns{2 * kLanes}); });
     team.rows(count, [=](int row) FEDTD_LAMBDA { body(row, Columns{width}); });
+}
+
+// The same, for a body that only calls columns.sum_rows(), on length(row) terms. No row has more than `longest`.
+template <class Length, class Body>
+FEDTD_DEVICE void for_sums(const Team& team, int count, int width, int /* longest */, Length, Body body) {
+    for_rows(team, count, width, body);
+}
+
+// A dense product, by multiply(band of rows, first column, last column, begin, end, emit): see multiply_rows().
+template <class Multiply, class Emit>
+FEDTD_DEVICE void for_bands(const Team& team, int rows, int width, int begin, int end, Multiply multiply, Emit emit) {
+    team.rows(ceil_div(rows, kTileRows), [=](int band) FEDTD_LAMBDA { multiply(band, 0, width, begin, end, emit); });
 }
 
 // body(place) for each whole Strip of so many floats.

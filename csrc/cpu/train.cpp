@@ -2,6 +2,7 @@
 #include "cpu/rows.h"
 
 #include "common/network/train.h"
+#include "cpu/messages.h"
 
 namespace fedtd::FEDTD_TARGET {
 

@@ -47,11 +47,35 @@ public:
         sync();
     }
 
+    // body(i) for i below count, by all threads of a block together. The team is not waited for.
+    template <class Body>
+    FEDTD_DEVICE void by_block(int count, Body body) const {
+        FEDTD_NO_UNROLL for (int i = block_; i < count; i += blocks_) body(i);
+    }
+
+    // The same, for the few i that pass the test. Neighbours go to different blocks, since such i often lie together.
+    template <class Test, class Body>
+    FEDTD_DEVICE void by_block_if(int count, Test test, Body body) const {
+        unsigned* votes = warp_votes();
+        FEDTD_NO_UNROLL for (unsigned first = block_; first < static_cast<unsigned>(count);
+                             first += blocks_ * kTeamThreads) {
+            const unsigned own = first + threadIdx.x * blocks_;
+            const unsigned passed = __ballot_sync(kFullWarp, own < static_cast<unsigned>(count) && test(own));
+            if (threadIdx.x % kWarp == 0) votes[threadIdx.x / kWarp] = passed;
+            if (!__syncthreads_or(passed != 0)) continue;
+            FEDTD_NO_UNROLL for (int warp = 0; warp < kTeamThreads / kWarp; ++warp) {
+                FEDTD_NO_UNROLL for (unsigned left = votes[warp]; left; left &= left - 1)
+                    body(static_cast<int>(first + (warp * kWarp + __ffs(left) - 1) * blocks_));
+            }
+            __syncthreads();
+        }
+    }
+
     // Changes what the team knows. One thread of each block does it, while the others are not looking.
     template <class Change>
     FEDTD_DEVICE static void update(Change change) {
         __syncthreads();
-        if (threadIdx.x == 0) change();
+        if (is_first_thread()) change();
         __syncthreads();
     }
 
@@ -61,11 +85,25 @@ public:
     FEDTD_DEVICE void sync() const {
         __syncthreads();
         if (blocks_ == 1) return;
-        if (threadIdx.x == 0) meet_other_blocks();
+        if (is_first_thread()) meet_other_blocks();
         __syncthreads();
     }
 
 private:
+    // Asked afresh each time, or the answer would be kept across every phase, and spill.
+    FEDTD_DEVICE static bool is_first_thread() {
+        unsigned number = threadIdx.x;
+#ifndef FEDTD_SHIM
+        asm volatile("mov.u32 %0, %%tid.x;" : "=r"(number));
+#endif
+        return number == 0;
+    }
+
+    FEDTD_DEVICE static unsigned* warp_votes() {
+        __shared__ unsigned votes[kTeamThreads / kWarp];
+        return votes;
+    }
+
     FEDTD_DEVICE unsigned thread() const { return block_ * kTeamThreads + threadIdx.x; }
 
     // The blocks' additions sum to 2^31, so the last to arrive flips the top bit and nothing needs resetting. The first

@@ -73,6 +73,7 @@ struct NetworkArgs {
     Jobs jobs;
     Key round_key;
     Outputs outputs;
+    bool on_cpu;  // whose shortcuts need other memory
 };
 
 struct Perturbation {

@@ -1,7 +1,8 @@
 // GAT's mixing: out[i] = bias + the sum, over i and its neighbours j, of softmax_j(leaky(source[j] + target[i])) in[j].
 //
 // Column c belongs to head c mod heads, and heads divides 16, so one Lanes of weights fits every Lanes of a row.
-// Nothing is stored per edge: the way back computes each weight again from four numbers per node.
+// Nothing is stored per edge: the way back computes each weight again from four numbers per node. Where no
+// tangents follow, the CPU takes the quicker route of cpu/messages.h.
 #pragma once
 
 #include "common/network/view.h"
@@ -54,9 +55,12 @@ struct Message {
     }
 };
 
+FEDTD_DEVICE uint32_t message_number(const Adjacency& graph, int from, int to) {
+    return static_cast<uint32_t>(to) * static_cast<uint32_t>(graph.nodes) + from;
+}
+
 FEDTD_DEVICE Lanes message_dropout(const Attention& layer, int from, int to) {
-    const uint32_t pair = static_cast<uint32_t>(to) * static_cast<uint32_t>(layer.graph.nodes) + from;
-    return layer.dropout.factor(pair * kLanes, layer.heads - 1);
+    return layer.dropout.factor(message_number(layer.graph, from, to) * kLanes, layer.heads - 1);
 }
 
 // Per head, the inner product of two rows.
@@ -68,8 +72,15 @@ FEDTD_DEVICE typename Run::Number head_products(const Matrix& a, int a_row, cons
     return fold(total, heads);
 }
 
+// In cpu/messages.h.
+void attend_by_messages(const Team& team, const Pass& pass, int l);
+void attend_back_by_messages(const Team& team, const Pass& pass, int l);
+
 template <class Run>
 FEDTD_PHASE void attend(const Team& team, const Pass& pass, int l) {
+    if constexpr (kListsMessages) {
+        if (pass.graph.edges.has_messages()) return attend_by_messages(team, pass, l);
+    }
     const Attention layer(pass, l);
     const Matrix nodes = layer.nodes;
     const int width = layer.in.width;
@@ -111,6 +122,9 @@ FEDTD_PHASE void attend(const Team& team, const Pass& pass, int l) {
 
 template <class Run>
 FEDTD_PHASE void attend_back(const Team& team, const Pass& pass, int l) {
+    if constexpr (kListsMessages) {
+        if (pass.graph.edges.has_messages()) return attend_back_by_messages(team, pass, l);
+    }
     const Attention layer(pass, l);
     const Matrix nodes = layer.nodes;
     const int width = layer.in.width;

@@ -61,7 +61,9 @@ struct Client {
                    {},
                    {},
                    nullptr,
-                   0};
+                   0,
+                   {},
+                   {}};
         whole.edges = {nodes,
                        first,
                        offsets[0],
@@ -69,7 +71,8 @@ struct Client {
                        offsets + 1,
                        batch.neighbors.data,
                        work.own_edges.scale,
-                       work.own_edges.visits};
+                       work.own_edges.visits,
+                       &work.own_edges.messages};
         whole.members = {shape().pools() ? batch.member_ptr.data + first_sample : nullptr, size.samples, first};
         own.shape = perturbed.shape = &given.shape;
         own.transposed = perturbed.transposed = work.transposed;
@@ -79,7 +82,7 @@ struct Client {
     // `copy` becomes the whole graph with these changes.
     FEDTD_ROUTINE void perturb(const Team& team, Key stream, float edge_drop, int64_t added, float feature_drop) {
         team.update([&]() FEDTD_LAMBDA {
-            copy = whole;
+            copy.become(whole);
             copy.edges = adjacency_in(work.perturbed_edges, size.nodes);
         });
         rewire(team, whole, stream, edge_drop, added, work.perturbed_edges, work.counter);
@@ -99,7 +102,7 @@ struct Client {
 
     // Leaves the logits of all of `graph`, without dropout, in the own pass.
     FEDTD_ROUTINE void evaluate(const Team& team, const Graph& graph, const float* weights) {
-        team.update([&]() FEDTD_LAMBDA { own.graph = graph, own.key = 0, own.dropout_rate = 0; });
+        team.update([&]() FEDTD_LAMBDA { own.graph.become(graph), own.key = 0, own.dropout_rate = 0; });
         run(team, own, weights);
     }
 };

@@ -79,6 +79,8 @@ struct Plain {
     FEDTD_DEVICE static Lanes get(const Matrix& matrix, int row, int column = 0) {
         return load(matrix.value + at(matrix, row, column));
     }
+    // From a matrix of one column, into every lane.
+    FEDTD_DEVICE static Lanes get_uniform(const Matrix& matrix, int row) { return matrix.value[row]; }
 };
 
 struct Tangent {
@@ -89,6 +91,9 @@ struct Tangent {
     FEDTD_DEVICE static float* plane(const Matrix& matrix) { return matrix.tangent; }
     FEDTD_DEVICE static Dual get(const Matrix& matrix, int row, int column = 0) {
         return {load(matrix.value + at(matrix, row, column)), load(matrix.tangent + at(matrix, row, column))};
+    }
+    FEDTD_DEVICE static Dual get_uniform(const Matrix& matrix, int row) {
+        return {matrix.value[row], matrix.tangent[row]};
     }
 };
 

@@ -13,7 +13,9 @@ struct Adjacency {
     const int *begin, *end, *neighbors;
     const float* scale;
     const int* visits;  // with kVisitsByDegree: all nodes, in the order that is quickest to take them in
+    const Messages* messages;
 
+    FEDTD_DEVICE bool has_messages() const { return kListsMessages && messages->ptr; }
     FEDTD_DEVICE int neighbor(int p) const { return neighbors[p] - first_node; }
 };
 
@@ -33,28 +35,33 @@ struct Graph {
     Adjacency edges;
     Members members;
 
+    // Part by part, since a GPU would load all of it into registers first.
+    FEDTD_DEVICE void become(const Graph& other) { x = other.x, edges = other.edges, members = other.members; }
+
     FEDTD_DEVICE int samples() const { return members.ptr ? members.count : edges.nodes; }
 };
 
-// A loop over a node's few neighbours ends unpredictably, unless the nodes before had as many. So within each window,
-// small enough to stay in cache, nodes are taken by degree.
-FEDTD_DEVICE void order_by_degree(const Team& team, const Adjacency& graph, int* visits) {
-    constexpr int kGroups = 16, kWindow = 512;
-    const auto group = [&](int node) FEDTD_LAMBDA {
-        const int degree = graph.end[node] - graph.begin[node];
-        return degree < kGroups ? degree : kGroups - 1;
-    };
-    team.each(ceil_div(graph.nodes, kWindow), [&](int64_t window) FEDTD_LAMBDA {
-        const int first = static_cast<int>(window) * kWindow;
-        const int last = graph.nodes - first < kWindow ? graph.nodes : first + kWindow;
-        int next[kGroups + 1] = {first};
-        for (int node = first; node < last; ++node) ++next[group(node) + 1];
+// A loop over a short run, such as a node's neighbours, ends unpredictably unless the runs before were as long. So
+// `order` gets item(0), item(1) and so on, sorted by length within windows that stay in cache. item() may read it.
+template <class Item, class Length>
+FEDTD_DEVICE void order_by_length(const Team& team, int count, Item item, Length length, int* order) {
+    constexpr int kGroups = 32, kWindow = 512;
+    team.each(ceil_div(count, kWindow), [&](int64_t window) FEDTD_LAMBDA {
+        const int first = static_cast<int>(window) * kWindow, size = count - first < kWindow ? count - first : kWindow;
+        int items[kWindow], groups[kWindow], next[kGroups + 1] = {first};
+        for (int i = 0; i < size; ++i) {
+            const int own = length(items[i] = item(first + i));
+            ++next[(groups[i] = own < kGroups ? own : kGroups - 1) + 1];
+        }
         for (int g = 0; g < kGroups; ++g) next[g + 1] += next[g];
-        for (int node = first; node < last; ++node) visits[next[group(node)]++] = node;
+        for (int i = 0; i < size; ++i) order[next[groups[i]]++] = items[i];
     });
 }
 
-// Fills the graph's `scale` and `visits`, which lie in `buffers`.
+// In cpu/messages.h.
+void list_messages(const Team& team, const Adjacency& graph);
+
+// Fills the graph's `scale`, `visits` and `messages`, which lie in `buffers`.
 FEDTD_PHASE void prepare_to_mix(const Team& team, const Adjacency& graph, Mixing mixing, const EdgeBuffers& buffers) {
     float* scale = buffers.scale;
     const int *begin = graph.begin, *end = graph.end;
@@ -62,11 +69,19 @@ FEDTD_PHASE void prepare_to_mix(const Team& team, const Adjacency& graph, Mixing
         const auto degree = static_cast<float>(end[node] - begin[node]);
         scale[node] = 1 / (mixing == Mixing::gcn ? sqrtf(degree + 1) : degree > 1 ? degree : 1);
     });
-    if constexpr (kVisitsByDegree) order_by_degree(team, graph, buffers.visits);
+    if constexpr (kVisitsByDegree) {
+        order_by_length(
+            team, graph.nodes, [](int node) FEDTD_LAMBDA { return node; },
+            [=](int node) FEDTD_LAMBDA { return end[node] - begin[node]; }, buffers.visits);
+    }
+    if constexpr (kListsMessages) {
+        if (graph.has_messages()) list_messages(team, graph);
+    }
 }
 
 FEDTD_DEVICE Adjacency adjacency_in(const EdgeBuffers& buffers, int nodes) {
-    return {nodes, 0, 0, buffers.begin, buffers.end, buffers.neighbors, buffers.scale, buffers.visits};
+    return {
+        nodes, 0, 0, buffers.begin, buffers.end, buffers.neighbors, buffers.scale, buffers.visits, &buffers.messages};
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -1,5 +1,7 @@
+// Which rows of W1 the CPU's steps take, and in what order.
+//
 // A client that keeps its moments holds all rows of W1, though it may lack half of the features. A row that meets no
-// entry, and whose moments are zero, only shrinks. On the CPU the steps pass it by, and it shrinks once they are over.
+// entry, and whose moments are zero, only shrinks. The steps pass it by, and it shrinks once they are over.
 #pragma once
 
 #include "common/network/learner.h"
@@ -35,6 +37,22 @@ FEDTD_PHASE void find_idle_rows(const Team& team, Learner& learner) {
     });
     team.update([&]() FEDTD_LAMBDA { learner.whole.x.row_order = order, learner.whole.x.moving_rows = *counter; });
     team.sync();
+}
+
+// On a small client most rows meet only a few entries. Taking them out of order pays only if their weights and moments
+// are in the second-level cache, and kept moments are not.
+FEDTD_PHASE void order_moving_rows(const Team& team, Learner& learner) {
+    Inputs& x = learner.whole.x;
+    constexpr int kCachedWeights = 1 << 15;
+    if (learner.first_size > kCachedWeights || !learner.args->moments.empty() || x.has_bits() ||
+        learner.shape().pools())
+        return;
+    const MovingRows moving = x.moving();
+    order_by_length(
+        team, moving.count, [=](int place) FEDTD_LAMBDA { return moving[place]; },
+        [offsets = x.row_offsets](int row) FEDTD_LAMBDA { return offsets[row + 1] - offsets[row]; },
+        learner.work.row_order);
+    team.update([&]() FEDTD_LAMBDA { x.row_order = learner.work.row_order, x.moving_rows = moving.count; });
 }
 
 FEDTD_PHASE void shrink_idle_rows(const Team& team, const Learner& learner) {

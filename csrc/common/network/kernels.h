@@ -55,7 +55,7 @@ struct TrainArgs : NetworkArgs {
 
         FEDTD_INLINE void carve(Arena& arena, const TrainArgs& args, const Extent& size) {
             const Shape& shape = args.shape;
-            Demands demands;
+            Demands demands(args);
             demands.trains = true;
             demands.batch_size = shape.pools() ? args.schedule.batch_size : 0;
             demands.largest_member = args.batch.largest_member;
@@ -91,7 +91,7 @@ struct PredictArgs : NetworkArgs {
 
     struct Memory : Workspace {
         FEDTD_INLINE void carve(Arena& arena, const PredictArgs& args, const Extent& size) {
-            Demands demands;
+            Demands demands(args);
             demands.perturbs = args.perturbation.copies > 0;
             demands.added_pairs = args.perturbation.added_pairs(size);
             Workspace::carve(arena, args.shape, size, demands);

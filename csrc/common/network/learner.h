@@ -170,14 +170,18 @@ struct Learner : Client<TrainArgs> {
     FEDTD_ROUTINE void begin_pass(const Team& team, Pass& pass, const Graph& source, int step_number, int view) const {
         if (minibatch.ptr) gather_members(team, source, work.picked, minibatch, *pass.view);
         team.update([&]() FEDTD_LAMBDA {
-            pass.graph = minibatch.ptr ? gathered(minibatch, *pass.view, shape().features()) : source;
+            if (minibatch.ptr) {
+                pass.graph = gathered(minibatch, *pass.view, shape().features());
+            } else {
+                pass.graph.become(source);
+            }
             pass.key = derive(derive(derive(key, kSteps), step_number), view);
             pass.dropout_rate = shape().dropout;
         });
         if (minibatch.ptr) prepare_to_mix(team, pass.graph.edges, shape().first().mixing, pass.view->edges);
         if (!shape().drops_inputs()) return;
         const Dropout dropout = pass.dropout(kInputDropout);
-        thin(team, pass.graph.x, pass.view->features, dropout.key, dropout.rate, dropout.scale);
+        thin<kFlagsInputs>(team, pass.graph.x, pass.view->features, dropout.key, dropout.rate, dropout.scale);
     }
 
     FEDTD_DEVICE void run_own(const Team& team) const {
@@ -206,7 +210,11 @@ struct Learner : Client<TrainArgs> {
         const Descent how = descent;
         const PartialSums gradient{work.first_gradient, 0, 1, 0};
         float *weights = work.parameters, *means = work.mean, *variances = work.variance;
-        whole.x.for_moving_rows(team, width, [=](int row, Columns columns) FEDTD_LAMBDA {
+        // In their own order if all move, which is quicker to read.
+        const MovingRows moving =
+            whole.x.moving().count < size.rows ? whole.x.moving() : MovingRows{nullptr, size.rows};
+        for_rows(team, moving.count, width, [=](int i, Columns columns) FEDTD_LAMBDA {
+            const int row = moving[i];
             columns.each([=](int column) FEDTD_LAMBDA {
                 const int64_t place = int64_t{row} * columns.width + column;
                 how.apply(weights, means, variances, place, gradient.take(place));

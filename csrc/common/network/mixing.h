@@ -9,12 +9,15 @@
 
 namespace fedtd::FEDTD_TARGET {
 
-// body(node, columns) for every node.
+// body(node, columns) for every node, to sum over its neighbours.
 template <class Body>
 FEDTD_DEVICE void visit_nodes(const Team& team, const Adjacency& graph, int width, Body body) {
-    const int* visits = graph.visits;
-    for_rows(team, graph.nodes, width,
-             [=](int place, Columns columns) FEDTD_LAMBDA { body(kVisitsByDegree ? visits[place] : place, columns); });
+    const int *visits = graph.visits, *begin = graph.begin, *end = graph.end;
+    const auto node = [=](int place) FEDTD_LAMBDA { return kVisitsByDegree ? visits[place] : place; };
+    for_sums(
+        team, graph.nodes, width, graph.nodes,
+        [=](int place) FEDTD_LAMBDA { return end[node(place)] - begin[node(place)]; },
+        [=](int place, auto columns) FEDTD_LAMBDA { body(node(place), columns); });
 }
 
 // It is its own transpose. `bias` may be null.
@@ -22,7 +25,7 @@ template <bool Normalised>
 FEDTD_PHASE void sum_with_own(const Team& team, const Adjacency& edges, const float* in, int width, const float* bias,
                               float* out) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+    visit_nodes(team, graph, width, [=](int node, auto columns) FEDTD_LAMBDA {
         const int64_t row = int64_t{node} * columns.width;
         const float scale = Normalised ? graph.scale[node] : 1;
         columns.sum_rows(
@@ -42,7 +45,7 @@ FEDTD_PHASE void sum_with_own(const Team& team, const Adjacency& edges, const fl
 FEDTD_PHASE void mean_plus_own(const Team& team, const Adjacency& edges, const float* in, int width, const float* bias,
                                float* out) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+    visit_nodes(team, graph, width, [=](int node, auto columns) FEDTD_LAMBDA {
         const int64_t row = int64_t{node} * columns.width;
         columns.sum_rows(
             graph.begin[node], graph.end[node],
@@ -57,7 +60,7 @@ FEDTD_PHASE void mean_plus_own(const Team& team, const Adjacency& edges, const f
 FEDTD_PHASE void mean_plus_own_back(const Team& team, const Adjacency& edges, const float* d_out, int width,
                                     float* d_in) {
     const Adjacency graph = edges;
-    visit_nodes(team, graph, width, [=](int node, Columns columns) FEDTD_LAMBDA {
+    visit_nodes(team, graph, width, [=](int node, auto columns) FEDTD_LAMBDA {
         const int64_t row = int64_t{node} * columns.width;
         columns.sum_rows(
             graph.begin[node], graph.end[node],

@@ -76,10 +76,8 @@ FEDTD_DEVICE const float* skipped_slope(const Pass& pass, int l) {
 template <class Run>
 FEDTD_ROUTINE void backward(const Team& team, const Pass& pass, bool norms_only = false) {
     for (int l = pass.shape->depth - 1; l >= 0; --l) {
-        const bool activates = pass.layer(l).activation != Activation::none;
-        if (activates) dropout_back<Run>(team, pass, l);
+        if (pass.layer(l).activation != Activation::none) activate_back<Run>(team, pass, l);
         if (l == 0 && norms_only) return;
-        if (activates && !pass.layer(l).is_plain_relu()) activate_back<Run>(team, pass, l);
         mix_back<Run>(team, pass, l);
         if (const Layer& layer = pass.layer(l); l > 0) {
             multiply(team, Run::plane(pass.stage(l).d_projected), pass.rows(l), layer.projected_width(),

@@ -10,11 +10,11 @@ namespace fedtd::FEDTD_TARGET {
 
 // Into every `step`-th float.
 FEDTD_PHASE void write_energies(const Team& team, const Pass& pass, float* to, int step) {
-    const Matrix logits = pass.last_stage().output;
-    const int classes = pass.shape->classes();
-    team.rows(pass.graph.samples(), [=](int row) FEDTD_LAMBDA {
-        store_uniform(to + int64_t{row} * step, Softmax(logits, row, classes).energy());
-    });
+    for_softmaxes(
+        team, pass.last_stage().output, pass.graph.samples(), pass.shape->classes(), nullptr,
+        [](int) FEDTD_LAMBDA { return true; },
+        [=](int row, const Softmax& softmax)
+            FEDTD_LAMBDA { store_uniform(to + int64_t{row} * step, softmax.energy()); });
 }
 
 FEDTD_ROUTINE void predict_client(const Team& team, const PredictArgs& args, int64_t job, const Stores& memory) {

@@ -13,6 +13,7 @@ struct Pair {
 };
 
 FEDTD_DEVICE Pair<Strip> operator*(Pair<float> a, Strip b) { return {a.first * b, a.second * b}; }
+FEDTD_DEVICE Pair<Strip> operator*(float a, Pair<Strip> b) { return {a * b.first, a * b.second}; }
 FEDTD_DEVICE Pair<Strip> operator+(Pair<Strip> a, Pair<Strip> b) { return {a.first + b.first, a.second + b.second}; }
 
 // For Columns::sum_rows.
@@ -39,7 +40,8 @@ FEDTD_DEVICE void multiply_tile(const Factor& left, int first_row, int column, i
         rows[r] = left.data + (first_row + r < left.rows ? first_row + r : left.rows - 1) * left.row_step;
         FEDTD_UNROLL for (int w = 0; w < Width; ++w) sums[r][w] = 0.0f;
     }
-    FEDTD_UNROLL_LOADS for (int k = begin; k < end; ++k) {
+    // A turn has six loads in flight already, and with two turns at once a GPU would spill registers.
+    FEDTD_NO_UNROLL for (int k = begin; k < end; ++k) {
         const float* other = right(k) + column;
         FEDTD_UNROLL for (int r = 0; r < Rows; ++r) {
             const Lanes factor = rows[r][k * left.depth_step];
@@ -54,26 +56,32 @@ FEDTD_DEVICE void multiply_tile(const Factor& left, int first_row, int column, i
 
 // emit(row, column, the sum of left(row, k) * right(k) over k from begin to end), for the Rows rows of one band.
 template <int Rows = kTileRows, class Right, class Emit>
-FEDTD_DEVICE void multiply_band(const Factor& left, int band, int width, int begin, int end, Right right, Emit emit) {
-    int column = 0;
-    for (; column + kTileLanes * kLanes <= width; column += kTileLanes * kLanes)
+FEDTD_DEVICE void multiply_band(const Factor& left, int band, int width, int begin, int end, Right right, Emit emit,
+                                int column = 0) {
+    FEDTD_NO_UNROLL for (; column + kTileLanes * kLanes <= width; column += kTileLanes * kLanes)
         multiply_tile<Rows, kTileLanes>(left, band * Rows, column, begin, end, right, emit);
     if (kTileLanes > 1 && column < width) multiply_tile<Rows, 1>(left, band * Rows, column, begin, end, right, emit);
+}
+
+// The same for all rows, by the whole team.
+template <class Right, class Emit>
+FEDTD_DEVICE void multiply_rows(const Team& team, Factor left, int width, int begin, int end, Right right, Emit emit) {
+    const auto multiply = [=](int band, int first, int last, int from, int to, auto emit_part)
+                              FEDTD_LAMBDA { multiply_band(left, band, last, from, to, right, emit_part, first); };
+    for_bands(team, left.rows, width, begin, end, multiply, emit);
 }
 
 // out (rows x width) becomes left * right, where right is depth x width, plus `addend` unless that is null. The
 // addend's rows lie `addend_step` apart: 0 makes it a bias.
 FEDTD_PHASE void multiply(const Team& team, const float* left, int rows, int left_width, const float* right, int depth,
                           int width, float* out, const float* addend = nullptr, int addend_step = 0) {
-    team.rows(ceil_div(rows, kTileRows), [=](int band) FEDTD_LAMBDA {
-        multiply_band(
-            Factor{left, rows, left_width, 1}, band, width, 0, depth,
-            [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
-            [=](int row, int column, Lanes sum) FEDTD_LAMBDA {
-                store(out + int64_t{row} * width + column,
-                      addend ? load(addend + int64_t{row} * addend_step + column) + sum : sum);
-            });
-    });
+    multiply_rows(
+        team, Factor{left, rows, left_width, 1}, width, 0, depth,
+        [=](int k) FEDTD_LAMBDA { return right + int64_t{k} * width; },
+        [=](int row, int column, Lanes sum) FEDTD_LAMBDA {
+            store(out + int64_t{row} * width + column,
+                  addend ? load(addend + int64_t{row} * addend_step + column) + sum : sum);
+        });
 }
 
 // Sums over `rows` rows, kept apart by chunk: chunk c adds to data + c * step.
@@ -116,10 +124,14 @@ FEDTD_DEVICE void add_column_sums(const Team& team, int width, PartialSums sums,
     const int groups = width / kLanes;
     team.rows(sums.chunks * groups, [=](int task) FEDTD_LAMBDA {
         const int chunk = task / groups, column = task % groups * kLanes;
-        Lanes total = 0.0f;
-        for (int row = sums.begin(chunk), end = sums.begin(chunk + 1); row < end; ++row)
-            total = total + term(row, column);
-        add_to(sums.data + chunk * sums.step + column, total);
+        // Two sums, since each addition waits for the one before.
+        Lanes even = 0.0f, odd = 0.0f;
+        int row = sums.begin(chunk);
+        const int end = sums.begin(chunk + 1);
+        FEDTD_NO_UNROLL for (; row + 1 < end; row += 2) even = even + term(row, column),
+                                                        odd = odd + term(row + 1, column);
+        if (row < end) even = even + term(row, column);
+        add_to(sums.data + chunk * sums.step + column, even + odd);
     });
 }
 

@@ -45,41 +45,51 @@ FEDTD_ROUTINE void prepare_pair(const Team& team, const Inputs& x, const Inputs&
     list_dropped(team, x.rows, x.row_offsets, x.column_nodes, thinned.column_values, dropped.by_column);
 }
 
+FEDTD_PHASE void sparse_pair(const Team& team, const Inputs& x, const Inputs& thinned, const float* weights, int width,
+                             float* out, float* thin_out) {
+    const float *values = x.values, *thin_values = thinned.values;
+    project_sparse(
+        team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Pair<float>{values[p], thin_values[p]}; },
+        [=](int64_t place, Pair<Strip> sums) FEDTD_LAMBDA {
+            store_strip(out + place, sums.first);
+            store_strip(thin_out + place, sums.second);
+        });
+}
+
 FEDTD_ROUTINE void project_pair(const Team& team, const Inputs& x, const Inputs& thinned, const Dropped& dropped,
                                 const float* weights, int width, float* out, float* thin_out) {
-    const float *values = x.values, *thin_values = thinned.values;
     if (x.has_bits()) {
         fill_zeros(team, out, int64_t{x.nodes} * width);
         add_binary_product(team, x.bits, weights, width, out);
         subtract_dropped(team, x.nodes, dropped.by_row, weights, width, out, thin_out);
     } else {
-        project_sparse(
-            team, x, weights, width, [=](int p) FEDTD_LAMBDA { return Pair<float>{values[p], thin_values[p]}; },
-            [=](int64_t place, Pair<Strip> sums) FEDTD_LAMBDA {
-                store_strip(out + place, sums.first);
-                store_strip(thin_out + place, sums.second);
-            });
+        sparse_pair(team, x, thinned, weights, width, out, thin_out);
     }
     if (x.dense_count == 0) return;
     add_dense_projection(team, x, weights, width, out);
     add_dense_projection(team, thinned, weights, width, thin_out);
 }
 
+FEDTD_PHASE void sparse_pair_back(const Team& team, const Inputs& x, const Inputs& thinned, const float* slopes,
+                                  const float* both, int width, float* gradient) {
+    // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
+    const int64_t distance = both - slopes;
+    const float* thin_values = thinned.column_values;
+    project_sparse_back<false>(
+        team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin_values[p] != 0}); }, width,
+        [=](int64_t place, Strip sum)
+            FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
+}
+
 // Each entry of `thinned` must be X's or zero. `both` is the sum of the two slopes.
 FEDTD_ROUTINE void project_pair_back(const Team& team, const Inputs& x, const Inputs& thinned, const Dropped& dropped,
                                      const float* slopes, const float* thin_slopes, const float* both, int width,
                                      float* gradient) {
-    // By arithmetic, because a branch here would be a coin toss. Both lie in the team's workspace.
-    const int64_t distance = both - slopes;
-    const float* thin_values = thinned.column_values;
     if (x.has_bits()) {
         add_binary_product(team, x.transposed_bits, both, width, gradient);
         subtract_dropped(team, x.rows, dropped.by_column, thin_slopes, width, gradient, gradient);
     } else {
-        project_sparse_back<false>(
-            team, x, [=](int p) FEDTD_LAMBDA { return slopes + (distance & -int64_t{thin_values[p] != 0}); }, width,
-            [=](int64_t place, Strip sum)
-                FEDTD_LAMBDA { store_strip(gradient + place, load_strip(gradient + place) + sum); });
+        sparse_pair_back(team, x, thinned, slopes, both, width, gradient);
     }
     add_dense_gradient(team, x, slopes, width, gradient);
     add_dense_gradient(team, thinned, thin_slopes, width, gradient);

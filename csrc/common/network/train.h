@@ -55,8 +55,8 @@ FEDTD_ROUTINE void prepare_to_train(const Team& team, Learner& learner) {
     count_samples(team, learner);
     if (learner.holds_all_rows()) learner.spread_offsets(team);
     prepare_to_mix(team, learner.whole.edges, learner.shape().first().mixing, learner.work.own_edges);
-    if constexpr (kSkipsIdleRows) find_idle_rows(team, learner);
     learner.try_bits(team);
+    if constexpr (kSkipsIdleRows) find_idle_rows(team, learner), order_moving_rows(team, learner);
     learner.download(team);
 }
 

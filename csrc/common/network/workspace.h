@@ -38,28 +38,66 @@ private:
 struct Matrix {
     float *value, *tangent;
     int width;
-
-    // The same rows, from this column on.
-    FEDTD_INLINE Matrix from(int column) const { return {value + column, tangent + column, width}; }
 };
 
 // The columns of Stage::attention. Each is one Lanes, in which lane l belongs to head l mod heads.
 enum AttentionColumn {
-    kSource = 0,
-    kTarget = kLanes,
-    kPeak = 2 * kLanes,
-    kInverseTotal = 3 * kLanes,
-    kAgreement = 4 * kLanes,
-    kDSource = 5 * kLanes,
-    kDTarget = 6 * kLanes,
+    kDSource = 0,
+    kDTarget = kLanes,
+    kSlopesWidth = 2 * kLanes,  // with Messages, there are only those two
+    kSource = 2 * kLanes,
+    kTarget = 3 * kLanes,
+    kPeak = 4 * kLanes,
+    kInverseTotal = 5 * kLanes,
+    kAgreement = 6 * kLanes,
     kAttentionWidth = 7 * kLanes
+};
+
+// Flags are drawn for so many at once, at most, and are read as far past their end.
+constexpr int kFlagPadding = 64;
+
+FEDTD_INLINE int64_t flag_words(int64_t count) { return (count + 2 * kFlagPadding) / 32; }
+
+// A graph's messages, for cpu/messages.h. The node at place i of the visits receives those in the slots from ptr[i] on,
+// its own first. `replies` has the slot of the message that goes the other way, and `pairs` numbers its draws.
+struct Messages {
+    int *ptr, *senders, *pairs, *replies;  // `ptr` is null if there are none
+    int *own, *next;                       // per node, while they are listed
+
+    FEDTD_INLINE void carve(Arena& arena, int nodes, int64_t entries) {
+        ptr = arena.ints(nodes + 1), own = arena.ints(nodes), next = arena.ints(nodes);
+        senders = arena.ints(nodes + entries), replies = arena.ints(nodes + entries);
+        pairs = arena.ints(nodes + entries + 2 * kFlagPadding);
+    }
+};
+
+// A layer's values for them: a float per head for each message, or for each node.
+struct MessageValues {
+    float *weights, *d_scores, *flags;
+    float *sources, *targets, *inverse_totals;
+
+    FEDTD_INLINE void carve(Arena& arena, int nodes, int64_t entries, int64_t heads, bool trains) {
+        const int64_t count = (nodes + entries) * heads;
+        weights = arena.floats(count), d_scores = arena.floats(trains ? count : 0),
+        flags = arena.floats(flag_words(count));
+        sources = arena.floats(nodes * heads), targets = arena.floats(nodes * heads),
+        inverse_totals = arena.floats(nodes * heads);
+    }
+};
+
+// The entries of a sparse matrix that dropout has kept, a flag each, and its factor on them. Null flags keep all.
+struct KeptEntries {
+    const void* flags;
+    float scale;
 };
 
 // One layer's values and slopes. Those that are never needed at the same time share their memory.
 struct Stage {
     Matrix projected, mixed, output, d_projected, d_mixed, d_output;
-    Matrix normalised;  // one Lanes wider than the layer, for the inverse of the deviation
+    Matrix normalised, inverse_deviation;
     Matrix attention;
+    MessageValues messages;
+    float* kept_units;  // dropout's flags
 };
 
 // The values of a client's features, where they differ from the batch's.
@@ -87,25 +125,9 @@ struct Dropped {
     }
 };
 
-// What mixing needs to know of each node, and the edges of a graph that the kernel makes.
-struct EdgeBuffers {
-    float* scale;
-    int *visits, *begin, *end, *neighbors;
-
-    FEDTD_INLINE void carve(Arena& arena, int nodes) {
-        scale = arena.floats(nodes);
-        visits = arena.ints(nodes);
-    }
-    FEDTD_INLINE void carve(Arena& arena, int nodes, int64_t entries) {
-        carve(arena, nodes);
-        begin = arena.ints(nodes);
-        end = arena.ints(nodes);
-        neighbors = arena.ints(entries);
-    }
-};
-
 // What a kernel will do, as far as memory depends on it. Each term of the loss adds its own demands.
 struct Demands {
+    bool on_cpu, attends;
     bool trains = false;
     bool second_order = false;
     bool keeps_projection = false;  // X * W1 must outlast a backward pass
@@ -113,6 +135,33 @@ struct Demands {
     int64_t added_pairs = 0;
     int batch_size = 0;  // 0: no minibatches
     int largest_member = 0;
+
+    FEDTD_INLINE explicit Demands(const NetworkArgs& args)
+        : on_cpu(args.on_cpu), attends(args.shape.first().attends()) {}
+
+    FEDTD_INLINE bool lists_messages() const { return on_cpu && attends && !second_order; }
+    // In the lists of neighbours of any graph that a pass runs on.
+    FEDTD_INLINE int64_t most_entries(const Extent& size) const { return size.neighbors + 2 * added_pairs; }
+};
+
+// What mixing needs to know of each node, and the edges of a graph that the kernel makes.
+struct EdgeBuffers {
+    float* scale;
+    int *visits, *begin, *end, *neighbors;
+    Messages messages;
+
+    FEDTD_INLINE void carve_for_given(Arena& arena, int nodes, int64_t entries, const Demands& demands) {
+        scale = arena.floats(nodes);
+        visits = arena.ints(nodes);
+        messages.ptr = nullptr;
+        if (demands.lists_messages()) messages.carve(arena, nodes, entries);
+    }
+    FEDTD_INLINE void carve(Arena& arena, int nodes, int64_t entries, const Demands& demands) {
+        carve_for_given(arena, nodes, entries, demands);
+        begin = arena.ints(nodes);
+        end = arena.ints(nodes);
+        neighbors = arena.ints(entries);
+    }
 };
 
 // One pass through the network and back: on the client's own graph, or on a perturbed copy.
@@ -147,8 +196,17 @@ struct View {
             stage.d_projected = keeps   ? matrix(rows, layer.projected_width(), back)
                                 : mixes ? stage.projected
                                         : stage.d_mixed;
-            if (layer.layer_norm) stage.normalised = matrix(rows, width + kLanes, true);
-            if (layer.attends()) stage.attention = matrix(rows, kAttentionWidth, true);
+            if (layer.layer_norm)
+                stage.normalised = matrix(rows, width, true), stage.inverse_deviation = matrix(rows, 1, true);
+            stage.kept_units = arena.floats(
+                demands.on_cpu && layer.activation != Activation::none ? flag_words(int64_t{rows} * width) : 0);
+            if (!layer.attends()) continue;
+            if (demands.lists_messages()) {
+                stage.attention = matrix(rows, kSlopesWidth, back);
+                stage.messages.carve(arena, rows, demands.most_entries(size), layer.heads, back);
+            } else {
+                stage.attention = matrix(rows, kAttentionWidth, true);
+            }
         }
         if (shape.pools()) {
             pooled = matrix(size.samples, shape.last().input_width(), true);
@@ -165,7 +223,7 @@ struct View {
         Extent copied = shape.drops_inputs() ? size : Extent{};
         if (copied.dense_nodes < batch_nodes) copied.dense_nodes = batch_nodes;
         features.carve(arena, shape, copied, true);
-        if (demands.batch_size) edges.carve(arena, batch_nodes, size.neighbors + 2 * demands.added_pairs);
+        if (demands.batch_size) edges.carve(arena, batch_nodes, demands.most_entries(size), demands);
         node_numbers = arena.ints(batch_nodes);
     }
 };
@@ -182,10 +240,10 @@ struct Workspace {
         counter = arena.ints(1);
         transposed = arena.floats(shape.tail_size);
         own.carve(arena, shape, size, demands);
-        own_edges.carve(arena, size.nodes);
+        own_edges.carve_for_given(arena, size.nodes, size.neighbors, demands);
         if (!demands.perturbs) return;
         perturbed.carve(arena, shape, size, demands);
-        perturbed_edges.carve(arena, size.nodes, size.neighbors + 2 * demands.added_pairs);
+        perturbed_edges.carve(arena, size.nodes, demands.most_entries(size), demands);
         perturbed_features.carve(arena, shape, size, demands.trains);
     }
 };

@@ -19,15 +19,17 @@ FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, 
     const float* offsets = by_class(learner, learner.terms().label_prior.offsets);
     const float* weights = by_class(learner, learner.terms().class_weights.weights);
     const int classes = learner.shape().classes();
-    team.rows(learner.own.graph.samples(), [=](int row) FEDTD_LAMBDA {
+    // Rows that do not train keep the zeros.
+    const auto trains = [=](int row) FEDTD_LAMBDA {
+        for (int column = 0; !Adds && column < logits.width; column += kLanes)
+            store(slopes + at(logits, row, column), 0.0f);
+        return !known.roles || known.roles[row] & kTrainRole;
+    };
+    const int rows = learner.own.graph.samples();
+    for_softmaxes(team, logits, rows, classes, offsets, trains, [=](int row, const Softmax& softmax) FEDTD_LAMBDA {
         float* out = slopes + at(logits, row);
-        if (known.roles && !(known.roles[row] & kTrainRole)) {
-            for (int column = 0; !Adds && column < logits.width; column += kLanes) store(out + column, 0.0f);
-            return;
-        }
         const int label = known.labels[row];
         const float weight = weights && 0 <= label && label < classes ? known.weight * weights[label] : known.weight;
-        const Softmax softmax(logits, row, classes, offsets);
         for (int column = 0; column < logits.width; column += kLanes) {
             const Lanes distance = lane_numbers() + static_cast<float>(column) - static_cast<float>(label);
             const Lanes slope =

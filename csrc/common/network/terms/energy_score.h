@@ -18,21 +18,26 @@ FEDTD_PHASE void find_energies(const Team& team, const Pass& pass) {
     const int classes = pass.shape->classes(), samples = pass.graph.samples();
     float *probabilities = pass.view->probabilities,
           *to = Run::kTangent ? pass.view->energy_tangents : pass.view->energies;
-    team.rows(padded(samples), [=](int row) FEDTD_LAMBDA {
-        if (row >= samples) return store_uniform(to + row, 1.0f);
-        float* own = probabilities + at(logits, row);
-        if constexpr (Run::kTangent) {
+    const auto is_sample = [=](int row) FEDTD_LAMBDA {
+        if (row >= samples) store_uniform(to + row, 1.0f);
+        return row < samples;
+    };
+    if constexpr (Run::kTangent) {
+        team.rows(padded(samples), [=](int row) FEDTD_LAMBDA {
+            if (!is_sample(row)) return;
             Lanes sum = 0.0f;
-            for (int column = 0; column < logits.width; column += kLanes)
-                sum = sum - load(own + column) * load(logits.tangent + at(logits, row, column));
+            for (int64_t p = at(logits, row), end = p + logits.width; p < end; p += kLanes)
+                sum = sum - load(probabilities + p) * load(logits.tangent + p);
             store_uniform(to + row, fold(sum));
-        } else {
-            const Softmax softmax(logits, row, classes);
+        });
+    } else {
+        const auto keep = [=](int row, const Softmax& softmax) FEDTD_LAMBDA {
             for (int column = 0; column < logits.width; column += kLanes)
-                store(own + column, softmax.probabilities(column));
+                store(probabilities + at(logits, row, column), softmax.probabilities(column));
             store_uniform(to + row, softmax.energy());
-        }
-    });
+        };
+        for_softmaxes(team, logits, padded(samples), classes, nullptr, is_sample, keep);
+    }
 }
 
 // With E and M a sample's own and perturbed energies, and r = E / (E^2 + softening) standing in for 1 / E, its score is

@@ -57,7 +57,7 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
         Schedule faster = learner.schedule();
         faster.learning_rate *= term().stride;
         learner.descent = Descent::of(faster, 1, true);
-        learner.own.graph = learner.whole, learner.is_projected = false, learner.turn = 0;
+        learner.own.graph.become(learner.whole), learner.is_projected = false, learner.turn = 0;
     });
     learner.perturb(team, derive(term().key, learner.args->jobs.numbers[learner.job]), 1,
                     size.nodes ? size.neighbors / size.nodes * size.nodes : 0, 0);

@@ -59,8 +59,8 @@ class Batch:
         self._counted: tuple[Tensor, Tensor, Tensor] | None = None
 
     def perturbation_fields(self, how: Perturbation) -> dict[str, Any]:
-        neighbors = self.largest["most_neighbors"]
-        if neighbors + 2 * max(neighbors, how.edge_add * max(neighbors, self.largest["most_nodes"])) >= 2**31:
+        neighbors, nodes = self.largest["most_neighbors"], self.largest["most_nodes"]
+        if nodes + neighbors + 2 * max(neighbors, how.edge_add * max(neighbors, nodes)) >= 2**31:
             raise InputError("a client's perturbed graph could pass the limit of 2^30 edges. Use more clients.")
         return vars(how)
 
