@@ -155,23 +155,23 @@ def test_a_round_takes_the_same_operations_whatever_the_client_count(gpu, defens
 
 @pytest.mark.parametrize("participation", [1, 0.6])
 @pytest.mark.parametrize("case", ROUNDS)
-def test_the_host_waits_only_for_the_end_of_a_round(gpu, waits, case, participation):
+def test_the_host_waits_only_to_screen_the_uploads_and_for_the_end_of_a_round(gpu, waits, case, participation):
     options = {"attack.scale": 2, "participation": participation, "device": "cuda", "rounds": 9, "eval_every": 0}
     federation = Federation(Config.from_options(ROUNDS[case] | options))
     federation.step()
     with waits() as found:
         federation.step()
         federation.step()
-    assert len(found) == 2 and all("all_on_host" in place for place in found), "\n".join(found)
+    assert len(found) == 2 * 2 and all("all_on_host" in place for place in found), "\n".join(found)
 
 
-def test_a_round_that_leaves_clients_out_waits_once_too(gpu, waits):
+def test_a_round_that_leaves_clients_out_waits_no_more(gpu, waits):
     options = {"attack.scale": 100, "device": "cuda", "rounds": 9, "eval_every": 0}
     federation = Federation(Config.from_options(ROUNDS["fedtd-guard with detectors"] | options))
     federation.step()
     with waits() as found:
         record = federation.step()
-    assert record["tpr"] == 100 and len(found) == 1, "\n".join(found)
+    assert record["tpr"] == 100 and len(found) == 2, "\n".join(found)
 
 
 def test_a_round_with_everyone_reuses_the_trainers_plan():

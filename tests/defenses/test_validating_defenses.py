@@ -29,7 +29,7 @@ LAYOUT = Layout((Entry("body", (6, 5), 0), Entry("weight", (CLASSES, 5), 30), En
 class Site:
     inputs: torch.Tensor
     labels: torch.Tensor
-    update: np.ndarray | None = None
+    own_update: np.ndarray | None = None
 
     @classmethod
     def of(cls, seed, count=24, classes=CLASSES):
@@ -44,8 +44,8 @@ class Site:
     def logits(self, models):
         return self.activations(models)[-1]
 
-    def train(self, model, round):
-        return torch.tensor(self.update).float()
+    def update(self, model, round, kept):
+        return torch.tensor(self.own_update).float()
 
     def probabilities(self, model):
         return special.softmax(self.logits(model[None])[0].double().numpy(), 1)

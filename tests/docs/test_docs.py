@@ -14,9 +14,11 @@ import fedtd_fast
 from fedtd_fast import cli
 from fedtd_fast.about.entries import entries
 from fedtd_fast.config import Config, flat_options
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.engine import preflight
 from fedtd_fast.studies import comparison, preset_names
 from fedtd_fast.studies.runner import Plan
+from fedtd_fast.training.hooks import Method
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -59,10 +61,17 @@ def test_the_example_of_an_own_model(tmp_path, monkeypatch):
     assert len(pandas.read_csv("labels.csv")) == 3000
 
 
-def test_the_example_of_a_local_loss(tmp_path, monkeypatch, capsys):
+def test_every_hook_has_an_example_that_changes_a_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    follow("extending.md", stop="## A rule for the server")
+    found = (value for value in follow("extending.md").values() if isinstance(value, type))
+    examples = [cls for cls in found if issubclass(cls, Method) and cls.__module__ == __name__]
     assert "batched" in capsys.readouterr().out
+    assert set().union(*(cls.hooks for cls in examples)) >= {*Defense.HOOKS}
+    options = {"data.nodes": 400, "rounds": 3, "attack": "own-features", "attack.scale": 30, "defense": "fedavg"}
+    plain = fedtd_fast.run(**options)
+    for cls in examples:
+        result = fedtd_fast.run(**options | {"defense" if issubclass(cls, Defense) else "attack": cls})
+        assert result.non_finite == 0 and result.auc != plain.auc, cls
 
 
 def test_the_examples_of_own_data(tmp_path, monkeypatch, capsys):

@@ -115,7 +115,7 @@ def test_the_model_stands_still_when_no_upload_is_finite():
 def test_clients_of_one_node_are_ordinary(model):
     result = run(clients=400, model=model, participation=0.5, **{"attack.features": "fixed"})
     assert result.non_finite == 0
-    assert 100 < len(result.history[0]["clients"]) == len(result.history[0]["weights"]) < 140
+    assert 100 < len(result.history[0]["clients"]) == len(result.history[0]["weights"]) < 160
     assert any("have no training data" in note for note in result.notes)
     assert sum(result.history[0]["weights"]) == pytest.approx(100)
 

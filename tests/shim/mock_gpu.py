@@ -14,8 +14,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from fedtd_fast import seeds
 from fedtd_fast.ops import _extension, devices
-from fedtd_fast.training.samples import network
-from fedtd_fast.training.samples import trainer as training
+from fedtd_fast.training.samples import local_training, network
 from tests.shim.real_gpu import callers
 
 aten = torch.ops.aten
@@ -159,7 +158,7 @@ def install():
     devices.cuda_obstacle = lambda index=None: None
     devices._cuda_device = lambda index: torch.device("mock:0")
     torch.cuda.get_device_name = lambda device: "a mock GPU"
-    for by_device in (training.GROUP_BYTES, network.VALUES_PER_PASS):
+    for by_device in (local_training.GROUP_BYTES, network.VALUES_PER_PASS):
         by_device["mock"] = by_device["cuda"]
     export, context = _extension.export, _extension._context
 
