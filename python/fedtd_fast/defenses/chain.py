@@ -68,7 +68,8 @@ class Chain:
     def prepare(self, offered: Setup) -> None:
         """Each stage is given only what it needs of `offered`."""
         for place, (name, stage) in enumerate(self._named()):
-            setup = replace(offered, **{field: None for need, field in GRANTED.items() if need not in stage.needs})
+            withheld: dict[str, Any] = {field: None for need, field in GRANTED.items() if need not in stage.needs}
+            setup = replace(offered, **withheld)
             for earlier in self.stages[:place]:
                 setup = earlier.for_later_stage(setup, stage)
             stage.prepare(setup)
@@ -160,7 +161,7 @@ class Chain:
         return reports
 
     def report_shapes(self) -> dict[str, tuple[int | None, ...]]:
-        shapes = {}
+        shapes: dict[str, tuple[int | None, ...]] = {}
         for name, (prefix, stage) in zip(self.names, self._prefixed(), strict=True):
             if Needs.REPORTS in stage.needs and "report" in stage.hooks:
                 if (own := stage.report_shapes()) is None:

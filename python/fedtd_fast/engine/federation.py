@@ -61,8 +61,8 @@ class Federation:
         with self._limits():
             data = federate(config)
         self._participants = share_of(len(data.clients), config.participation)
-        on_graphs = isinstance(data, GraphFederation)
-        small = on_graphs and is_small_graph_job(data.clients.graph, data.clients.features, self._participants)
+        graphs = data.clients if isinstance(data, GraphFederation) else None
+        small = graphs is not None and is_small_graph_job(graphs.graph, graphs.features, self._participants)
         self.device, self.device_reason = choose_trusted_device(config.device, is_small=small)
         self._budget = config.memory_budget or memory.default_budget(self.device)
         with self._limits():

@@ -49,7 +49,7 @@ def with_methods_named(config: Config) -> Config:
     )
 
 
-def load_methods(dataset: str, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
+def load_methods(dataset: Any, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
     """The dataclasses whose fields are the settings, by their prefix. Anything else is left for the run to judge."""
     from fedtd_fast.engine.methods import name_of
     from fedtd_fast.importers.federate import reader_of
