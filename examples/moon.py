@@ -22,7 +22,7 @@ class Moon(Defense):
         return {"head": torch.eye(self.setup.hidden_units, 32)}
 
     def local_loss(self, step):
-        hidden = torch.stack([step.hidden, step.received.hidden, step.previous.hidden], 1)
-        own, received, previous = (hidden @ step.own["head"][step.owner]).unbind(1)
+        models = step, step.received, step.previous
+        own, received, previous = (step.matmul_by_client(model.hidden, step.own["head"]) for model in models)
         towards, away = cosine_similarity(own, received.detach()), cosine_similarity(own, previous.detach())
         return self.mu * step.mean_by_client(softplus((away - towards) / self.temperature))

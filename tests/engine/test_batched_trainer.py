@@ -131,6 +131,8 @@ class Reads(Method):
     def local_loss(self, step):
         if self.what == "distance":
             return (1 + step.squared_distance).log() * (1 + step.clients)
+        if self.what == "proximal":
+            return 0.5 * step.squared_distance + step.squared_distance.detach() * step.mean_by_client(step.logits[:, 0])
         if self.what == "hidden":
             return step.mean_by_client(step.hidden.square(), where=step.train).sum(1) * step.sent["weight"]
         if self.what == "penalty":
@@ -151,7 +153,9 @@ class Reads(Method):
         return step.mean_by_client((step.hidden * other.hidden).mean(1) + (step.logits - other.logits).square().mean(1))
 
 
-@pytest.mark.parametrize("what", ["distance", "hidden", "received", "previous", "features", "thinned", "edges"])
+@pytest.mark.parametrize(
+    "what", ["distance", "proximal", "hidden", "received", "previous", "features", "thinned", "edges"]
+)
 @pytest.mark.parametrize(("kind", "readout"), [("gcn", "node"), ("sage", "node"), ("gin", "mean")])
 def test_all_that_a_step_offers_is_the_same_in_the_loop(kind, readout, what):
     if what == "edges" and readout != "node":
@@ -190,7 +194,19 @@ def test_each_client_may_start_from_its_own_model():
     torch.testing.assert_close(batched.run(clients, ids, models).logits, loop.run(clients, ids, models).logits)
 
 
-@pytest.mark.parametrize(("what", "sparse"), [("received", True), ("distance", False)])
+@pytest.mark.parametrize("group_bytes", [1, None])
+def test_rows_that_a_client_lacks_are_pulled_back_as_in_the_loop(group_bytes):
+    network, clients, ids = network_of("gcn"), make_clients([2] * 6, 5), torch.arange(6)
+    model, loop, _, _ = trainers(network)
+    batched = BatchedTrainer(BatchedGraphNet(network), make_model(network)[1], group_bytes=group_bytes)
+    schedule = Schedule(4, "sgd", learning_rate=0.1, weight_decay=0.5)
+    training = Training(0, 1, schedule, hooks=(Hooks(Reads("proximal")),))
+    ours, expected = (trainer.train(clients, ids, model, training)[0] for trainer in (batched, loop))
+    assert len(ours.row_ids) < 6 * FEATURES / 2
+    torch.testing.assert_close(ours.rows(ids), expected.matrix, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("what", "sparse"), [("received", True), ("proximal", True), ("distance", False)])
 def test_updates_are_sparse_unless_the_loss_reads_every_weight_and_their_size_is_foreseen(what, sparse):
     model, _, batched, _ = trainers(network_of("gcn"))
     clients, ids = make_clients([2] * 60, 5), torch.arange(60)

@@ -232,3 +232,20 @@ def test_the_example_that_watches_a_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = runpy.run_path(str(EXAMPLES / "watch.py"))["result"]
     assert result.cut_short and len(Path("rounds.csv").read_text().splitlines()) == 1 + len(result.history) < 100
+
+
+@pytest.mark.parametrize("job", ["nodes", "graphs", "table"])
+def test_a_product_by_client_is_an_einsum(job):
+    @dataclass
+    class Projected(Defense):
+        plain: bool = False
+
+        def local_parameters(self):
+            return {"head": torch.eye(self.setup.hidden_units, 5)}
+
+        def local_loss(self, step):
+            if self.plain:
+                return step.mean_by_client(torch.einsum("nh,nhp->np", step.hidden, step.own["head"][step.owner])[:, 1])
+            return step.mean_by_client(step.matmul_by_client(step.hidden, step.own["head"])[:, 1])
+
+    torch.testing.assert_close(*(played(federation(job, Projected(plain))).state() for plain in (False, True)))

@@ -8,7 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedtd_fast.ops import ragged
 from fedtd_fast.ops.passes import Pass
+from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.softmax import undiverted
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,6 +68,15 @@ class Step(ABC):
             self._check_rows(where)
             values = values.where(where.view(shape), 0)
         return self.sum_by_client(values) / self.sum_by_client(where).clamp(min=1).view(shape)
+
+    @undiverted
+    def matmul_by_client(self, values: Tensor, matrices: Tensor) -> Tensor:
+        """Each row of `values` (rows x n) times its own client's matrix (K x n x m)."""
+        self._check_rows(values)
+        if values.dim() != 2 or matrices.shape[:-1] != (len(self.clients), values.shape[1]):
+            raise ValueError(f"cannot multiply rows of shape {tuple(values.shape)} by {tuple(matrices.shape)}")
+        rows = Segments(ragged.ptr_of(self.owner.bincount(minlength=len(self.clients))))
+        return rows.matmul(values.float(), matrices.float())
 
     def _check_rows(self, values: Tensor) -> None:
         if values.shape[:1] != self.owner.shape:

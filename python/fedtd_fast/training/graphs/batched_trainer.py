@@ -15,6 +15,7 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.objectives import Schedule, terms_of
 from fedtd_fast.training.graphs.grouping import Grouping
+from fedtd_fast.training.graphs.idle_rows import IdleRows
 from fedtd_fast.training.graphs.local_training import LocalTraining
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.training.graphs.stacked_updates import StackedUpdates
@@ -89,11 +90,13 @@ class BatchedTrainer:
     ) -> tuple[Updates, Outputs | None]:
         by_feature, outputs = self._by_feature(training), []
         rows = self._rows(clients, ids, all_rows)
-        idle = None if self._needs_all_rows(clients, models, training) else training.schedule
+        idle = None
+        if not self._needs_all_rows(clients, models, training):
+            idle = IdleRows(self._layout, by_feature, models[0], training.schedule)
         updates = StackedUpdates(self._layout, by_feature, models, rows, idle, self._buffers)
         for places, data, held in self._plan(clients, ids, numbers, training, all_rows):
             previous = None if training.previous is None else training.previous[ids[places]]
-            stacked = self._stacked(held, training, rows_of(models, places), previous)
+            stacked = self._stacked(held, training, rows_of(models, places), previous, idle)
             local = LocalTraining(stacked, data, held.group, ids[places], training)
             with seeded(training, int(held.group.numbers[0]), clients.device):
                 if training.schedule.keeps_moments and training.moments is not None:
@@ -137,7 +140,12 @@ class BatchedTrainer:
             yield places, *grouping.group(clients, ids[places], numbers[places], all_rows)
 
     def _stacked(
-        self, held: HeldRows, training: Training, models: Tensor, previous: Tensor | None = None
+        self,
+        held: HeldRows,
+        training: Training,
+        models: Tensor,
+        previous: Tensor | None = None,
+        idle: IdleRows | None = None,
     ) -> StackedModels:
         return StackedModels(
             self._net,
@@ -149,6 +157,7 @@ class BatchedTrainer:
             previous,
             self._working_memory,
             training.anchor,
+            idle,
         )
 
     def _by_feature(self, training: Training) -> Mapping[str, bool]:
@@ -158,19 +167,20 @@ class BatchedTrainer:
         """Rows that a client does not touch can be left out only if they change alike on every client."""
         schedule = training.schedule
         own_course = len(models) > 1 or schedule.upload == "best" or schedule.keeps_moments
+        own_course |= training.anchor is not None
         touched = any(term.touches_all_rows for term in terms_of(training.objective))
         # A later phase may leave rows alone that the usual one changes, or decay them further.
         touched |= any({"local_phases", "after_local_step"} & hooks.method.hooks for hooks in training.hooks)
         return own_course or touched or clients.member_ptr is not None or not self._by_feature(training)
 
     def _asks_for_all(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> bool:
-        """By one step of one client, which leaves no trace in what it keeps."""
+        """By two steps of two clients, which leave no trace in what they keep."""
         hooks = tuple(
             replace(own, own={name: rows.clone() for name, rows in own.own.items()}) for own in training.hooks
         )
-        brief = replace(training, schedule=replace(training.schedule, steps=1), outputs=False, hooks=hooks)
+        brief = replace(training, schedule=replace(training.schedule, steps=2), outputs=False, hooks=hooks)
         try:
-            self._train(clients, ids[:1], ids[:1], models, brief, False)
+            self._train(clients, ids[:2], ids[:2], models, brief, False)
         except AllRowsNeeded:
             return True
         return False

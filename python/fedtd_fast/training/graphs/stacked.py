@@ -1,5 +1,6 @@
 """The models of a group of clients, stacked, with their passes and their optimiser."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -17,13 +18,14 @@ from fedtd_fast.ops.passes import NOT_KEPT, Frozen, Group, Pass
 from fedtd_fast.ops.segment_descent import Projection, SegmentDescent
 from fedtd_fast.ops.segments import Segments
 from fedtd_fast.ops.sparse import Sparse
+from fedtd_fast.training.graphs.idle_rows import IdleRows
 from fedtd_fast.training.graphs.local_training import Descend
 
 
 class StackedModels:
     """The `Learners` of a group. `received` and `previous` are flat models: one for all clients, or one each.
 
-    A loss finds `anchor`, if there is one, in place of the received models.
+    A loss finds `anchor`, if there is one, in place of the received models. `idle` stands for rows not held.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class StackedModels:
         previous: Tensor | None = None,
         memory: Recycler | None = None,
         anchor: Tensor | None = None,
+        idle: IdleRows | None = None,
     ) -> None:
         self.net, self.by_feature, self.held, self.layout, self._schedule = net, by_feature, held, layout, schedule
         self._flat: dict[Frozen, Tensor | None] = {"received": received, "previous": previous}
@@ -44,7 +47,7 @@ class StackedModels:
         if anchor is not None:
             self._flat["received"] = anchor
         self._frozen: dict[Frozen, Stacked] = {}
-        self._count = len(held.rows)
+        self._count, self._idle, self._steps = len(held.rows), None if held.complete else idle, 0
         sizes = {
             e.name: (e.stop - e.start) // held.width * held.rows.rows for e in layout.entries if e.name in by_feature
         }
@@ -103,11 +106,18 @@ class StackedModels:
 
     def squared_distance(self) -> Tensor:
         """A leaf. The optimiser carries its gradient on to the weights, in the pass that it makes over them anyway."""
-        self.held.require_all()
-        received = self.frozen("received")
-        with torch.no_grad():
-            gaps = ((values - received[name]).view(self._count, -1) for name, values in self._trainable.items())
-            self._distance = torch.stack([gap.square_().sum(1) for gap in gaps]).sum(0)
+        if self._idle is None:
+            self.held.require_all()
+        total = torch.zeros(self._count, dtype=torch.float64, device=self.held.keys.device)
+        if self._steps or self._anchored:
+            for name, values in self._trainable.items():
+                gaps = (values.detach() - self.frozen("received")[name]).view(len(values), math.prod(values.shape[1:]))
+                squares = torch.linalg.vector_norm(gaps, dim=1).double().square_()
+                total.index_add_(0, self.segments_of(name).owner, squares)
+            if self._idle:
+                by_feature = self._idle.squares(self._steps)
+                total.add_(by_feature.sum()).index_add_(0, self.held.rows.owner, -by_feature[self.held.features])
+        self._distance = total.clamp_(min=0).float()
         return self._distance.requires_grad_()
 
     def projected(self, weights: Tensor) -> Tensor | None:
@@ -162,6 +172,9 @@ class StackedModels:
         leaves |= {} if self._distance is None else {("distance", ""): self._distance}
         found = dict(zip(leaves, torch.autograd.grad(loss, list(leaves.values()), allow_unused=True), strict=True))
         in_distance = found.get(("distance", ""))
+        if self._idle:
+            self._idle.follow(self._steps, None if in_distance is None else 2 * in_distance)
+        self._steps += 1
         for name in names:
             gradient, in_product = found["weights", name], found.get(("product", name))
             pull = None if in_distance is None else (2 * in_distance, self.frozen("received")[name])

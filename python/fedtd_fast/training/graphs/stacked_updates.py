@@ -8,15 +8,13 @@ from torch import Tensor
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.fused.buffers import Recycler
-from fedtd_fast.ops.objectives import Schedule
-from fedtd_fast.ops.segment_descent import SegmentDescent
-from fedtd_fast.ops.segments import Segments
+from fedtd_fast.training.graphs.idle_rows import IdleRows
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.updates import DenseUpdates, RowSparseUpdates, Updates
 
 
 class StackedUpdates:
-    """Client k holds `rows[k]` rows of each matrix in `by_feature`. The others follow `idle` with no gradient."""
+    """Client k holds `rows[k]` rows of each matrix in `by_feature`. The others are `idle`."""
 
     def __init__(
         self,
@@ -24,16 +22,11 @@ class StackedUpdates:
         by_feature: Mapping[str, bool],
         models: Tensor,
         rows: Tensor,
-        idle: Schedule | None,
+        idle: IdleRows | None,
         buffers: Recycler,
     ) -> None:
         self._layout, self._by_feature, self._models = layout, by_feature, models
-        self._sparse, self._idle, device = self.can_be_sparse(layout, by_feature), {}, models.device
-        if idle is not None:
-            for name, transposed in by_feature.items():
-                start = layout.split(models[0])[name]
-                start = (start.T if transposed else start).contiguous()
-                self._idle[name] = start, _after_idling(start, idle)
+        self._sparse, self._idle, device = self.can_be_sparse(layout, by_feature), idle, models.device
         if not self._sparse:
             self._tail_start, self._tails = 0, buffers.empty(len(rows), layout.size, device=device)
             return
@@ -67,19 +60,20 @@ class StackedUpdates:
         if not self._sparse:
             return DenseUpdates(self._tails)
         first = self._layout.entries[0]
-        start, end = self._idle.get(first.name) or self._rows.new_zeros(2, *first.shape)
+        idle = self._idle
+        shared = idle.ends[first.name] - idle.starts[first.name] if idle else self._rows.new_zeros(first.shape)
         whole = self._rows.new_ones(len(self._tails))
-        return RowSparseUpdates(end - start, whole, self._ptr, self._row_ids, self._rows, self._tails)
+        return RowSparseUpdates(shared, whole, self._ptr, self._row_ids, self._rows, self._tails)
 
     def _all_rows(self, trained: StackedModels, name: str) -> Tensor:
         values, held = trained.values[name], trained.held
-        if name not in self._by_feature or held.complete:
+        if name not in self._by_feature or held.complete or self._idle is None:
             return values
-        return self._idle[name][1].repeat(len(held.rows), 1).index_copy_(0, held.keys, values)
+        return self._idle.ends[name].repeat(len(held.rows), 1).index_copy_(0, held.keys, values)
 
     def _take_rows(self, places: Tensor, contiguous: bool, trained: StackedModels, name: str) -> None:
         held, values = trained.held, trained.values[name]
-        base = self._idle[name][1].index_select(0, held.features) if self._idle else trained.starts()[name]
+        base = self._idle.ends[name].index_select(0, held.features) if self._idle else trained.starts()[name]
         if contiguous:
             first = int(self._ptr[places[0]])
             self._row_ids[first : first + len(values)] = held.features
@@ -88,14 +82,3 @@ class StackedUpdates:
             positions = ragged.gather(self._ptr, places)[0]
             self._row_ids.index_copy_(0, positions, held.features)
             self._rows.index_copy_(0, positions, values.sub_(base))
-
-
-def _after_idling(weights: Tensor, schedule: Schedule) -> Tensor:
-    if schedule.decouples_decay:
-        return weights * (1 - schedule.learning_rate * schedule.weight_decay) ** schedule.steps
-    weights, zeros, descent = weights.clone(), torch.zeros_like(weights), SegmentDescent(schedule, 1, weights.device)
-    everything = Segments(torch.tensor([0, len(weights)], device=weights.device))
-    for _ in range(schedule.steps):
-        descent.advance()
-        descent.step("idle", weights, zeros, everything)
-    return weights
