@@ -22,6 +22,12 @@ _BUILT_IN = {
     "cerp": "cerp:Cerp",
     "a3fl": "a3fl:A3fl",
     "label-flip": "label_flip:GraphLabelFlip",
+    "alie": "accuracy:Alie",
+    "ipm": "accuracy:Ipm",
+    "sign-flip": "accuracy:SignFlip",
+    "min-max": "accuracy:MinMax",
+    "min-sum": "accuracy:MinSum",
+    "fang": "accuracy:Fang",
 }
 _ON_WHOLE_GRAPHS = {
     "renyi": "renyi:RewiredRenyi",

@@ -1,8 +1,9 @@
 """What an attack may do: poison data, tamper with its own updates and reports, and trigger test inputs."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 import torch
@@ -10,19 +11,25 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedtd_fast import memory, seeds
+from fedtd_fast.attacks.crafts.constraints import ConstrainedAndScaled, Masked, Projected, Scaled
+from fedtd_fast.attacks.crafts.craft import Craft
+from fedtd_fast.attacks.crafts.disguises import SharedMean, WithinDeviations, WithinDiameter
+from fedtd_fast.attacks.crafts.tailored import Tailored
+from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Level, Reads, padded_like
+from fedtd_fast.attacks.knowledge import Reports as Reports
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.guards import Run
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.mirror import mirrored, on_host, positions
-from fedtd_fast.settings import Count, Finite, Index
+from fedtd_fast.settings import Count, Finite, Index, NonNegative, Positive, Share
 from fedtd_fast.training.hooks import Method
 from fedtd_fast.training.step import Step as Step
 from fedtd_fast.updates import Updates
 
-Reports = dict[str, Tensor]
 INFLATION = 1000
+CraftName = Literal["plain", "shared", "alie", "min-max", "pgd", "constrain", "neurotoxin", "tailored"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,8 @@ class AttackSetup:
     """What attackers know before the first round. `attackers` holds their client numbers, ascending.
 
     `clients` is the clean training data. `module` is a copy of the model, to load with `layout.load(module, model)`.
-    On graphs, `predict(graphs, run)` is the defense's way from the model to class scores, its present guard included.
+    On graphs, `predict(graphs, run)` is the defense's way from the model to class scores, its present guard included
+    unless `attack.knowledge` is `own`. `test_rows` counts the rows of each client that `clients` leaves out.
     """
 
     clients: Any
@@ -40,6 +48,7 @@ class AttackSetup:
     layout: Layout
     seed: int
     predict: Callable[[ClientGraphs, Run], Tensor] = field(default=lambda graphs, run: run(graphs)[0], kw_only=True)
+    test_rows: Tensor | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -50,11 +59,13 @@ class Attack(Method):
     `local_loss` sees attackers only, and adds to whatever loss the defense gives them.
     """
 
-    HOOKS = (*Method.HOOKS, "tamper", "forge")
+    HOOKS = (*Method.HOOKS, "crafted", "tamper", "forge")
 
     kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
     # Without one, the same inputs "with no trigger" are no baseline for the attack's success.
     has_trigger: ClassVar[bool] = True
+    # An attack on accuracy has none. It poisons no data, and has no success to score.
+    has_target: ClassVar[bool] = True
 
     target: Index = 0
     """The class that triggered inputs should get, by number or name."""
@@ -69,6 +80,25 @@ class Attack(Method):
     report: Literal["honest", "clean", "mimic", "collude", "inflate"] = "honest"
     """What attackers tell a defense that asks: the `honest` report, that of their `clean` graph, an honest client's
     (`mimic`), all the same one (`collude`), or a thousand times the truth (`inflate`)."""
+    _: KW_ONLY
+    knowledge: Level | None = None
+    """Attackers know their `own` data and updates, also the defense's `rule`, or also the round's honest `updates`.
+    Unset, `own`, or what another setting needs: `rule` for `adaptive`, and `updates` for `report=mimic`."""
+    obeys: bool = True
+    """False lets attackers skip what the defense asks of their training, such as its losses. They still report."""
+    craft: CraftName = "plain"
+    """How attackers shape the updates that they send."""
+    craft_z: NonNegative = 1.5
+    """For `alie`: how many standard deviations a coordinate may lie from the references' mean."""
+    craft_bound: Positive | None = None
+    """For `pgd` and `constrain`: the longest update. Unset, the defense's `bound` if attackers know it, or else the
+    references' median length."""
+    craft_alpha: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """For `constrain`: the weight of cross-entropy. The rest is that of the distance from the global model."""
+    craft_kept: Share = 0.95
+    """For `neurotoxin`: the share of the coordinates that is trained."""
+    craft_guess: str = "multi-krum"
+    """For `tailored`: the rule that attackers assume when `knowledge` is `own`."""
 
     setup: AttackSetup = field(init=False, repr=False)
     state: dict[str, Tensor] = field(init=False, repr=False, default_factory=dict)
@@ -82,8 +112,48 @@ class Attack(Method):
             raise InputError(f"attack.last_round ({self.last_round}) precedes attack.first_round ({self.first_round}).")
         self.setup = setup
 
+    def settle_knowledge(self) -> None:
+        """Sets `knowledge` to the level that the attack will really have. The engine calls it before `prepare`."""
+        if hooks := sorted(self.hooks & {"tamper", "forge"}):
+            if self.knowledge != "updates":
+                self.result_notes += (
+                    f"{type(self).__name__}.{hooks[-1]} sees what honest clients send, so attack.knowledge is updates.",
+                )
+            self.knowledge = "updates"
+        self.knowledge = self.knowledge or self.usual_knowledge()
+
+    def usual_knowledge(self) -> Level:
+        return "updates" if self.report == "mimic" else "own"
+
+    @property
+    def reads(self) -> Reads:
+        """What `crafted` and `forge` need beside the attackers' own updates and reports."""
+        return self.crafter.reads | (Reads.REFERENCES if self.report == "mimic" else Reads.NOTHING)
+
+    @functools.cached_property
+    def crafter(self) -> Craft:
+        return self.make_craft()
+
+    def make_craft(self) -> Craft:
+        match self.craft:
+            case "alie":
+                return WithinDeviations(self.craft_z)
+            case "pgd":
+                return Projected(self.craft_bound, self.scale)
+            case "constrain" if self.craft_alpha < 1:
+                return ConstrainedAndScaled(self.craft_bound, alpha=self.craft_alpha)
+            case "constrain":
+                return Scaled(self.craft_bound)
+            case "neurotoxin":
+                return Masked(self.craft_kept, [slice(0, self.setup.layout.without_statistics().size)])
+        return {"plain": Craft, "shared": SharedMean, "min-max": WithinDiameter, "tailored": Tailored}[self.craft]()
+
     def is_active(self, round: int) -> bool:
         return self.first_round <= round <= (self.last_round or round)
+
+    def crafted(self, known: Knowledge) -> Crafted:
+        """What the attackers send, from no more than `knowledge` allows. It comes after `forge` and before `tamper`."""
+        return self.crafter.crafted(known)
 
     def tamper(self, round: int, model: Tensor, updates: Updates, mine: Tensor) -> Updates:
         """Changes the attackers' updates, which `mine` marks among the round's participants."""
@@ -97,20 +167,33 @@ class Attack(Method):
         if self.report == "collude":
             forged = {name: values[liars[:1].expand(len(liars))] for name, values in reports.items()}
         elif self.report == "inflate":
-            forged = {name: self._inflated(values[liars]) for name, values in reports.items()}
+            forged = self.inflated({name: values[liars] for name, values in reports.items()})
         elif self.report == "mimic" and len(honest):
             rng = seeds.torch_rng(self.setup.seed, "mimic", round)
             picks = torch.randint(len(honest), (len(liars),), generator=rng)
             forged = {name: values[honest[mirrored(picks, honest.device)]] for name, values in reports.items()}
         else:
             forged = on_clean_data()
-        return {name: true.index_copy(0, liars, _padded_like(forged[name], true)) for name, true in reports.items()}
+        return {name: true.index_copy(0, liars, padded_like(forged[name], true)) for name, true in reports.items()}
 
-    def _inflated(self, values: Tensor) -> Tensor:
+    def inflated(self, reports: Reports) -> Reports:
         """Of a report with one value per class, only the target's is kept."""
-        if values.shape[1:] == (self.setup.classes,):
-            values = values * (torch.arange(self.setup.classes, device=values.device) == self.target)
-        return INFLATION * values.abs()
+        inflated = {}
+        for name, values in reports.items():
+            if values.shape[1:] == (self.setup.classes,):
+                values = values * (torch.arange(self.setup.classes, device=values.device) == self.target)
+            inflated[name] = INFLATION * values.abs()
+        return inflated
+
+
+@dataclass(kw_only=True)
+class WithoutCraftSettings:
+    """The first parent of an attack whose craft is part of what it is, and has settings of its own."""
+
+    craft_z: NonNegative = field(default=1.5, init=False)
+    craft_bound: Positive | None = field(default=None, init=False)
+    craft_alpha: float = field(default=1.0, init=False)
+    craft_kept: Share = field(default=0.95, init=False)
 
 
 @dataclass
@@ -151,8 +234,3 @@ class GraphAttack(Attack, ABC):
 
         New nodes must have no role, and existing nodes must keep their order, roles and labels.
         """
-
-
-def _padded_like(values: Tensor, like: Tensor) -> Tensor:
-    """A report with one value per node is shorter on a graph that has no trigger nodes."""
-    return values if values.dim() < 2 else nn.functional.pad(values, (0, like.shape[-1] - values.shape[-1]))

@@ -1,7 +1,6 @@
 """Attackers who know fedtd-guard and aim at its medians. They are ours, from no paper."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -9,13 +8,14 @@ from torch import Tensor
 
 from fedtd_fast import seeds
 from fedtd_fast.attacks.base import INFLATION, GraphAttack, Reports
+from fedtd_fast.attacks.crafts.constraints import factors_to
+from fedtd_fast.attacks.crafts.formulas import median_length
+from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Level, Reads
 from fedtd_fast.attacks.own_features import OwnFeatures, written
 from fedtd_fast.attacks.renyi import Renyi
 from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
 from fedtd_fast.data.client_graphs import ClientGraphs
-from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.settings import Count
-from fedtd_fast.updates import Updates
 
 # More attackers take the same patterns in turn.
 MAX_PATTERNS = 16
@@ -23,7 +23,7 @@ MAX_PATTERNS = 16
 
 @dataclass
 class Covert(GraphAttack):
-    """Sends updates as long as the median honest one, which it is told, and attacks only in `every` so many rounds."""
+    """Sends updates as long as the median of the references, and attacks only in `every` so many rounds."""
 
     every: Count = 1
     """Attackers act in one round of so many, from `first_round`, and are honest in the others."""
@@ -31,24 +31,26 @@ class Covert(GraphAttack):
     def is_active(self, round: int) -> bool:
         return super().is_active(round) and (round - self.first_round) % self.every == 0
 
-    def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
-        """The guard lowers the classes that have a surplus, so an inflated one is every class's but the target's."""
-        forged = super().forge(round, reports, mine, on_clean_data)
-        if self.report != "inflate" or "surplus" not in forged:
-            return forged
-        others = torch.arange(self.setup.classes, device=mine.device) != self.target
-        return forged | {
-            "surplus": torch.where(mine[:, None], INFLATION * others, forged["surplus"]),
-            "doubt": forged["doubt"].masked_fill(mine, 1),
-        }
+    def usual_knowledge(self) -> Level:
+        return "updates"
 
-    def tamper(self, round: int, model: Tensor, updates: Updates, mine: Tensor) -> Updates:
-        honest = positions(~on_host(mine), mine.device)
-        if not len(honest):
-            return super().tamper(round, model, updates, mine)
-        norms = updates.norms()
-        factors = self.scale * norms[honest].sort().values[len(honest) // 2] / norms
-        return updates.scaled(torch.where(mine & (norms > 0), factors, 1))
+    @property
+    def reads(self) -> Reads:
+        return super().reads | Reads.REFERENCES
+
+    def inflated(self, reports: Reports) -> Reports:
+        """The guard lowers the classes that have a surplus, so an inflated one is every class's but the target's."""
+        forged = super().inflated(reports)
+        if "surplus" not in forged:
+            return forged
+        others = torch.arange(self.setup.classes, device=forged["surplus"].device) != self.target
+        surplus = torch.zeros_like(forged["surplus"]) + INFLATION * others
+        return forged | {"surplus": surplus, "doubt": torch.ones_like(forged["doubt"])}
+
+    def crafted(self, known: Knowledge) -> Crafted:
+        crafted = replace(super().crafted(known), factors=None)
+        sent = crafted.applied_to(known.own, torch.arange(len(known.own), device=known.own.device))
+        return replace(crafted, factors=factors_to(median_length(known.honest), sent))
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Neurotoxin (Zhang et al., ICML 2022): the backdoor hides in the coordinates that honest training moves least."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -8,18 +8,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedtd_fast.attacks.badnets import BadNets
-from fedtd_fast.attacks.samples import LocalTrainer, Recipe
+from fedtd_fast.attacks.base import WithoutCraftSettings
+from fedtd_fast.attacks.crafts.constraints import Masked
+from fedtd_fast.attacks.samples import LocalTrainer
 from fedtd_fast.settings import Share
 
 
 @dataclass
-class Neurotoxin(BadNets):
+class Neurotoxin(WithoutCraftSettings, BadNets):
     """Only the share `kept` of the coordinates is trained: those in which the honest gradient is smallest.
 
     The `estimate` of that is the `gradient` on the clean data of the round's attackers, as in the authors' code, or
     the last global `update`, as in the paper. The gradient stands in before there has been an update.
     """
 
+    limited_because = "give any trigger attack.craft=neurotoxin instead"
+
+    craft: Literal["neurotoxin"] = field(default="neurotoxin", kw_only=True)
     kept: Share = 0.95
     """The share of the coordinates that is trained."""
     estimate: Literal["gradient", "update"] = "gradient"
@@ -28,7 +33,6 @@ class Neurotoxin(BadNets):
     by_layer: bool = False
     """Take that share in each layer."""
 
-    _free: Tensor = field(init=False, repr=False)
     _update: Tensor | None = field(init=False, repr=False, default=None)
 
     def observe(self, model: Tensor) -> None:
@@ -37,15 +41,17 @@ class Neurotoxin(BadNets):
             self.state["model"] = model
 
     def adapt(self, round: int, model: Tensor, clients: Tensor, trainer: LocalTrainer) -> None:
-        layout = self.setup.layout.without_statistics()
-        honest = self._clean_gradient(round, model, clients, trainer) if self._update is None else self._update
-        self._free = torch.zeros_like(model[: layout.size])
-        for part in [slice(e.start, e.stop) for e in layout.entries] if self.by_layer else [slice(0, layout.size)]:
-            order = honest[part].abs().argsort(stable=True)
-            self._free[part][order[: int(self.kept * len(order))]] = 1
+        assert isinstance(self.crafter, Masked)
+        self.crafter.avoid(
+            self._clean_gradient(round, model, clients, trainer) if self._update is None else self._update
+        )
 
-    def recipe(self) -> Recipe:
-        return replace(super().recipe(), steer=lambda gradients, weights, starts: gradients.mul_(self._free))
+    def make_craft(self) -> Masked:
+        layout = self.setup.layout.without_statistics()
+        parts = (
+            [slice(entry.start, entry.stop) for entry in layout.entries] if self.by_layer else [slice(0, layout.size)]
+        )
+        return Masked(self.kept, parts, by_stand_ins=False)
 
     @torch.enable_grad()
     def _clean_gradient(self, round: int, model: Tensor, clients: Tensor, trainer: LocalTrainer) -> Tensor:

@@ -59,12 +59,14 @@ class Clients:
         stages = zip(self._defense.keys, self._defense.stages, strict=True)
         self._hooks = {f"defense {key}": Hooks(stage) for key, stage in stages if Hooks.names_of(stage)}
         self._attackers_hooks, self._attackers_trainer = {}, task.attackers_trainer() if attack else None
-        if attack and (names := Hooks.names_of(attack)):
-            self._attackers_hooks = {"attack": Hooks(attack)}
+        if names := [name for method in adversary.methods.values() for name in Hooks.names_of(method)]:
+            self._attackers_hooks = {key: Hooks(own) for key, own in adversary.methods.items() if Hooks.names_of(own)}
             if self._attackers_trainer is None:
                 self._attackers_trainer, reason = task.trainer_with(names)
                 if self._attackers_trainer.name != task.trainer.name:
                     self.engine = self._attackers_trainer.name, f"{reason}; honest clients are {task.trainer.name}"
+        if attack and not attack.obeys:
+            self._attackers_trainer = self._attackers_trainer or task.trainer
         if self._defense.keeps_previous_model or (attack and attack.keeps_previous_model):
             self.state.make_room("previous", len(task.model), "keeps_previous_model, with a model for every client,")
 
@@ -81,6 +83,8 @@ class Clients:
         mine = adversary.among(ids) if active else None
         round = _Round(self._training(number), model, ids, mine, data, task.as_trained(data))
         attacked, sizes = mine is not None and bool(on_host(mine).any()), taken(self._claimed_sizes, ids)
+        if mine is not None and attacked:
+            adversary.before_training(number, model, mine)
         needed, train = self._update_bytes(round), functools.partial(self._train_run, round)
         only_sum = self._defense.needs_only_the_sum
         if only_sum and not (
@@ -176,12 +180,15 @@ class Clients:
         self, round: _Round, ids: Tensor, starts: Tensor, mine: Tensor, attackers_trainer: Trainer
     ) -> tuple[Updates, Outputs | None]:
         """So that an attack's hooks cost the honest clients nothing."""
-        theirs = replace(round.training, hooks=(*round.training.hooks, *self._attackers_hooks.values()))
+        theirs, data, attack = round.training, round.seen, self._adversary.attack
+        if attack and not attack.obeys:
+            theirs, data = replace(theirs, hooks=(), objective=self._task.plain.objective), round.data
+        theirs = replace(theirs, hooks=(*theirs.hooks, *self._attackers_hooks.values()))
         if mine.all():
-            return attackers_trainer.train(round.seen, ids, starts, theirs)
+            return attackers_trainer.train(data, ids, starts, theirs)
         honest, attackers = positions(~mine, ids.device), positions(mine, ids.device)
         ours = self._task.trainer.train(round.seen, taken(ids, honest), rows_of(starts, honest), round.training)
-        rows, outputs = attackers_trainer.train(round.seen, taken(ids, attackers), rows_of(starts, attackers), theirs)
+        rows, outputs = attackers_trainer.train(data, taken(ids, attackers), rows_of(starts, attackers), theirs)
         if ours[1] and outputs:
             outputs = Outputs.in_order([(honest, ours[1]), (attackers, outputs)], round.seen.ptr.diff()[ids])
         return ours[0].interleaved(attackers, rows.columns(0, rows.shape[1])), outputs

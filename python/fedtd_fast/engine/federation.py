@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import time
 from collections.abc import Iterator, Mapping
@@ -22,6 +23,7 @@ from fedtd_fast.engine.adversary import Adversary
 from fedtd_fast.engine.client_round import Clients
 from fedtd_fast.engine.describe import Describer
 from fedtd_fast.engine.server import Server, Upload
+from fedtd_fast.engine.stand_ins import StandIns
 from fedtd_fast.engine.trial import choose_trusted_device
 from fedtd_fast.engine.warmup import warmed_up
 from fedtd_fast.errors import InputError
@@ -84,8 +86,11 @@ class Federation:
         self._drawn = selection.draw_attackers(len(data.clients), config.malicious, config.seed).to(self.device)
         attacks = self._drawn & (not isinstance(self.attack, NoAttack))
         self.adversary = Adversary(self.attack if attacks.any() else None, attacks)
-        self.chain.prepare(self._offers())
+        unprepared, offers = self.chain.forked(), self._offers()
+        self.chain.prepare(offers)
         self.clients.arm(self.adversary)
+        stand_ins = functools.partial(StandIns, task, attacks.nonzero().flatten(), offers, unprepared)
+        self.adversary.equip(self.chain, self._participants, stand_ins)
         self.model = task.model = warmed_up(task, self.fingerprint)
         self.server = Server(self.chain, task.train, task.judged, self.model, self.clients.models.private)
 
@@ -175,7 +180,7 @@ class Federation:
         latest = played[-1] if played and played[-1].keys() >= {*history.SCORES} else self.evaluate()
         with self._limits():
             on_honest = lambda: task.attack_success_on_honest(*self._scored(self.model))  # noqa: E731
-            scores = history.final_record(latest, task.evaluate_untrained(), on_honest)
+            scores = history.final_record(latest, task.evaluate_untrained(), on_honest, self.attack.has_target)
             config = self.resolved_config()
             description = self._describer.describe(config, self.chain, self.clients.models.private is not None)
         non_finite = sum(record["non_finite"] for record in played)
@@ -188,6 +193,7 @@ class Federation:
             feature_names=list(self.chain.feature_names),
             **history.mean_rates(played),
             non_finite=non_finite,
+            knowledge=self.attack.knowledge if self.adversary.attack else None,
             cut_short=not self.finished,
             attackers=self.adversary.flags.nonzero().flatten().tolist(),
             setup_seconds=self._setup_seconds,
@@ -200,6 +206,7 @@ class Federation:
             device_reason=self.device_reason,
             notes=[
                 *(*self._notes, *self._idle_clients(), *task.notes, *self.server.notes, *self.attack.result_notes),
+                *self.adversary.notes,
                 *(note for stage in stages for note in stage.result_notes),
             ],
             warnings=[
@@ -240,7 +247,7 @@ class Federation:
     def state(self) -> dict[str, Tensor]:
         """With `history`, all that `restore` needs to go on as if the run had never stopped."""
         parts = {"attack": self.attack.state, "defense": self.chain.state, "server": self.server.state}
-        parts["task"] = self.clients.state.tensors
+        parts |= {"task": self.clients.state.tensors, "adversary": self.adversary.state}
         owned = {f"{name}.{key}": value for name, tensors in parts.items() for key, value in tensors.items()}
         return {
             key: value.detach().cpu().contiguous().clone() for key, value in (owned | {"model": self.model}).items()
@@ -254,6 +261,7 @@ class Federation:
         self.model, self.history = state["model"].to(self.device), list(records)
         self.attack.state, self.chain.state, self.server.state = own("attack"), own("defense"), own("server")
         self.clients.state.tensors, self.task.model = own("task"), self.model
+        self.adversary.state = own("adversary")
 
     def _scored(self, model: Tensor) -> tuple[Tensor, Any]:
         self.task.model = model

@@ -42,6 +42,7 @@ def build_attack(config: Config, kind: Kind, class_names: Sequence[str] | None =
     source, defaults = _loaded(choice, registry, Attack, kind), TASKS.load(kind).defaults(config, "attack")
     attack = build_method(config, source, "attack", defaults, class_names)
     refuse_lost_hooks(type(attack))
+    attack.settle_knowledge()
     return attack, name_of(choice, registry)
 
 

@@ -69,7 +69,7 @@ class Server:
             self.notes.append("The server's optimiser was not used: under this defense there is no global model.")
 
     def step(self, number: int, model: Tensor, upload: Upload) -> Decision:
-        judged = _finite(upload) if upload.total is None else upload.total.finite
+        judged = finite_rows(upload) if upload.total is None else upload.total.finite
         void = Decision(model, Verdict(model), torch.zeros_like(judged))
         if not judged.any():
             return void
@@ -102,7 +102,7 @@ class Server:
         return self._defense.aggregate(round if isinstance(rows, slice) else round.select(rows))
 
 
-def _finite(upload: Upload) -> Tensor:
+def finite_rows(upload: Upload) -> Tensor:
     if upload.updates is None or not len(upload.clients):
         return torch.zeros(len(upload.clients), dtype=torch.bool)
     finite = upload.updates.norms().isfinite()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedtd_fast.defenses.base import Verdict
 from fedtd_fast.evaluation.scores import Scores, Undefined
-from fedtd_fast.evaluation.verdicts import NO_TRIGGER
+from fedtd_fast.evaluation.verdicts import NO_TARGET, NO_TRIGGER
 
 Record = dict[str, Any]
 RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
@@ -27,14 +27,16 @@ def score_record(scores: Scores) -> Record:
     return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
 
 
-def final_record(latest: Record, untrained: Scores, success_on_honest: Callable[[], float]) -> Record:
+def final_record(
+    latest: Record, untrained: Scores, success_on_honest: Callable[[], float], has_target: bool = True
+) -> Record:
     """The last model's scores, with those that are measured only once."""
     record = {name: latest[name] for name in SCORES}
     record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
     reasons = {}
     if record["attack_success_with_target"] is None:
         unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")
-        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger")
+        reasons = dict.fromkeys(unmeasured, "no attacker has test data to trigger" if has_target else NO_TARGET)
         return record | {"undefined": record["undefined"] | reasons}
     if record["attack_success_without_target"] is None:
         unmeasured = ("attack_success", "attack_success_without_target", "failure_rate", "balanced")

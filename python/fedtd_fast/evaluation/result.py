@@ -72,6 +72,7 @@ class Result(Mapping[str, Any]):
     certified_failure_rate: float | None = None
     victims: int | None = None
     cut_short: bool = False
+    knowledge: str | None = None
     feature_names: list[str] = field(default_factory=list, repr=False)
 
     def __getitem__(self, name: str) -> Any:

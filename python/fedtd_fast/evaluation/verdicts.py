@@ -29,6 +29,8 @@ TOO_FEW_VICTIMS, BROKEN = "too few victims", "broken"
 FAILURES = (UNLEARNED, MISSES_RARE, ATTACK_FAILED)
 # Why `target_without_trigger` is undefined under an attack such as label flipping.
 NO_TRIGGER = "the attack has no trigger"
+# Why `attack_success` is undefined under an attack on accuracy.
+NO_TARGET = "the attack aims at accuracy, and has no target"
 _SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
 
 

@@ -1,13 +1,15 @@
 """What a round asks of a task."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from fedtd_fast import settings
+from fedtd_fast import seeds, settings
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.config import Config
 from fedtd_fast.defenses.base import ReferenceData
@@ -109,6 +111,27 @@ class Task(ABC):
     @abstractmethod
     def sizes(self, clients: Any) -> Tensor:
         """How many rows each client has to train on."""
+
+    def stand_in(self, sources: Tensor, whole: int, defense: Chain, seed: int) -> Self:
+        """The same task, not yet armed, in which client i holds the clean data of `sources[i]`. After the first
+        `whole`, each holds a random sample of them."""
+        task = copy.copy(self)
+        task.config, task.plain = replace(self.config, seed=seed), replace(self.plain, seed=seed)
+        task.defense, task.notes = defense, []
+        task.clients = task.resampled(self.clients.select(sources), whole)
+        task.trainer = self.trainer_with([])[0]
+        return task
+
+    @abstractmethod
+    def resampled(self, clients: Any, whole: int) -> Any:
+        """With the training rows of all but the first `whole` clients sampled at random."""
+
+    def redrawn_rows(self, clients: Any, whole: int) -> Tensor:
+        """For `resampled`: as many of each client's rows, drawn with replacement, so that it takes as many steps."""
+        owners, ptr = clients.owners(), clients.ptr.long()
+        luck = torch.rand(len(owners), generator=seeds.torch_rng(self.config.seed, "resampled"), dtype=torch.float64)
+        drawn = ptr[owners] + (luck.to(owners.device) * ptr.diff()[owners]).long()
+        return drawn.where(owners >= whole, torch.arange(len(owners), device=owners.device))
 
     @abstractmethod
     def identity(self) -> Any:

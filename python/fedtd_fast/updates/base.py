@@ -90,6 +90,10 @@ class Updates(ABC):
         )
         return self.select((is_old.cumsum(0) - 1).clamp(min=0)).replaced(positions, rows)
 
+    def row_bytes(self) -> Tensor:
+        """What each row takes in memory, on the host."""
+        return torch.full((len(self),), 4 * self.shape[1])
+
     def row_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         """All rows, dense, in blocks that fit the memory budget. They may be views: do not write to them."""
         for block in memory.blocks(len(self), 4 * self.shape[1]):

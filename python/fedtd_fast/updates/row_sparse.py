@@ -44,6 +44,9 @@ class RowSparseUpdates(NativeUpdates):
             head.check()
         return UpdateMatrix(self.tail.contiguous(), head)
 
+    def row_bytes(self) -> Tensor:
+        return 4 * self.tail.shape[1] + 4 * (self.shared.shape[1] + 1) * self.ptr.diff().cpu()
+
     def rows(self, positions: Tensor) -> Tensor:
         return self.select(positions).columns(0, self.shape[1])
 

@@ -56,6 +56,9 @@ class SpilledUpdates(Updates):
     def run(self, rows: slice) -> Part:
         return self._gather(torch.arange(*rows.indices(len(self))))
 
+    def row_bytes(self) -> Tensor:
+        return self._row_bytes
+
     def rows(self, positions: Tensor) -> Tensor:
         return self._gather(positions).columns(0, self.shape[1])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedtd_fast import memory
 from fedtd_fast.attacks.base import AttackSetup
 from fedtd_fast.attacks.generators.triggered_graph import trigger_edges
+from fedtd_fast.attacks.knowledge import Level
 from fedtd_fast.attacks.subgraphs.adaptive import train_pattern
 from fedtd_fast.attacks.subgraphs.nodes import NodeAttack
 from fedtd_fast.data.client_graphs import ClientGraphs
@@ -54,11 +55,17 @@ class SubgraphAttack(NodeAttack):
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:
         """For these nodes of the attackers' training or test graphs. Client i is `setup.attackers[i]`."""
 
+    def usual_knowledge(self) -> Level:
+        usual = super().usual_knowledge()
+        return "rule" if self.adaptive and usual == "own" else usual
+
     def prepare(self, setup: AttackSetup) -> None:
         if (self.attachments or 1) > self.trigger_size:
             raise InputError(
                 f"attack.attachments ({self.attachments}) is more than attack.trigger_size ({self.trigger_size})."
             )
+        if self.adaptive and self.knowledge == "own":
+            self.result_notes += ("The adaptive trigger was trained without any guard, since attack.knowledge is own.",)
         super().prepare(setup)
 
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:

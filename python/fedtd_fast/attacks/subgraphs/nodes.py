@@ -32,8 +32,10 @@ class NodeAttack(RelabellingAttack):
     """At test time, the trigger's features are multiplied by this."""
 
     def candidates(self) -> Candidates:
-        own = self.own
-        base = ragged.count(pool_of(own), own.ptr) if self.poison_base == "pool" else own.ptr.diff()
+        own, setup = self.own, self.setup
+        base = ragged.count(pool_of(own), own.ptr)
+        if self.poison_base == "all":
+            base = own.ptr.diff() + (0 if setup.test_rows is None else setup.test_rows[setup.attackers])
         return Candidates(own.labels != UNLABELLED, base, [own.has_role(Role.TRAIN), *self.victim_scores()])
 
     def victim_scores(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fedtd_fast import cache, memory, seeds
 from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
+from fedtd_fast.attacks.victims import choose
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
 from fedtd_fast.defenses.base import Needs, ReferenceData
@@ -66,14 +67,16 @@ class GraphTask(Task):
         return clients.without_test()
 
     def arm(self, attack: Attack | None, attackers: Tensor) -> None:
-        if not isinstance(attack, GraphAttack | None):
+        if attack and attack.has_target and not isinstance(attack, GraphAttack):
             raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
-        self._attack, self._attackers = attack, attackers
+        self._attack, self._attackers = attack if isinstance(attack, GraphAttack) else None, attackers
         if attack:
             module, classes = copy.deepcopy(self.module), self.layout.classes
             known = self.clients, attackers, classes, module, self.layout, self.config.seed
-            attack.prepare(AttackSetup(*known, predict=self._defended))
-        self._scorer = self.scorer_class(self._with_test, attack, attackers, self._by_client)
+            predict = self._undefended if attack.knowledge == "own" else self._defended
+            test_rows = self._with_test.ptr.diff() - self.clients.ptr.diff()
+            attack.prepare(AttackSetup(*known, predict=predict, test_rows=test_rows))
+        self._scorer = self.scorer_class(self._with_test, self._attack, attackers, self._by_client)
 
     def trainer_with(self, hooks: Sequence[str]) -> tuple[Trainer, str]:
         arguments = self.config, self.module, self.layout, self.clients, self.defense, [*self._hooks, *hooks]
@@ -95,6 +98,14 @@ class GraphTask(Task):
 
     def sizes(self, clients: ClientGraphs) -> Tensor:
         return ragged.count(clients.has_role(Role.TRAIN), clients.ptr)
+
+    def resampled(self, clients: Any, whole: int) -> ClientGraphs:
+        """Half of the training rows lose their role. The graph stays whole."""
+        luck = torch.rand(len(clients.roles), generator=seeds.torch_rng(self.config.seed, "resampled"))
+        halves = self.sizes(clients) // 2
+        halves[:whole] = 0
+        dropped = choose(clients, clients.has_role(Role.TRAIN), halves, luck.to(clients.device))
+        return replace(clients, roles=clients.roles.index_fill(0, dropped, Role.UNUSED))
 
     def identity(self) -> Any:
         clients, graph = self.clients, self.clients.graph
@@ -137,6 +148,9 @@ class GraphTask(Task):
 
     def _defended(self, clients: ClientGraphs, run: Run) -> Tensor:
         return self.defense.predictor.predict(self._scaled(clients), run)
+
+    def _undefended(self, clients: ClientGraphs, run: Run) -> Tensor:
+        return run(self._scaled(clients))[0]
 
     def label_counts(self) -> Tensor:
         train, classes = self.clients.has_role(Role.TRAIN), self.layout.classes

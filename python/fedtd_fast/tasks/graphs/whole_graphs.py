@@ -5,6 +5,7 @@ from typing import Any
 
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.settings import Count, Positive
 from fedtd_fast.tasks.graphs.scoring import GraphScorer
 from fedtd_fast.tasks.graphs.task import GraphSettings, GraphTask
@@ -33,3 +34,6 @@ class WholeGraphTask(GraphTask):
     @classmethod
     def defaults(cls, config: Config, group: str) -> dict[str, Any]:
         return PAPER_PROTOCOL if (config.protocol, group) == ("paper", "train") else {}
+
+    def resampled(self, clients: WholeGraphs, whole: int) -> WholeGraphs:
+        return clients.regrouped(self.redrawn_rows(clients, whole), clients.ptr)

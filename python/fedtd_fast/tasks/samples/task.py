@@ -121,6 +121,10 @@ class SampleTask(Task):
     def sizes(self, clients: ClientSamples) -> Tensor:
         return clients.ptr.diff()
 
+    def resampled(self, clients: ClientSamples, whole: int) -> ClientSamples:
+        rows = self.redrawn_rows(clients, whole)
+        return replace(clients, inputs=clients.inputs[rows], labels=clients.labels[rows], index=clients.index[rows])
+
     def identity(self) -> Any:
         clients = self.clients
         return [cache.digest(clients.ptr, clients.index, clients.noise, clients.mean, clients.std), self._data.augment]

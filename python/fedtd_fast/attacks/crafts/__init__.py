@@ -1,0 +1,1 @@
+"""A craft shapes the updates that attackers send, whatever their trigger and their data."""
