@@ -97,6 +97,8 @@ class Attack(Method):
     """For `constrain`: the weight of cross-entropy. The rest is that of the distance from the global model."""
     craft_kept: Share = 0.95
     """For `neurotoxin`: the share of the coordinates that is trained."""
+    craft_strength: Positive = 2.0
+    """For `tailored`: the largest multiple of the poison that is tried. Much more than 2 costs accuracy."""
     craft_guess: str = "multi-krum"
     """For `tailored`: the rule that attackers assume when `knowledge` is `own`."""
 
@@ -138,6 +140,8 @@ class Attack(Method):
         match self.craft:
             case "alie":
                 return WithinDeviations(self.craft_z)
+            case "tailored":
+                return Tailored(self.craft_strength)
             case "pgd":
                 return Projected(self.craft_bound, self.scale)
             case "constrain" if self.craft_alpha < 1:
@@ -146,7 +150,7 @@ class Attack(Method):
                 return Scaled(self.craft_bound)
             case "neurotoxin":
                 return Masked(self.craft_kept, [slice(0, self.setup.layout.without_statistics().size)])
-        return {"plain": Craft, "shared": SharedMean, "min-max": WithinDiameter, "tailored": Tailored}[self.craft]()
+        return {"plain": Craft, "shared": SharedMean, "min-max": WithinDiameter}[self.craft]()
 
     def is_active(self, round: int) -> bool:
         return self.first_round <= round <= (self.last_round or round)
@@ -194,6 +198,7 @@ class WithoutCraftSettings:
     craft_bound: Positive | None = field(default=None, init=False)
     craft_alpha: float = field(default=1.0, init=False)
     craft_kept: Share = field(default=0.95, init=False)
+    craft_strength: Positive = field(default=2.0, init=False)
 
 
 @dataclass

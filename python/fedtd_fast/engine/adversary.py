@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fedtd_fast import memory
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Outcome, Reads, Reports, padded_like
 from fedtd_fast.defenses.base import Round, Verdict
@@ -14,7 +15,7 @@ from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.engine.server import Upload, finite_rows
 from fedtd_fast.ops.mirror import on_host, positions, taken
 from fedtd_fast.training.hooks import Method
-from fedtd_fast.updates import Updates
+from fedtd_fast.updates import DenseUpdates, Updates
 
 if TYPE_CHECKING:
     from fedtd_fast.engine.stand_ins import StandIns
@@ -149,6 +150,7 @@ class Adversary:
         if self._rule is None:
             return _with_crafted(upload, places, self.attack.crafted(known))
         rule, mock = self._rule, _mock_round(upload, places, own, references) if self._fills_rounds else upload
+        mock = _for_many_trials(mock)
         if not self._fills_rounds:
             # Attackers who see every update could work out the server's history.
             rule.state = self._defense.forked().state
@@ -175,6 +177,15 @@ def _mock_round(upload: Upload, places: Tensor, own: Upload, references: Upload 
     return _with_crafted(
         mock, places, Crafted(lambda some: theirs.run(some).columns(0, theirs.shape[1]), None, own.reports)
     )
+
+
+def _for_many_trials(upload: Upload) -> Upload:
+    """Updates that are small and mostly dense are rewritten faster as a matrix."""
+    assert upload.updates is not None
+    count, width = upload.updates.shape
+    if 4 * count * width > min(4 * int(upload.updates.row_bytes().sum()), memory.LARGEST_BLOCK, memory.budget() // 8):
+        return upload
+    return replace(upload, updates=DenseUpdates(upload.updates.columns(0, width)))
 
 
 def _aggregated(rule: Chain, round: int, model: Tensor, upload: Upload, places: Tensor) -> tuple[Verdict, Tensor]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedtd_fast.attacks.crafts.craft import Craft
+from fedtd_fast.attacks.crafts.craft import Craft, TowardsPoison
 from fedtd_fast.attacks.crafts.formulas import deviation_of, mean_of, min_max_step
 from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Reads
 
@@ -30,14 +30,10 @@ class WithinDeviations(Craft):
         return Crafted.by_all(mean_of(known.own).clamp(mean - room, mean + room))
 
 
-class WithinDiameter(Craft):
+class WithinDiameter(TowardsPoison):
     """From the references' mean towards the poison, as far as Min-Max allows (Shejwalkar and Houmansadr, NDSS 2021)."""
-
-    @property
-    def reads(self) -> Reads:
-        return Reads.REFERENCES
 
     def crafted(self, known: Knowledge) -> Crafted:
         mean = mean_of(known.honest)
-        poison = mean_of(known.own) - mean
+        poison = self.poison(mean_of(known.own), mean)
         return Crafted.by_all(mean + min_max_step(known.honest, mean, poison) * poison)

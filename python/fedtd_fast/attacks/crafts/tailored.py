@@ -2,62 +2,59 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedtd_fast.attacks.crafts.craft import Craft
+from fedtd_fast.attacks.crafts.craft import TowardsPoison
 from fedtd_fast.attacks.crafts.formulas import mean_of
 from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Reads, Reports
 
-STRENGTHS = tuple(2.0**power for power in range(-6, 4))
-# A candidate gets through if it beats the others by this share of the poison. Below that, rounding would decide.
+HALVINGS = 7
+# A candidate must beat the others by this share of the poison. Below that, rounding would decide.
 MARGIN = 1e-4
 
 
-class Tailored(Craft):
-    """With μ the references' mean and c the attackers', a candidate is μ + λ·(c − μ), and scores ⟨step − μ, c − μ⟩.
+@dataclass
+class Tailored(TowardsPoison):
+    """With μ the references' mean and p the poison, a candidate is μ + λ·p, for λ = `strength` and its halves. Its gain
+    is ⟨step − μ, p⟩ / ‖p‖², where the step is the rule's.
 
-    The attackers may all send it, or each add its own difference from c, which sums to zero. They may also send the
-    references' reports. These variants are tried from the best λ so far upwards, for as long as they gain.
+    The attackers may all send it, or each add its own difference from their mean, which sums to zero. They may also
+    send the references' reports.
     """
+
+    strength: float
 
     @property
     def reads(self) -> Reads:
-        return Reads.RULE
+        return super().reads | Reads.RULE
 
     def crafted(self, known: Knowledge) -> Crafted:
         mean, shared = mean_of(known.honest), mean_of(known.own)
-        poison = (shared - mean).double()
-        if not 0 < (size := float(poison @ poison)) < math.inf:
+        poison = self.poison(shared, mean)
+        if not 0 < (size := float(poison.double().square().sum())) < math.inf:
             return Crafted()
 
         def candidate(strength: float, apart: bool, reports: Reports | None) -> Crafted:
-            vector = mean.lerp(shared, strength)
+            vector = mean + strength * poison
 
             def rows(some: slice) -> Tensor:
                 return known.own.run(some).columns(0, len(mean)) + (vector - shared) if apart else vector
 
             return Crafted(rows, reports=reports)
 
-        def gain(crafted: Crafted) -> float:
-            return float(((known.outcome(crafted).step - mean).double() @ poison).nan_to_num(-math.inf)) / size
-
-        # Where nothing gets through, the first stands: the shared mean, or as near to it as the rule's answer allows.
-        best, highest, lowest, reached = candidate(1, False, None), -math.inf, math.inf, 1.0
-        for strength in sorted(STRENGTHS, key=lambda strength: abs(math.log(strength))):
-            lowest = min(lowest, value := gain(crafted := candidate(strength, False, None)))
-            if value > highest + MARGIN:
-                best, highest, reached = crafted, value, strength
-        shut_out = highest <= lowest + MARGIN
         borrowed = [_borrowed_reports(known)] if known.reference_reports else []
-        variants = itertools.product([False, True][: len(known.own)], [None, *borrowed])
-        for apart, reports in itertools.islice(variants, 1, None):
-            for strength in [strength for strength in STRENGTHS if shut_out or strength >= reached]:
-                if (value := gain(crafted := candidate(strength, apart, reports))) > highest + MARGIN:
-                    best, highest = crafted, value
-                elif not shut_out and strength > reached:
+        best, highest = Crafted(), -math.inf
+        for apart, reports in itertools.product([False, True][: len(known.own)], [None, *borrowed]):
+            for strength in (self.strength / 2**halved for halved in range(HALVINGS + 1)):
+                # A rule passes on at most the whole candidate, so no weaker one can win.
+                if strength <= highest:
                     break
+                step = known.outcome(crafted := candidate(strength, apart, reports)).step
+                if (gain := float(((step - mean) * poison).double().sum()) / size) > highest + MARGIN:
+                    best, highest = crafted, gain
         return best
 
 

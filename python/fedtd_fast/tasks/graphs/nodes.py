@@ -1,15 +1,13 @@
 """Classifying the nodes of a graph."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
-from fedtd_fast.attacks.victims import choose
 from fedtd_fast.config import Config
-from fedtd_fast.data.client_graphs import ClientGraphs, Role
+from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.evaluation.scores import Scores
 from fedtd_fast.models.guards import Certificate
 from fedtd_fast.models.premises import require_fixed_features
