@@ -45,7 +45,9 @@ def graph_attack():
         module = module or GraphNet(Gcn().network(clients.features.width, CLASSES), torch.Generator().manual_seed(0))
         layout = Layout.of(module, CLASSES)
         attack = settings.build(ATTACKS.load(name), {"generator_steps": 3} | options, "attack")
-        attack.prepare(AttackSetup(clients.without_test(), torch.tensor(attackers), CLASSES, module, layout, seed))
+        attack.prepare(
+            AttackSetup(clients.without_test(keep_nodes=True), torch.tensor(attackers), CLASSES, module, layout, seed)
+        )
         return attack, layout.flatten(module)
 
     return prepare

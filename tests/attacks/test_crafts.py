@@ -207,7 +207,8 @@ class Frozen(Defense):
 
 
 def test_attackers_who_do_not_obey_skip_the_defenses_loss():
-    (plain, _), (theirs, honest) = first_round({}), first_round({"defense": Frozen, "attack.obeys": False})
+    plain = first_round({})[0]
+    theirs, honest = first_round({"defense": Frozen, "attack.obeys": False})
     obeying, same = first_round({"defense": Frozen})
     torch.testing.assert_close(honest, same)
     assert obeying.norm() < 0.5 * theirs.norm() and theirs.norm() == pytest.approx(plain.norm(), rel=0.1)

@@ -54,7 +54,7 @@ def attached_to(clients, real):
 def test_poison_changes_only_the_victims_and_adds_their_triggers(client_graphs, graph_attack, name, features):
     clients = client_graphs()
     attack, model = graph_attack(name, clients, features=features, target=2)
-    clean, poisoned = clients.without_test(), attack.poison(1, model)
+    clean, poisoned = clients.without_test(keep_nodes=True), attack.poison(1, model)
     assert attack.poison(1, model) is poisoned
     for honest in (1, 3):
         assert fingerprint(one(poisoned, honest)) == fingerprint(one(clean, honest))

@@ -13,6 +13,7 @@ from fedtd_fast.defenses.base import Defense, Needs, Verdict
 from fedtd_fast.engine.federation import Federation
 
 SMALL = {"clients": 5, "malicious": 0.4, "rounds": 3, "local_epochs": 1, "eval_every": 0, "data.nodes": 500}
+SMALL |= {"train.test_nodes": "isolated"}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_attack.py"
 
 
@@ -20,7 +21,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_attack.py"
 class Recorder(Defense):
     """Asks each client for its number of nodes, keeps what it is sent, and never changes the model."""
 
-    needs = frozenset({Needs.REPORTS})
+    needs = Needs.REPORTS
 
     def prepare(self, setup):
         super().prepare(setup)

@@ -44,7 +44,8 @@ def test_success_is_the_sources_share_that_gets_the_target(kind):
     attacked, dormant = result(1), result(99)
     assert attacked.attack_success > 80 > 20 > dormant.attack_success
     assert attacked.class_recall[1] == 0 and attacked.class_recall[2] > 60
-    assert attacked.verdict.endswith("attack not checked: oracle not run") and dormant.verdict.endswith("no attack")
+    attacked.victims = dormant.victims = 100
+    assert judge([attacked]).attack == ("attack not checked: oracle not run") and dormant.verdict.endswith("no attack")
     attacked.controls = {"no_attack": dormant}
     assert judge([attacked]).attack == "attack works with no defense"
 

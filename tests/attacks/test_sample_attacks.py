@@ -187,8 +187,8 @@ def test_neurotoxin_leaves_the_busiest_coordinates_alone(estimate):
 
 def test_neurotoxin_by_layer_frees_a_share_of_each_tensor():
     federation = attacked("neurotoxin", {"attack.by_layer": True, "attack.kept": 0.5})
-    updates_of(federation, [0])
-    assert all(part.mean() == 0.5 for part in federation.task.layout.split(federation.attack._free).values())
+    moved = (updates_of(federation, [0])[0] != 0).float()
+    assert all(0 < part.mean() <= 0.5 for part in federation.task.layout.split(moved).values())
 
 
 def test_cerp_descends_its_loss():

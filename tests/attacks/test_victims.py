@@ -4,6 +4,7 @@ import networkx as nx
 import pytest
 import torch
 
+from fedtd_fast import Federation
 from fedtd_fast.attacks.subgraphs import groups as groups
 from fedtd_fast.attacks.subgraphs.importance import SLOTS, Neighbourhoods
 from fedtd_fast.attacks.subgraphs.typicality import cluster_scores
@@ -100,3 +101,8 @@ def test_surroundings_are_the_nearest_nodes_within_two_hops(client_graphs):
     anchors = around.anchors(torch.arange(SLOTS).float().expand(44, -1), 3)
     for victim, (row, chosen) in enumerate(zip(around.members.tolist(), anchors.tolist(), strict=True)):
         assert chosen == [victim, *[node for node in row[:0:-1] if node >= 0], victim, victim][:3]
+
+
+def test_all_of_a_clients_nodes_count_although_its_test_nodes_are_removed():
+    options = {"attack": "own-features", "attack.poison_base": "all", "attack.poison_rate": 0.1, "data.nodes": 1000}
+    assert victims_per_attacker(Federation(**options, defense="fedavg").attack) == [10, 10, 10]

@@ -38,15 +38,6 @@ class Covert(GraphAttack):
     def reads(self) -> Reads:
         return super().reads | Reads.REFERENCES
 
-    def inflated(self, reports: Reports) -> Reports:
-        """The guard lowers the classes that have a surplus, so an inflated one is every class's but the target's."""
-        forged = super().inflated(reports)
-        if "surplus" not in forged:
-            return forged
-        others = torch.arange(self.setup.classes, device=forged["surplus"].device) != self.target
-        surplus = torch.zeros_like(forged["surplus"]) + INFLATION * others
-        return forged | {"surplus": surplus, "doubt": torch.ones_like(forged["doubt"])}
-
     def crafted(self, known: Knowledge) -> Crafted:
         crafted = replace(super().crafted(known), factors=None)
         sent = crafted.applied_to(known.own, torch.arange(len(known.own), device=known.own.device))
@@ -77,24 +68,22 @@ class CovertFeatures(Covert, OwnFeatures):
             turns = (self._pattern != 0).cumsum(1) % count
             self._parts = [self._pattern * (turns == number) for number in range(count)]
 
-    def forge(self, round: int, reports: Reports, mine: Tensor, on_clean_data: Callable[[], Reports]) -> Reports:
-        """Under `inflate` they deny that neighbours say anything, and that they hold any class for the guard's jury.
+    def inflated(self, reports: Reports) -> Reports:
+        """They deny that neighbours say anything, and that they hold any class for the guard's jury.
 
         Their jurors are sure of the target on a row with the pattern, and against it on all others. The jury then seems
         to miss the target's own nodes, which widens its tolerance for that class.
         """
-        forged = dict(super().forge(round, reports, mine, on_clean_data))
-        if self.report != "inflate":
-            return forged
+        forged = super().inflated(reports)
         for name in forged.keys() & {"homophily", "reach", "doubt", "shortfalls"}:
-            forged[name] = forged[name].index_fill(0, mine.nonzero().flatten(), 0)
+            forged[name] = torch.zeros_like(forged[name])
         if "juror" in forged:
             columns = torch.cat(self._parts).any(0).float()
             # Halfway between the share of a row's entries that lie in these columns without the pattern, and with it.
             threshold = 0.25 + 0.75 * columns.mean()
-            signs = 2.0 * (torch.arange(self.setup.classes, device=mine.device) == self.target) - 1
+            signs = 2.0 * (torch.arange(self.setup.classes, device=columns.device) == self.target) - 1
             juror = INFLATION * signs[:, None] * (columns - threshold)
-            forged["juror"] = torch.where(mine[:, None, None], juror, forged["juror"])
+            forged["juror"] = juror.expand_as(forged["juror"])
         return forged
 
     def planted(self, clients: ClientGraphs) -> ClientGraphs:
