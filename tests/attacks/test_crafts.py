@@ -211,7 +211,7 @@ def test_attackers_who_do_not_obey_skip_the_defenses_loss():
     theirs, honest = first_round({"defense": Frozen, "attack.obeys": False})
     obeying, same = first_round({"defense": Frozen})
     torch.testing.assert_close(honest, same)
-    assert obeying.norm() < 0.5 * theirs.norm() and theirs.norm() == pytest.approx(plain.norm(), rel=0.1)
+    assert obeying.norm() < 0.5 * theirs.norm() and 0.9 < theirs.norm() / plain.norm() < 1.1
 
 
 @pytest.mark.parametrize(

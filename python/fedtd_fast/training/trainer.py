@@ -51,7 +51,9 @@ class Outputs:
         if len(parts) == 1:
             return parts[0]
         hidden = [part.hidden for part in parts if part.hidden is not None]
-        return Outputs(torch.cat([part.logits for part in parts]), torch.cat(hidden) if hidden else None)
+        return Outputs(
+            torch.cat([part.logits for part in parts]), torch.cat(hidden) if len(hidden) == len(parts) else None
+        )
 
     @staticmethod
     def in_order(parts: "Sequence[tuple[Tensor, Outputs]]", rows: Tensor) -> "Outputs":
