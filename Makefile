@@ -91,7 +91,7 @@ gpu-check: $(VENV)/.cupy
 	$(BIN)/python bench/gpu/check.py $(ARGS)
 
 bench-gpu: $(VENV)/.cupy
-	$(BIN)/python bench/gpu/check.py rounds kernels $(ARGS)
+	$(BIN)/python bench/gpu/check.py rounds with_cuda_graph kernels million $(ARGS)
 
 # The wheel is built from the sdist. It leaves libgomp out, to share the one that torch loads.
 wheel: $(VENV)/.tools

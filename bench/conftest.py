@@ -33,10 +33,11 @@ def data_root():
 
 
 @pytest.fixture
-def race(benchmark, request):
+def race(benchmark, request, capsys):
     """`race(ours, {"igraph": call, "loop": Peer(call, scale=10)}, check=check, goal=2)`, once per test.
 
     `check(our_result, peers_result)` asserts on what the timed calls returned. Returns the ratios by peer.
+    Times are printed before they are checked, so that neither a failed check nor a run that is stopped loses them.
     """
 
     def run(ours, peers, *, check=None, threads=1, goal=None):
@@ -45,7 +46,16 @@ def race(benchmark, request):
         saved = request.config.stash[SAVED].get(request.node.nodeid, {})
         suspects = set(saved) & set(peers)
         for _ in range(ratios.ATTEMPTS):
-            measured = _measure(ours, peers, check, threads, goal)
+            own, *timings = ratios.take_turns([Peer(ours), *peers.values()], threads)
+            measured = {
+                name: ratios.compare(own, timing) | {"goal": peer.goal or goal, "groups": list(peer.groups)}
+                for (name, peer), timing in zip(peers.items(), timings, strict=True)
+            }
+            with capsys.disabled():
+                _print_times(request.node.name, measured)
+            for (name, peer), timing in zip(peers.items(), timings, strict=True):
+                verdict = (peer.check or check)(own.result, timing.result)
+                assert verdict is None or verdict, f"our result differs from that of {name}"
             suspects = {name for name in suspects if ratios.has_regressed(measured[name], saved[name])}
             if not suspects:
                 break
@@ -61,14 +71,10 @@ def race(benchmark, request):
     return run
 
 
-def _measure(ours, peers, check, threads, goal):
-    own, *timings = ratios.take_turns([Peer(ours), *peers.values()], threads)
-    measured = {}
-    for (name, peer), timing in zip(peers.items(), timings, strict=True):
-        verdict = (peer.check or check)(own.result, timing.result)
-        assert verdict is None or verdict, f"our result differs from that of {name}"
-        measured[name] = ratios.compare(own, timing) | {"goal": peer.goal or goal, "groups": list(peer.groups)}
-    return measured
+def _print_times(test, measured):
+    for name, entry in measured.items():
+        ours, theirs = (f"{1000 * entry[side]:,.3f} ms" for side in ("ours", "theirs"))
+        print(f"\n{test}, yet to be checked: {ours}, {entry['ratio']:,.2f} times faster than {name} ({theirs})")
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -11,7 +11,6 @@ from bench.peers.pyg_loop import PygLoop
 from bench.ratios import Peer
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.importers.federate import federate
 
 PAPER_SETS = ("cora", "pubmed", "cs", "physics", "photo")
 ATTACKED = [("cora", 10), ("photo", 10), ("physics", 10), ("pubmed", 1000)]
@@ -61,7 +60,7 @@ class FirstRound:
         total = self.config.clients
         count = min(sample, total)
         ids = (2 * self._everyone[:count] + 1) * total // (2 * count)
-        clients, esc = self._clients().select(ids), self._federation.defense.objective()
+        clients, esc = self.clients().select(ids), self._federation.defense.objective()
 
         def build(dropout):
             return PygLoop(clients, self.state, self.config.model, dropout, esc=esc, kept=self._kept)
@@ -69,14 +68,14 @@ class FirstRound:
         return self._peer(build, ids, scale=total / count, **details)
 
     def batched_torch(self, **details):
-        clients = self._clients()
+        clients = self.clients()
         build = functools.partial(BatchedTorch, clients, self.state, kept=self._kept)
         return self._peer(build, self._everyone, **details)
 
-    def _clients(self):
-        if self.config.attack != "none":
-            return self._federation.attack.poison(1, self.start)
-        return federate(self.config).clients.without_test().to(self._federation.device)
+    def clients(self):
+        """The graphs that the round trains on."""
+        self._task.model = self.start
+        return self._task.poisoned(1, self._federation.adversary.flags.nonzero().flatten())
 
     def _peer(self, build, ids, **details):
         assert self._kept is not None, "the peers train with AdamW"
@@ -86,7 +85,7 @@ class FirstRound:
             # How often each side was timed has changed its moments, so both play the timed round once more, afresh.
             self._check_mean(timed)
             peer.forget()
-            ours, theirs, again = self._mean_step(ids), self._step(peer()), self._step(build(self.dropout)())
+            ours, theirs, again = self._mean_step(ids), self.step_to(peer()), self.step_to(build(self.dropout)())
             assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm()
             self._check_without_dropout(build, ids)
 
@@ -109,14 +108,16 @@ class FirstRound:
         ids = ids[:1] if perturbs else ids
         peer = FirstRound(**options | {"engine": "torch"}) if perturbs else build(0.0)
         for _ in range(2):
-            step, theirs = ours._mean_step(ids), peer._mean_step(ids) if perturbs else self._step(peer())
+            step, theirs = ours._mean_step(ids), peer._mean_step(ids) if perturbs else self.step_to(peer())
             assert (step - theirs).norm() < MOST_GAP * theirs.norm()
 
     def _mean_step(self, ids):
         mean = self.updates(ids).weighted_sum(self.start.new_ones(len(ids)) / len(ids))
-        return self._step(self._task.export(self.start + mean))
+        return self.step_to(self.start + mean)
 
-    def _step(self, end):
+    def step_to(self, end):
+        """From the start to a flat model of ours, or to a peer's state."""
+        end = self._task.export(end) if isinstance(end, torch.Tensor) else end
         return torch.cat([(end[name].cpu() - was).flatten() for name, was in self.state.items()])
 
 

@@ -34,13 +34,14 @@ class TwoLayers(nn.Module):
             heads, options = state["conv1.att_src"].shape[1], {"dropout": dropout, "add_self_loops": False}
             layers = GATConv(features, hidden // heads, heads, **options), GATConv(hidden, classes, **options)
         self.kind, self.dropout, (self.conv1, self.conv2) = kind, dropout, layers
+        self.norm = nn.LayerNorm(hidden) if "norm.weight" in state else nn.Identity()
 
     def forward(self, x: Tensor, edges: tuple[Tensor, ...]) -> Tensor:
         if self.kind == "gat":
             hidden = functional.elu(self.conv1(functional.dropout(x, self.dropout), *edges))
         else:
             hidden = self.conv1(x, *edges).relu()
-        return self.conv2(functional.dropout(hidden, self.dropout), *edges)
+        return self.conv2(functional.dropout(self.norm(hidden), self.dropout), *edges)
 
 
 @dataclass

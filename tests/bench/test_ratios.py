@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
+import rich.table  # noqa: F401  (before pytester, which would unload only a part of rich)
 import torch
 
 from bench import ratios
