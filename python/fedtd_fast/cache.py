@@ -6,9 +6,10 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 import platformdirs
@@ -17,9 +18,28 @@ from torch import Tensor
 
 from fedtd_fast.storage import checksums, fingerprints
 
+T = TypeVar("T")
+R = TypeVar("R")
+_has_other_work = ContextVar("has_other_work", default=False)
+_elsewhere: list[Path] = []
+
+
+class _BeingMade(Exception):
+    """Another process is computing the entry."""
+
 
 def directory() -> Path:
     return Path(os.environ.get("FEDTD_CACHE") or platformdirs.user_cache_dir("fedtd-fast"))
+
+
+@contextlib.contextmanager
+def kept_in(folder: Path) -> Iterator[None]:
+    """Entries are read and written there instead, by all threads. Downloads stay where they are."""
+    _elsewhere.append(folder)
+    try:
+        yield
+    finally:
+        _elsewhere.pop()
 
 
 def digest(*tensors: Tensor) -> str:
@@ -38,6 +58,20 @@ def source_digest(package: str = "") -> str:
     return fingerprints.of_files(sorted(path.rglob("*.py")) if path.is_dir() else [path])
 
 
+def shared_out(work: Callable[[T], R], jobs: Sequence[T]) -> list[R]:
+    """`work` for each job. One whose entry another process is computing is begun again after the others, so that
+    processes that need the same entries divide them."""
+    done = {}
+    token = _has_other_work.set(True)
+    try:
+        for number, job in enumerate(jobs):
+            with contextlib.suppress(_BeingMade):
+                done[number] = work(job)
+    finally:
+        _has_other_work.reset(token)
+    return [done[number] if number in done else work(job) for number, job in enumerate(jobs)]
+
+
 def cached(
     name: str, inputs: Mapping[str, Any], compute: Callable[[], dict[str, Tensor]], *, code: Sequence[str]
 ) -> dict[str, Tensor]:
@@ -46,11 +80,21 @@ def cached(
     A damaged or unwritable cache only costs time.
     """
     described = json.dumps([inputs, [source_digest(package) for package in code], torch.__version__], sort_keys=True)
-    path = directory() / name / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.safetensors"
+    path = (
+        (_elsewhere[-1] if _elsewhere else directory())
+        / name
+        / f"{hashlib.sha256(described.encode()).hexdigest()[:32]}.safetensors"
+    )
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(path.with_suffix(".lock")))
+            lock = filelock.FileLock(path.with_suffix(".lock"))
+            try:
+                stack.enter_context(lock.acquire(blocking=not _has_other_work.get()))
+            except filelock.Timeout:
+                raise _BeingMade from None
+        # Work that has begun is not given up for an entry that it needs.
+        stack.callback(_has_other_work.reset, _has_other_work.set(False))
         try:
             tensors, checked = checksums.read_tensors(path)
             if checked:

@@ -107,6 +107,15 @@ def test_workers_start_on_different_set_ups_and_finish_a_seed_first(cells):
     assert queue.take().cell.axes == {"clients": 3, "defense": "rlr", "seed": 0}
 
 
+def test_every_set_up_of_a_seed_is_begun_before_any_is_used_again(cells):
+    planned = cells('grid.clients = [2, 3, 4]\ngrid.defense = ["fedavg", "rlr"]')
+    queue, taken = Queue([SimpleNamespace(cell=cell) for cell in planned]), []
+    while queue:
+        queue.returned(job := queue.take())
+        taken.append(job.cell.get("clients"))
+    assert taken == [2, 3, 4, 2, 3, 4]
+
+
 def test_a_number_is_one_cell_however_it_is_written(cells):
     grid = 'defense = "fedtd"\n[grid]\n"defense.tau" = {}'
     (text,), (number,) = (cells(grid.format(values)) for values in ('["0.6"]', '[0.6, "0.60"]'))

@@ -5,14 +5,19 @@ import errno
 import json
 import os
 import statistics
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 import fedtd_fast
-from fedtd_fast import InputError, load_study
+from fedtd_fast import InputError, cache, load_study
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.importers import federate
 from fedtd_fast.studies import forecast, freshness, jobs, runner
 from fedtd_fast.studies.definition import read_definition
 from fedtd_fast.studies.results import open_study
@@ -174,8 +179,50 @@ def test_a_dry_run_downloads_and_writes_nothing(study_file, monkeypatch, tmp_pat
     monkeypatch.setattr(
         Federation, "step", lambda self: {"seconds": self.config.clients * (len(self.config.defense) / 3)}
     )
+    monkeypatch.setattr(forecast, "_attack_seconds", lambda options: (300.0, 5.0))
     path = study_file(TWO + 'grid.dataset = ["synthetic", "cora"]\ngrid.local_epochs = [1, 2]', base="rounds = 7\n")
     found = forecast.forecast(read_definition(path), tmp_path / "out", data_root=str(tmp_path), workers=2)
     assert [cell["state"] for cell in found["cells"]] == ["to run", "to run", "no data", "no data"] * 2
     assert "ind.cora" in found["missing_data"]["cora"] and not (tmp_path / "out").exists()
-    assert found["seconds"] == pytest.approx(2 * 7 * (20 + 10) / 2)
+    assert found["seconds"] == pytest.approx(2 * (7 * (20 + 10) + 2 * 7 * 5 + 300) / 2)
+
+
+def test_a_dry_run_scales_a_few_steps_of_a_trigger_up_to_all(study_file, monkeypatch):
+    def federation(options):
+        played = SimpleNamespace(step=lambda: {"seconds": 0.01}, finished=False)
+        return played, 3 + 0.5 * options.get("attack.generator_steps", 0)
+
+    monkeypatch.setattr(forecast, "LocalProcess", lambda _: ThisProcess())
+    monkeypatch.setattr(forecast, "_federation", federation)
+    path = study_file(TWO + "seeds = [0, 1]", base="set.attack.generator_steps = 1000\n")
+    assert forecast.forecast(read_definition(path), None, workers=1)["seconds"] == pytest.approx(2 * 503 + 4, rel=0.01)
+
+
+def test_a_worker_reads_a_dataset_once_and_gives_what_single_runs_give(play, monkeypatch):
+    reads, read = [], federate._read
+    monkeypatch.setattr(federate, "_read", lambda *given: reads.append(1) or read(*given))
+    cells = play(TWO + 'seeds = [0, 1]\ngrid.partition = ["iid", "louvain"]').cells
+    assert len(cells) == 8 and len(reads) == 1
+    alone = fedtd_fast.run(**cells[-1].options)
+    assert (alone.auc, alone.config["set"]) == (cells[-1].result["auc"], cells[-1].result["config"]["set"])
+
+
+def test_processes_that_need_the_same_entries_divide_them(tmp_path):
+    made, first_begun, rest_made = [], threading.Event(), threading.Event()
+
+    def entries(who):
+        def compute(number):
+            made.append((who, number))
+            first_begun.set()
+            assert who == "late" or rest_made.wait(10)
+            if number == 2:
+                rest_made.set()
+            return {"number": torch.tensor(number)}
+
+        return cache.shared_out(lambda at: cache.cached("x", {"at": at}, lambda: compute(at), code=[]), range(3))
+
+    with cache.kept_in(tmp_path), ThreadPoolExecutor(1) as pool:
+        early = pool.submit(entries, "early")
+        assert first_begun.wait(10)
+        assert entries("late") == early.result() == [{"number": number} for number in range(3)]
+    assert made == [("early", 0), ("late", 1), ("late", 2)]

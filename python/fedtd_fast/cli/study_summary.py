@@ -106,7 +106,7 @@ def print_forecast(forecast: Mapping[str, Any]) -> None:
     else:
         bound = "more than" if forecast["lower_bound"] else "about"
         say(f"Time estimate: {bound} {duration(forecast['seconds'])} on {forecast['workers']} worker(s).")
-        say("It counts the rounds of cells that have their data, and not the training of triggers.")
+        say("It counts the rounds and the triggers of cells that have their data, but neither scoring nor the report.")
 
 
 def _mean(runs: list[dict[str, Any]], name: str) -> float | None:

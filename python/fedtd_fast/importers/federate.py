@@ -20,6 +20,7 @@ from fedtd_fast.data.graph_sets import deal_graph_set
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.importers import DATASETS, FORMATS
+from fedtd_fast.importers.last_read import read_once
 from fedtd_fast.importers.named import locations
 
 DEALERS = {"graph": deal_graph, "whole-graph": deal_graph_set}
@@ -37,7 +38,7 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
     with _all_free_memory():
         deal: Any = DEALERS.get(source.kind, deal_samples)
         dealing = config if partition.seed is None else replace(config, seed=partition.seed)
-        federation = deal(whole or _read(source, config), source, partition, dealing)
+        federation = deal(whole or read_once(source, config, _read), source, partition, dealing)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
     notes = federation.notes
     if not source.own and isinstance(name := config.dataset, str) and os.path.isdir(name):

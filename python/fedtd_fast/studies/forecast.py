@@ -2,15 +2,19 @@
 
 import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import closing
+from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
-from fedtd_fast import settings
+from fedtd_fast import cache, settings
 from fedtd_fast.config import Config
+from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.engine.federation import Federation
+from fedtd_fast.engine.methods import build_attack
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import reader_of
 from fedtd_fast.importers.named import locations
@@ -25,6 +29,10 @@ from fedtd_fast.studies.workers import LocalProcess
 
 PROBE_SECONDS = 20.0
 WARM_UP = "train.warmup_rounds"
+STEPS, STEPS_TRIED = "attack.generator_steps", 40
+# To set up, and for a round.
+Seconds = tuple[float, float]
+Probe = Callable[[Options], Seconds]
 SIZE_OPTIONS = ("dataset", "clients", "participation", "model", "local_epochs", "engine")
 
 
@@ -87,59 +95,113 @@ def _missing_data(cells: list[Cell], machine: Options) -> dict[str, str]:
     return missing
 
 
+def _attack(cell: Cell) -> str:
+    return canonical({name: value for name, value in cell.options.items() if name.startswith("attack")})
+
+
 def _estimate(cells: list[Cell], how: Execution) -> tuple[float | None, bool]:
-    """A round's time is taken as a factor for the size of the federation times a factor for the defense.
+    """A round's time is a factor for the size of the federation times a factor for the defense. An attack adds to each
+    round, and has a set-up that cells share, both in proportion to that size.
 
     Each is measured once, as far as `PROBE_SECONDS` reach, and the others are guessed from those.
     """
     if not cells:
         return 0.0, False
     sizes = _firsts(cells, _size)
-    defenses = _firsts([cell for cell in cells if _size(cell) == _size(sizes[0])], lambda cell: cell.get("defense"))
-    measured, complete = _probe(_firsts(sizes + defenses, lambda cell: cell.key), how)
-    by_size = {_size(cell): measured[cell.key] for cell in sizes if cell.key in measured}
-    if not by_size:
+    of_first_size = [cell for cell in cells if _size(cell) == _size(sizes[0])]
+    defenses, attacks = _firsts(of_first_size, lambda cell: cell.get("defense")), _firsts(cells, _attack)
+    probes: list[tuple[Probe, Cell]] = [(_round_seconds, sizes[0]), *((_attack_seconds, cell) for cell in attacks)]
+    probes += [(_round_seconds, cell) for cell in _firsts(sizes + defenses, lambda cell: cell.key)[1:]]
+    measured, complete = _probe(probes, how)
+    clean = {key: seconds for (probe, key), (_, seconds) in measured.items() if probe is _round_seconds}
+    if not (by_size := {_size(cell): clean[cell.key] for cell in sizes if cell.key in clean}):
         return None, not complete
-    timed = {cell.get("defense"): measured[cell.key] for cell in defenses if cell.key in measured}
+    timed = {cell.get("defense"): clean[cell.key] for cell in defenses if cell.key in clean}
     usual, usual_factor = statistics.fmean(by_size.values()), statistics.fmean(timed.values() or [1])
     reference = {_size(cell): timed.get(cell.get("defense"), usual_factor) for cell in sizes}
+    # In clean rounds at the size that was tried: the set-up, and what the attack adds to a round.
+    costs = {
+        _attack(cell): [seconds / by_size.get(_size(cell), usual) for seconds in found]
+        for cell in attacks
+        if (found := measured.get((_attack_seconds, cell.key)))
+    }
 
-    def round_seconds(cell: Cell) -> float:
-        return by_size.get(_size(cell), usual) * timed.get(cell.get("defense"), usual_factor) / reference[_size(cell)]
+    def own_seconds(cell: Cell) -> float:
+        defended = timed.get(cell.get("defense"), usual_factor) / reference[_size(cell)]
+        rounds = cell.get("rounds") * (defended + costs.get(_attack(cell), (0, 0))[1])
+        return float(rounds * by_size.get(_size(cell), usual))
 
-    rounds = sum(cell.get("rounds") * round_seconds(cell) for cell in cells)
-    warm_ups = (
-        int(cell.get(WARM_UP) or 0) * by_size.get(_size(cell), usual)
-        for cell in _firsts(cells, lambda cell: cell.shared_work)
-    )
-    return rounds + sum(warm_ups), not complete
+    def shared_seconds(cell: Cell) -> float:
+        return (int(cell.get(WARM_UP) or 0) + costs.get(_attack(cell), (0, 0))[0]) * by_size.get(_size(cell), usual)
+
+    shared = _firsts(cells, lambda cell: cell.shared_work)
+    return sum(map(own_seconds, cells)) + sum(map(shared_seconds, shared)), not complete
 
 
-def _probe(cells: list[Cell], how: Execution) -> tuple[dict[str, float], bool]:
-    """Seconds per round by cell, and whether time sufficed. A process can be left in the middle of a slow round."""
-    measured: dict[str, float] = {}
+def _probe(probes: list[tuple[Probe, Cell]], how: Execution) -> tuple[dict[tuple[Probe, str], Seconds], bool]:
+    """By probe and cell, and whether time sufficed. A process can be left in the middle of a slow round."""
+    measured: dict[tuple[Probe, str], Seconds] = {}
     with closing(LocalProcess(how.threads)) as worker:
         worker.submit(_round_seconds, None).result()
         deadline = time.monotonic() + PROBE_SECONDS
-        for cell in cells:
+        for probe, cell in probes:
             started = time.monotonic()
             try:
-                seconds = worker.submit(_round_seconds, how.machine | cell.options).result(deadline - started)
+                measured[probe, cell.key] = worker.submit(probe, how.machine | cell.options).result(deadline - started)
             except TimeoutError:
-                return measured or {cell.key: time.monotonic() - started}, False
+                return measured or {(probe, cell.key): (0.0, time.monotonic() - started)}, False
             except (InputError, BrokenProcessPool):
                 continue
-            measured[cell.key] = seconds
     return measured, True
 
 
-def _round_seconds(options: Options | None) -> float:
-    """With no attack and no warm-up, whose set-up can take long. Without options it only gets torch imported."""
+def _round_seconds(options: Options | None) -> Seconds:
+    """With no attack. Without options it only gets torch imported."""
     if options is None:
-        return 0.0
-    kept = {name: value for name, value in options.items() if not name.startswith("attack.") and name != WARM_UP}
+        return 0.0, 0.0
+    return 0.0, _round_of(_federation(_without(options, "attack") | {"attack": "none"})[0])
+
+
+def _attack_seconds(options: Options) -> Seconds:
+    """Its set-up, and what it adds to a round. A trigger's training is timed over a few steps, and scaled up."""
+    if options.get("attack") == "none":
+        return 0.0, 0.0
+    undefended = _without(options, "defense") | {"defense": NO_DEFENSE}
+    plain, config = _round_seconds(undefended)[1], Config.from_options(undefended)
+    steps = getattr(build_attack(config, reader_of(config.dataset).kind)[0], STEPS.removeprefix("attack."), 0)
+    if steps <= 2 * STEPS_TRIED:
+        federation, set_up = _federation(undefended)
+    else:
+        with _scratch_cache():
+            # The first also pays for imports and the partition.
+            _federation(undefended | {STEPS: 1})
+            fewer = _federation(undefended | {STEPS: 2})[1]
+            federation, more = _federation(undefended | {STEPS: 2 + STEPS_TRIED})
+        set_up = fewer + max(0.0, more - fewer) * steps / STEPS_TRIED
+    return set_up, max(0.0, _round_of(federation) - plain)
+
+
+def _federation(options: Options) -> tuple[Federation, float]:
+    """With no warm-up, and the seconds that it took to set up."""
+    started = time.perf_counter()
     with locations.offline():
-        federation = Federation(Config.from_options(kept | {"attack": "none", "eval_every": 0}))
+        federation = Federation(Config.from_options(_without(options, WARM_UP) | {"eval_every": 0}))
+    return federation, time.perf_counter() - started
+
+
+@contextmanager
+def _scratch_cache() -> Iterator[None]:
+    """An entry from an earlier dry run would hide what training costs."""
+    with tempfile.TemporaryDirectory() as folder, cache.kept_in(Path(folder)):
+        yield
+
+
+def _round_of(federation: Federation) -> float:
     # The first round also pays for imports.
     first = float(federation.step()["seconds"])
-    return first if first > PROBE_SECONDS / 4 else float(federation.step()["seconds"])
+    return first if first > PROBE_SECONDS / 4 or federation.finished else float(federation.step()["seconds"])
+
+
+def _without(options: Options, option: str) -> Options:
+    """Without its settings too."""
+    return {name: value for name, value in options.items() if not f"{name}.".startswith(f"{option}.")}

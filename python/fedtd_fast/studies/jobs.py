@@ -17,6 +17,7 @@ import torch
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
+from fedtd_fast.importers import last_read
 from fedtd_fast.storage import checksums
 from fedtd_fast.storage.files import WriteError, write_atomically
 from fedtd_fast.storage.migrations import FORMAT_VERSION
@@ -37,13 +38,17 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Job:
-    """`machine` holds the threads, memory and data folder to use where the cell names none."""
+    """`machine` holds the threads, memory and data folder to use where the cell names none.
+
+    Jobs of one `occasion` come from one command, and may share the data that a worker has read.
+    """
 
     cell: Cell
     store: Store
     machine: dict[str, Any]
     checkpoint_seconds: float
     code: str
+    occasion: str = ""
 
     @property
     def config(self) -> Config:
@@ -78,7 +83,8 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
         raise InputError(f"this worker has the code {code_version()}, but the study was started with {job.code}.")
     if Planner().cell(job.cell.options, {}, trial=job.cell.trial).key != job.cell.key:
         raise InputError("the code of its attack, defense or model has changed since the study was started.")
-    federation = build(job.config)
+    with last_read.shared_within(job.occasion):
+        federation = build(job.config)
     origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
     _resume(federation, path, origin)
     record = origin | {"resumed_after": len(federation.history)}

@@ -1,6 +1,7 @@
 """A study from its definition to its folder: the search's trials, then the reported cells."""
 
 import os
+import secrets
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -9,6 +10,7 @@ from typing import Any
 
 from fedtd_fast import settings
 from fedtd_fast.engine.progress import progress_bar
+from fedtd_fast.importers import last_read
 from fedtd_fast.settings import canonical
 from fedtd_fast.storage.files import WriteError, writable_folder
 from fedtd_fast.studies import results, search
@@ -47,6 +49,7 @@ def complete(
     if store.is_of_earlier_release():
         store.retire_all()
     with ExitStack() as stack:
+        stack.callback(last_read.forget)
         _Run(plan, store, how, progress, stack).complete()
     return results.open_study(store.folder)
 
@@ -140,7 +143,8 @@ class _Run:
             return
         expected = pending + (self._cells if cells is self._plan.trials else [])
         crew = self._crew = self._crew or self._stack.enter_context(self._how.crew(expected))
-        jobs = [Job(cell, self._store, crew.machine, self._how.checkpoint_every, code_version()) for cell in pending]
+        shared = self._how.checkpoint_every, code_version(), secrets.token_hex()
+        jobs = [Job(cell, self._store, crew.machine, *shared) for cell in pending]
         with progress_bar(label, len(cells), shown=self._progress, done=len(cells) - len(pending)) as show:
             failed = 0
             for done, outcome in enumerate(play_all(jobs, crew.workers, crew.play), len(cells) - len(pending) + 1):

@@ -1,5 +1,6 @@
 """Hands jobs to workers, and copes with workers that die and with other processes on the same folder."""
 
+import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +11,14 @@ from fedtd_fast.studies.workers import Worker
 
 DEATHS_ALLOWED = 2
 PAUSE_SECONDS = 0.5
+LOOKAHEAD = 16
 
 
 class Queue:
     """Jobs by the set-up that they share, seed by seed, so that an unfinished study already fills its table.
 
     While one job computes a group's set-up, the rest of that group would only wait for it, so others go first.
+    Within a seed, set-ups are begun as early as they can be, so that no worker is left waiting for the last one.
     """
 
     def __init__(self, jobs: Sequence[Job]) -> None:
@@ -31,13 +34,17 @@ class Queue:
         self._groups.setdefault(job.cell.shared_work, deque()).append(job)
 
     def take(self) -> Job:
-        group = next((group for group in self._groups if group not in self._warming), next(iter(self._groups)))
+        free = itertools.islice((group for group in self._groups if group not in self._warming), LOOKAHEAD)
+        group = min(free, key=self._urgency, default=next(iter(self._groups)))
         job = self._groups[group].popleft()
         if not self._groups[group]:
             del self._groups[group]
         if group not in self._warm:
             self._warming.add(group)
         return job
+
+    def _urgency(self, group: str) -> tuple[int, bool]:
+        return self._groups[group][0].cell.get("seed"), group in self._warm
 
     def returned(self, job: Job) -> None:
         self._warming.discard(job.cell.shared_work)

@@ -73,6 +73,6 @@ def side_by_side(work: Callable[[T], R], jobs: Sequence[T], bytes_each: int = 1)
     workers = min(torch.get_num_threads(), len(jobs), memory.budget() // bytes_each)
     with threads.limited_to(1):
         if workers <= 1:
-            return [work(job) for job in jobs]
+            return cache.shared_out(work, jobs)
         with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             return list(pool.map(work, jobs))
