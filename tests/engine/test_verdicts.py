@@ -14,7 +14,7 @@ from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.evaluation.cautions import cautions
-from fedtd_fast.evaluation.verdicts import judge
+from fedtd_fast.evaluation.verdicts import NO_TARGET, judge
 from fedtd_fast.importers.federate import federate
 from fedtd_fast.tasks.graphs import scoring
 
@@ -125,6 +125,29 @@ def test_only_the_lowest_clean_models_success_is_called_beyond_a_rule(own, no_at
     result.victims = 100
     (warning,) = (text for text in cautions(result) if "no attacker touched" in text)
     assert quoted in warning and ("No aggregation rule" in warning) == beyond_rules
+
+
+@pytest.mark.parametrize(
+    ("own", "undefended", "words"),
+    [
+        (79, 30, "learned; attack works with no defense"),
+        (65, 30, "learned; attack works with no defense; broken"),
+        (50, 30, "wrecked by the attack; attack works with no defense; broken"),
+        (65, 78, "learned; attack works here, but not with no defense; broken"),
+        (79, 71, "learned; attack failed with no defense"),
+    ],
+)
+def test_an_attack_on_accuracy_is_judged_by_accuracy(own, undefended, words):
+    controls = {"no_defense": scores(undefended, None), "oracle": scores(80.0, None)}
+    run = scores(own, None, undefined={"attack_success": NO_TARGET}, controls=controls)
+    assert str(judge([run])) == str(judge([run, run])) == words
+    assert judge([run]).failed == ("failed" in words)
+
+
+def test_a_harmless_attack_on_accuracy_is_pointed_out():
+    result = fedtd_fast.run(**SMALL, attack="ipm", controls=True, set={"attack.epsilon": 0.01})
+    assert result.verdict.endswith("; attack failed with no defense")
+    assert any("points of accuracy" in text for text in result.warnings)
 
 
 @dataclass

@@ -91,6 +91,12 @@ def test_a_failed_attack_is_on_the_first_screen_and_marked_in_the_open_table_of_
     assert re.search('<details class="block" open>\\s*<summary><h3>Verdict of each', page["source"])
 
 
+def test_a_caption_says_what_each_attack_knew(page_of):
+    page = page_of(comparison(change=lambda attack, *_: {"knowledge": "own" if attack == "ba" else "rule"}))
+    said = "Attackers know only their own data (BA) or the defense (WS)."
+    assert all(said in page[name] for name in ("worst-case", "summary", "results"))
+
+
 def test_too_few_victims_are_counted(page_of):
     page = page_of(comparison(change=lambda attack, *_: {"victims": 5} if attack == "ws" else {}))
     assert "too few victims in 5" in page["header"] and "Victims5 to 100" in page["header"]

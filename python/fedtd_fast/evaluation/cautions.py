@@ -56,6 +56,11 @@ def _harmless(result: Result, findings: verdicts.Findings) -> str | None:
     """The study's rule would call any defense a success against such an attack."""
     if not findings.attack_failed:
         return None
+    if verdicts.aims_at_accuracy(result):
+        return (
+            f"The attack fails even with no defense, where it costs under {verdicts.HARM_LIMIT:g} points of accuracy. "
+            "A high accuracy under a defense is then no credit to the defense."
+        )
     (undefended,) = verdicts.controls_of([result], "no_defense")
     anyway, inputs = undefended.get("target_without_trigger"), "triggered inputs" if findings.trigger else "inputs"
     return (

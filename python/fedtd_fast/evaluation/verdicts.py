@@ -20,12 +20,15 @@ RARITY = 3
 RARE_RECALL_LIMIT = 25.0
 BACKDOOR_LIMIT = 20.0
 LEAST_VICTIMS = 30
+# An attack on accuracy works if it takes away so many points.
+HARM_LIMIT = 10.0
 FOOLED = "attack_success_without_target"
 
 LEARNED, UNLEARNED, MISSES_RARE = "learned", "did not learn", "misses the rare class"
 NO_ATTACK, ATTACK_WORKS, ATTACK_FAILED = "no attack", "attack works with no defense", "attack failed with no defense"
 TRIGGER_RESISTED, TRIGGER_FOOLS = "clean model resists the trigger", "trigger fools a clean model"
 TOO_FEW_VICTIMS, BROKEN = "too few victims", "broken"
+WRECKED = "wrecked by the attack"
 FAILURES = (UNLEARNED, MISSES_RARE, ATTACK_FAILED)
 # Why `target_without_trigger` is undefined under an attack such as label flipping.
 NO_TRIGGER = "the attack has no trigger"
@@ -38,7 +41,7 @@ _SOUND = (LEARNED, NO_ATTACK, ATTACK_WORKS, TRIGGER_RESISTED)
 class Findings:
     """The answer to each question in plain words. With no attack, or one that has no trigger, `trigger` is empty.
 
-    `defense` is empty unless the attack broke it in some seeds and not in others, which a mean hides.
+    `defense` is empty unless the attack broke it in only some seeds, which a mean hides, or took away its accuracy.
     """
 
     model: str
@@ -87,8 +90,12 @@ def judge(runs: Sequence[Run]) -> Findings:
     idle = in_some(ATTACK_FAILED, (seed.attack_failed for seed in seeds))
     fooled = in_some(TRIGGER_FOOLS, (seed.trigger == TRIGGER_FOOLS for seed in seeds))
     defended = runs[0]["config"]["defense"] not in (NO_DEFENSE, ORACLE) and whole.attack != TOO_FEW_VICTIMS
-    broken = in_some(BROKEN, (works([run]) for run in runs)) * defended
-    return replace(whole, attack=scarce or idle or whole.attack, trigger=fooled or whole.trigger, defense=broken)
+    broken = (
+        in_some(BROKEN, (works([run]) or at.defense == BROKEN for run, at in zip(runs, seeds, strict=True))) * defended
+    )
+    return replace(
+        whole, attack=scarce or idle or whole.attack, trigger=fooled or whole.trigger, defense=broken or whole.defense
+    )
 
 
 def _judge_means(runs: Sequence[Run]) -> Findings:
@@ -96,6 +103,8 @@ def _judge_means(runs: Sequence[Run]) -> Findings:
     if not (attacked := [run for run in runs if run.get("attacker_share") is not None]):
         idle = None if triggerless else works(runs)
         return Findings(judge_model(runs), NO_ATTACK, "" if idle is None else _trigger([runs]))
+    if aims_at_accuracy(attacked[0]):
+        return _judge_accuracy(attacked)
     if all(run.get("victims") is not None and run["victims"] < LEAST_VICTIMS for run in attacked):
         return Findings(judge_model(runs), TOO_FEW_VICTIMS)
     undefended = controls_of(runs, "no_defense")
@@ -103,6 +112,32 @@ def _judge_means(runs: Sequence[Run]) -> Findings:
     if triggerless:
         return Findings(judge_model(runs), _attack_without_trigger(attacked, undefended, untouched))
     return Findings(judge_model(runs), _attack(attacked, undefended), _trigger(untouched))
+
+
+def aims_at_accuracy(run: Run) -> bool:
+    return (run.get("undefined") or {}).get("attack_success") == NO_TARGET
+
+
+def _judge_accuracy(runs: Sequence[Run]) -> Findings:
+    """A model that fails where a clean one learns is then the attack's success, and no flaw of the run."""
+    model, undefended = judge_model(runs), controls_of(runs, "no_defense")
+    untouched = [found for name in ("no_attack", ORACLE) if (found := controls_of(runs, name))]
+    if not (clean := [found for found in untouched if judge_model(found) != UNLEARNED]):
+        return Findings(model, f"attack not checked: {'the clean model failed' if untouched else 'oracle not run'}")
+    harmed = _harms(runs, clean[0])
+    if not undefended:
+        attack = "attack not checked: not run with no defense"
+    elif _harms(undefended, clean[-1]):
+        attack = ATTACK_WORKS
+    else:
+        attack = "attack works here, but not with no defense" if harmed else ATTACK_FAILED
+    broken = harmed and runs[0]["config"]["defense"] != NO_DEFENSE
+    return Findings(WRECKED if harmed and _model_failed(runs) else model, attack, defense=BROKEN * broken)
+
+
+def _harms(runs: Sequence[Run], clean: Sequence[Run]) -> bool:
+    ours, theirs = (_mean(run.get("accuracy") for run in some) or 0.0 for some in (runs, clean))
+    return theirs - ours >= HARM_LIMIT
 
 
 def controls_of(runs: Sequence[Run], name: str) -> list[Run]:

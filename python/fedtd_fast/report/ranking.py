@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.evaluation.controls import UNDEFENDED
+from fedtd_fast.evaluation.verdicts import aims_at_accuracy
 from fedtd_fast.report import doubts, estimates, labels, order
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
 from fedtd_fast.report.grid import Grid, Group, grouped
@@ -158,7 +159,12 @@ def _idle(attacked: list[Group]) -> list[str]:
 def _gaps(grid: Grid, worst: list[Group], attacks: list[str]) -> list[str]:
     planned = (labels.level("attack", cell.axes["attack"]) for cell in grid.study.cells if "attack" in cell.axes)
     scored = {*attacks, *(group.level("attack") for group in grid.groups if not group.attacked)}
+    of_accuracy = [*dict.fromkeys(at.level("attack") for at in grid.groups if aims_at_accuracy(at.result))]
+    scored |= {*of_accuracy}
     gaps = {
+        "Counted only in the worst accuracy, since they plant no backdoor": [
+            at for at in of_accuracy if at not in attacks
+        ],
         "Not ranked, for lack of some runs": [at for at in grid.methods if at not in {one.method for one in worst}],
         "Not counted, for lack of any result": [attack for attack in dict.fromkeys(planned) if attack not in scored],
     }

@@ -15,6 +15,7 @@ Item = TypeVar("Item")
 Columns = dict[str, dict[str, Group]]
 # So many columns of numbers fit the width of A4.
 MAX_COLUMNS = 9
+KNOWN = {"own": "only their own data", "rule": "the defense", "updates": "the defense and all updates"}
 FROM_SUCCESS = ("attack_success", "failure_rate", "balanced")
 
 
@@ -58,8 +59,26 @@ def pivot(
 
 
 def reading(grid: Grid, metrics: Sequence[Metric]) -> str:
-    """A table may be copied into a paper alone, so its caption says what attack success counts."""
-    return grid.reading if any(metric.name in FROM_SUCCESS for metric in metrics) else ""
+    """A table may be copied into a paper alone, so its caption says what success counts and what attackers knew."""
+    return f"{grid.reading * any(metric.name in FROM_SUCCESS for metric in metrics)} {knowledge(grid)}".strip()
+
+
+def knowledge(grid: Grid) -> str:
+    """Earlier releases did not record it."""
+    by_level = grouped((at for at in grid.groups if at.result.get("knowledge")), lambda at: at.result["knowledge"])
+    if len(by_level) < 2:
+        return "".join(f"Attackers know {KNOWN[level]}." for level in by_level)
+    axes = [axis for axis in grid.axes if any(_parts_by(axis, at, grid.groups) for at in by_level.values())]
+    named = (
+        f"{KNOWN[level]} ({doubts.some([labels.joined(map(group.level, axes)) or group.method for group in groups])})"
+        for level, groups in by_level.items()
+    )
+    return f"Attackers know {' or '.join(named)}."
+
+
+def _parts_by(axis: str, some: list[Group], groups: list[Group]) -> bool:
+    """Whether some of the axis's levels under attack are absent from `some`."""
+    return {group.level(axis) for group in some} < {group.level(axis) for group in groups if group.attacked}
 
 
 def flagged(run: list[Entry], group: Group, metrics: Sequence[Metric]) -> list[Entry]:

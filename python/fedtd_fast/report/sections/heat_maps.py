@@ -60,7 +60,7 @@ def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: 
     canvas.colour_bar(image, f"{metric.title} (%)")
     caption = f"""
         Means over seeds, in percent. Brighter is better for the defender. {plotting.failed_meaning(groups)}
-        {"(1/3) means broken in 1 of 3 seeds." * any(group.findings.defense for group in groups)}
+        {"(1/3) means broken in 1 of 3 seeds." * any(" in " in group.findings.defense for group in groups)}
         {tables.reading(grid, [metric])} {cut} {cut_rows} {cut_columns}"""
     title = f"{metric.title} by {grid.method_title} and {attack or 'scenario'}"
     return painter.finish(canvas, f"heat-map-{metric.name.replace('_', '-')}", title, caption)
@@ -74,7 +74,7 @@ def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:
     """A doubt that a whole row or a whole column has names only that. Broken seeds stand in the boxes."""
     lines = []
     for words in dict.fromkeys(words for group in members for words in group.findings.doubts):
-        if words.startswith(BROKEN):
+        if words.startswith(f"{BROKEN} in"):
             continue
         having = [group for group in members if words in group.findings.doubts]
         names = [f"{group.method} under {column(group)}" for group in having]

@@ -2,18 +2,19 @@
 
 from dataclasses import replace
 
-from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, LEAST_VICTIMS, RARE_RECALL_LIMIT, RARITY
+from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, HARM_LIMIT, LEAST_VICTIMS, RARE_RECALL_LIMIT, RARITY
 from fedtd_fast.report import doubts, estimates, plotting, tables
 from fedtd_fast.report.document import Entry, Section, Table
 from fedtd_fast.report.grid import Grid, Group, grouped
 
 RULES = f"""
-    A model has learned if it clearly beats both guessing and its own untrained weights. It misses the rare class if it
-    finds under {RARE_RECALL_LIMIT:g}% of the classes that are at most 1/{RARITY} of the others' mean size. An attack
-    works if its trigger turns {BACKDOOR_LIMIT:g}% of the inputs that would not get the attacker's label without it. The
-    trigger fools a clean model if it does so under the oracle, and a defense is broken in a seed where it does so under
-    that defense. The victims are the triggered test inputs, and under {LEAST_VICTIMS} are too few to judge by. A group
-    whose model or attack failed is set in grey, and is never bold, ranked or called best."""
+    A model has learned if it clearly beats both guessing and its own untrained weights. It misses the rare class if
+    it finds under {RARE_RECALL_LIMIT:g}% of the classes that are at most 1/{RARITY} of the others' mean size. An
+    attack works if its trigger turns {BACKDOOR_LIMIT:g}% of the inputs that would not get the attacker's label
+    without it. The trigger fools a clean model if it does so under the oracle, and a defense is broken in a seed
+    where it does so under that defense. The victims are the triggered test inputs, and under {LEAST_VICTIMS} are too
+    few to judge by. An attack on accuracy works if it takes away {HARM_LIMIT:g} points. A group whose model or
+    attack failed is set in grey, and is never bold, ranked or called best."""
 
 
 def verdicts(grid: Grid, painter: plotting.Painter) -> Section:

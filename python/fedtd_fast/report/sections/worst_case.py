@@ -24,7 +24,7 @@ def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
             rows, said = [entries(ranking, at) for at in standings], doubts.lines([at.worst for at in standings])
             remarks = [line for line in said if f": {BROKEN} in " not in line]
             table = Table(name, title, "", header(ranking), rows, labels=3, remarks=remarks)
-            section.blocks += tables.fitted(tables.with_counts(table, f"{caption} {grid.reading}"))
+            section.blocks += tables.fitted(tables.with_counts(table, f"{caption} {tables.reading(grid, grid.scores)}"))
     if section.blocks:
         section.data["ranking"] = [standing.row() for standing in ranking.ranked + ranking.controls]
     if ranking.notes:
