@@ -12,7 +12,6 @@ from fedtd_fast.ops import Graphs
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import (
     ClassWeights,
-    EnergyShift,
     LabelPrior,
     Moments,
     NormCalibration,
@@ -26,11 +25,12 @@ from fedtd_fast.training.hooks import Method
 from fedtd_fast.training.phases import Hooks
 from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
+from tests.raw_shift import raw_shift
 
 KINDS = ("gcn", "sage", "gat", "gin")
 # SGD shows every gradient at its true size, where Adam would blow rounding errors up to whole steps.
 SGD = Schedule(2, "sgd", learning_rate=0.05, weight_decay=0.01, batch_size=3)
-SHIFT = EnergyShift(Perturbation(copies=2), weight=0.3, softening=0.5)
+SHIFT = raw_shift(Perturbation(copies=2), weight=0.3, softening=0.5)
 LESSONS = {
     "plain": (SGD, None),
     "adam": (replace(SGD, optimizer="adam", learning_rate=0.01, weight_decay=0.1), None),
@@ -108,7 +108,7 @@ def test_three_trainers_agree_on_every_device_at_the_greatest_depth(device, kind
     network = network_of(kind, layers=8, residual=True, layer_norm=True, readout=readout)
     clients = node_clients().select(torch.tensor([4, 1, 5])) if readout == "node" else whole_clients()
     schedule = replace(SGD, steps=1, learning_rate=0.003, batch_size=5)
-    assert_agree(network, clients, Training(1, 2, schedule, EnergyShift(softening=0.5)), device)
+    assert_agree(network, clients, Training(1, 2, schedule, raw_shift(softening=0.5)), device)
 
 
 @pytest.mark.parametrize("readout", ["node", "sum"])

@@ -17,10 +17,11 @@ from fedtd_fast.ops.objectives import ClassWeights, EnergyShift, LabelPrior, Mom
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
+from tests.raw_shift import raw_shift
 
 # Under SGD an update is a multiple of the gradient, so a wrong magnitude shows.
 SGD = Schedule(2, "sgd", learning_rate=0.02, weight_decay=0.01, batch_size=3)
-SHIFT = EnergyShift(Perturbation(copies=2), weight=0.3, softening=1.0)
+SHIFT = raw_shift(Perturbation(copies=2), weight=0.3, softening=1.0)
 KINDS = ("gcn", "sage", "gat", "gin")
 
 
@@ -94,7 +95,9 @@ def teach(net, optimizer, client, number, training):
                 e, m = -logits.logsumexp(1), -net(x + (features - x.detach()), edges, client.batch()).logsumexp(1)
                 score = ((e - m) * e / (e * e + shift.softening))[slice(None) if client.member_ptr is None else known]
                 (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
-                loss = loss + shift.weight * (slope.square().sum() + score.square().sum() / 2) / len(score)
+                loss = loss + shift.weight * (slope.square().sum(1).log1p().sum() + score.square().sum() / 2) / len(
+                    score
+                )
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -144,7 +147,7 @@ def test_any_depth_matches_pyg(kind, layers, extras, objective):
 def test_whole_graphs_in_minibatches_match_pyg(kind, readout, objective):
     network = network_of(kind, readout=readout, residual=readout == "mean", layer_norm=readout == "sum")
     clients = make_whole_graphs([[5, 1, 9, 3, 2, 7, 4], [6, 3]])
-    assert_matches_pyg(network, clients, replace(SGD, learning_rate=0.005), objective)
+    assert_matches_pyg(network, clients, replace(SGD, learning_rate=0.003), objective)
 
 
 @pytest.mark.parametrize(("kind", "readout"), [("gin", "max"), ("gat", "node")])

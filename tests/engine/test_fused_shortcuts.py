@@ -11,13 +11,14 @@ from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.low_rank import TOLERANCE, factors_of
 from fedtd_fast.ops.fused.reach import features_that_reach
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, NormCalibration, Schedule
+from fedtd_fast.ops.objectives import NormCalibration, Schedule
 from fedtd_fast.ops.perturbation import Perturbation
 from fedtd_fast.ops.schedule import Moments
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.training.trainer import Training
 from tests.engine.test_native_trainer import FEATURES, make_clients, make_model, train
+from tests.raw_shift import raw_shift
 
 SGD = Schedule(2, "sgd", learning_rate=0.02)
 
@@ -33,7 +34,7 @@ def binary_clients(sizes, width):
     return clients
 
 
-@pytest.mark.parametrize("objective", [None, EnergyShift(softening=1), NormCalibration(2, softening=1)], ids=type)
+@pytest.mark.parametrize("objective", [None, raw_shift(softening=1), NormCalibration(2, softening=1)], ids=type)
 @pytest.mark.parametrize(("kind", "hidden", "width"), [("gcn", 40, 63), ("sage", 16, 65)])
 def test_tables_for_binary_features_match_autograd(instruction_set, kind, hidden, width, objective):
     network = Network(kind, width, hidden, 3, dropout=0, layer_norm=True)
@@ -52,13 +53,13 @@ def test_bits_that_are_kept_serve_later_rounds_and_perturbed_copies(drop):
     clients, (module, layout, model) = binary_clients([290, 40], 300), make_model(network)
     trainers, ids = (NativeTrainer(network), TorchTrainer(module, layout)), torch.tensor([1, 0])
     for number in (1, 2):
-        training = Training(0, number, SGD, EnergyShift(Perturbation(2, feature_drop=drop), softening=1))
+        training = Training(0, number, SGD, raw_shift(Perturbation(2, feature_drop=drop), softening=1))
         ours, expected = (t.train(clients, ids, model[None] / number, training)[0].rows(ids) for t in trainers)
         torch.testing.assert_close(ours, expected, atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.native
-@pytest.mark.parametrize("objective", [None, EnergyShift(softening=1)], ids=type)
+@pytest.mark.parametrize("objective", [None, raw_shift(softening=1)], ids=type)
 @pytest.mark.parametrize("make", [lambda: binary_clients([2100], 600), lambda: low_rank_clients([2100])])
 def test_thread_count_changes_no_bit(make, objective):
     network, results = Network("gcn", 600, 32, 3), []
@@ -85,7 +86,7 @@ def low_rank_clients(sizes):
 
 
 @pytest.mark.parametrize(
-    ("kind", "objective"), [("gat", None), ("sage", EnergyShift(softening=1)), ("gcn", NormCalibration(2, softening=1))]
+    ("kind", "objective"), [("gat", None), ("sage", raw_shift(softening=1)), ("gcn", NormCalibration(2, softening=1))]
 )
 def test_factors_of_dense_rows_match_autograd(instruction_set, kind, objective):
     network = Network(kind, 600, 40, 3, dropout=0, layer_norm=True)
@@ -141,7 +142,7 @@ def test_summing_dense_rows_beforehand_leaves_the_labelled_outputs(kind, layers)
     assert len(fewer.dense) < reached[clients.features.dense_nodes].sum()
 
 
-@pytest.mark.parametrize("objective", [None, EnergyShift(softening=1, features="client")], ids=type)
+@pytest.mark.parametrize("objective", [None, raw_shift(softening=1, features="client")], ids=type)
 def test_rows_stay_idle_only_until_they_have_moments(instruction_set, objective):
     """The clients have half of the features in rounds 1, 2 and 4, and all of them in round 3."""
     network, whole = Network("gcn", FEATURES, 16, 3, dropout=0), make_clients([30, 41])

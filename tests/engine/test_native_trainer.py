@@ -21,6 +21,7 @@ from fedtd_fast.ops.objectives import EnergyShift, LabelPrior, NormCalibration, 
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.training.trainer import Training
+from tests.raw_shift import raw_shift
 
 FEATURES = 23
 NETWORKS = {
@@ -28,7 +29,7 @@ NETWORKS = {
     "sage": Network("sage", FEATURES, 20, 17, dropout=0),
     "gat": Network("gat", FEATURES, 24, 5, heads=4, dropout=0),
 }
-SHIFT = EnergyShift(Perturbation(copies=2), weight=0.7)
+SHIFT = raw_shift(Perturbation(copies=2), weight=0.7)
 
 
 def make_clients(sizes, classes=3, dense_share=0.0, seed=0):
@@ -90,7 +91,7 @@ def train_with_pyg(net, client, schedule, copies):
             e, m = -logits.logsumexp(1), -net(x + (features - x.detach()), edges).logsumexp(1)
             score = (e - m) * e / (e * e + 0.01)
             (slope,) = torch.autograd.grad(score.sum(), x, create_graph=True)
-            loss = loss + SHIFT.weight * (slope.square().sum(1) + score.square() / 2).mean()
+            loss = loss + SHIFT.weight * (slope.square().sum(1).log1p() + score.square() / 2).mean()
         loss.backward()
         optimizer.step()
 
@@ -131,11 +132,12 @@ LESSONS = {
     "best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), None, False),
     "prior": (DAMPED, LabelPrior(), False),
     "prior-best": (replace(DAMPED, steps=4, upload="best", learning_rate=0.1), LabelPrior(), False),
-    "esc": (DAMPED, EnergyShift(), False),
+    "esc": (DAMPED, raw_shift(), False),
     "esc-client": (DAMPED, replace(SHIFT, features="client"), False),
-    "esc-client-best": (replace(DAMPED, upload="best"), EnergyShift(features="client"), False),
-    "esc-norm": (DAMPED, EnergyShift(units="rms"), True),
-    "esc-ramp": (DAMPED, EnergyShift(units="rms", step=0.5, ramp=20), False),
+    "esc-client-best": (replace(DAMPED, upload="best"), raw_shift(features="client"), False),
+    "esc-norm": (DAMPED, raw_shift(units="rms"), True),
+    "esc-defaults": (DAMPED, EnergyShift(), True),
+    "esc-ramp": (DAMPED, raw_shift(units="rms", step=0.5, ramp=20), False),
     "calibration": (replace(DAMPED, upload="best"), NormCalibration(3), True),
     "calibration-paper": (DAMPED, NormCalibration(2, "paper", stride=2.5), True),
 }
@@ -159,7 +161,7 @@ def test_matches_the_torch_trainer_at_awkward_sizes(device, kind, case):
 def test_each_instruction_set_matches_on_a_large_dense_client(instruction_set, kind):
     network = replace(NETWORKS[kind], layer_norm=kind == "gat")
     clients, (module, layout, model) = make_clients([300], network.classes, 0.5), make_model(network)
-    training = Training(1, 2, DAMPED, EnergyShift())
+    training = Training(1, 2, DAMPED, raw_shift())
     updates, _ = train(NativeTrainer(network), clients, model[None], training)
     torch.testing.assert_close(
         updates, train(TorchTrainer(module, layout), clients, model[None], training)[0], atol=3e-5, rtol=0
@@ -218,7 +220,7 @@ def test_the_size_of_a_gpu_team_changes_no_bit(device, sizes, monkeypatch):
     """With memory for few teams, each gets more blocks and takes more clients from the queue."""
     network = replace(NETWORKS["gcn"], dropout=0.5)
     clients, model = make_clients(sizes, network.classes, 0.02), make_model(network)[2][None]
-    training, results = Training(0, 1, Schedule(1), EnergyShift()), []
+    training, results = Training(0, 1, Schedule(1), raw_shift()), []
     for teams in (kernels.MOST_GPU_TEAMS, 1, 4):
         monkeypatch.setattr(kernels, "MOST_GPU_TEAMS", teams)
         results.append(train(NativeTrainer(network), clients, model, training, device)[0])
@@ -240,7 +242,7 @@ def test_leaving_out_nodes_that_cannot_reach_a_label_changes_nothing(upload):
 def test_a_client_trains_the_same_in_any_company(device):
     network = replace(NETWORKS["gcn"], dropout=0.5)
     clients, model = make_clients([5, 12, 8, 3]), make_model(network)[2][None]
-    trainer, training = NativeTrainer(network), Training(0, 4, Schedule(2), EnergyShift())
+    trainer, training = NativeTrainer(network), Training(0, 4, Schedule(2), raw_shift())
     everyone, some = train(trainer, clients, model, training, device)[0], torch.tensor([2, 1])
     local = torch.arange(2, device=device)
     shard, _ = trainer.train(clients.select(some).to(device), local, model.to(device), training, some.to(device))

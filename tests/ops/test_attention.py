@@ -14,7 +14,8 @@ from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, Perturbation, Schedule
+from fedtd_fast.ops.objectives import Perturbation, Schedule
+from tests.raw_shift import raw_shift
 
 WIDTH = 150
 needs_shim = pytest.mark.skipif("shim" not in _extension.TARGETS, reason="built without the shim")
@@ -59,7 +60,7 @@ def test_every_count_of_heads(instruction_set, heads, hidden):
 
 @needs_shim
 def test_a_copy_that_was_thinned_meets_dropout_too(instruction_set):
-    assert_as_on_the_shim(Network("gat", WIDTH, 16, 3, 2, dropout=0.3), random_batch([12]), EnergyShift(softening=1))
+    assert_as_on_the_shim(Network("gat", WIDTH, 16, 3, 2, dropout=0.3), random_batch([12]), raw_shift(softening=1))
 
 
 def test_scores_far_past_the_range_of_an_exponential_stay_finite(instruction_set):

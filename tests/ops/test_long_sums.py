@@ -10,7 +10,8 @@ from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs
 from fedtd_fast.ops.network import Network
-from fedtd_fast.ops.objectives import EnergyShift, Schedule
+from fedtd_fast.ops.objectives import Schedule
+from tests.raw_shift import raw_shift
 
 LONG = 2500
 # In float32, HUGE + 1 is HUGE. So a thread that starts from it, and adds ones, loses them all.
@@ -81,7 +82,7 @@ def test_no_thread_walks_a_hubs_neighbours_alone(cuda_sources):
 
 @pytest.mark.parametrize(
     ("kind", "hidden", "nodes", "width", "objective"),
-    [("gcn", 32, LONG, 300, None), ("sage", 24, 140, 131, None), ("gcn", 40, 140, 700, EnergyShift(softening=1))],
+    [("gcn", 32, LONG, 300, None), ("sage", 24, 140, 131, None), ("gcn", 40, 140, 700, raw_shift(softening=1))],
 )
 def test_parts_add_up_to_the_cpus_step_for_any_team(cuda_sources, kind, hidden, nodes, width, objective):
     """The last nodes are a trigger's. All others have feature 0, node 1 has every feature, and node 2 is a hub."""

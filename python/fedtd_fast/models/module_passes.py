@@ -58,7 +58,7 @@ class ModulePasses:
 
     def squared_slopes(self, scores: Tensor, columns: Tensor | None) -> Tensor:
         (slopes,) = torch.autograd.grad(scores.sum(), self._x, create_graph=True)
-        return (slopes if columns is None else slopes * columns).square().sum()[None]
+        return (slopes if columns is None else slopes * columns).square().sum(1)
 
     def _with(self, state: Mapping[str, Tensor], x: Tensor, edges: Adjacency) -> Pass:
         renamed = {f"module.{name}": value for name, value in state.items()}

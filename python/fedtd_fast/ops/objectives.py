@@ -30,5 +30,6 @@ __all__ = [
 
 # A tuple is the sum of its terms. Without its parameters, so that `isinstance` takes the whole union.
 FusedObjective = Term | tuple
-# The terms whose kernels a device must get right before it is trusted, by the names of their checks.
-TRIAL_TERMS: dict[str, Term] = {"train with L_ESC": EnergyShift()}
+# The terms whose kernels a device must get right before it is trusted, by the names of their checks. The
+# trial's clients are tiny, so a ramp would hide the slopes from it.
+TRIAL_TERMS: dict[str, Term] = {"train with L_ESC": EnergyShift(ramp=0)}

@@ -81,7 +81,7 @@ class Passes(Protocol):
     def squared_distance(self) -> Tensor: ...
 
     def squared_slopes(self, scores: Tensor, columns: Tensor | None) -> Tensor:
-        """Per client, ‖∂Σscores/∂x‖², where a change in x reaches all of this step's passes. It has a gradient.
+        """Per node, ‖∂Σscores/∂x‖², where a change in x reaches all of this step's passes. It has a gradient.
 
         `columns` (K x features) flags the features to count. Only a term that `needs_slopes` may ask.
         """

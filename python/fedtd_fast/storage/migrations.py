@@ -80,19 +80,22 @@ CHANGED = [
     Changed("train.attacker_draw", "floor", (earlier_build, on_samples)),
     Changed("train.test_nodes", "isolated", (on_nodes,)),
     Changed("defense.softening", 0.01, (earlier_build, under_fedtd)),
-    Changed("defense.esc_features", "all", (earlier_build, under_fedtd)),
-    Changed("defense.esc_units", "raw", (earlier_build, under_fedtd)),
     Changed("defense.esc_step", 1.0, (earlier_build, under_fedtd)),
     Changed("defense.esc_ramp", 0, (earlier_build, under_fedtd)),
     Changed("defense.bias", 0.0, (earlier_build, under_fedtd)),
-    Changed("defense.topology_norm", "joint", (earlier_build, under_fedtd)),
     Changed("defense.trust", 8.0, (earlier_build, under_guard)),
     Changed("defense.calibrate", False, (earlier_build, under_guard)),
     Changed("defense.jury", False, (under_guard,)),
     Changed("defense.own_votes", 0.0, (under_guard,)),
 ]
 # Each setting that is gone, with the configs in which it was ours.
-DELETED: dict[str, Condition] = {"defense.detect": under_guard}
+DELETED: dict[str, Condition] = {"defense.detect": under_guard} | {
+    f"defense.{name}": under_fedtd
+    for name in (
+        *("edge_drop", "edge_add", "feature_drop", "esc_features", "esc_units"),
+        *("quantiles", "estimate_size", "self_links", "topology_norm"),
+    )
+}
 
 # What the earlier build wrote into every config.
 _SAVED_OPTIONS = {

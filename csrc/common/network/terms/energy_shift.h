@@ -1,4 +1,4 @@
-// FedTD's L_ESC.
+// FedTD's L_ESC. A node's |dS/dx|^2 enters as log(1 + |dS/dx|^2).
 #pragma once
 
 #include "common/network/terms/cross_entropy.h"
@@ -62,6 +62,28 @@ FEDTD_DEVICE bool has_few_nodes(const Learner& learner) {
     return kFormsSlopes && learner.own.graph.edges.nodes <= kLanes;
 }
 
+// The logarithm weighs a node by 1 / (1 + |dS/dx|^2), and that square is its row of G times its tangent, but for a
+// factor. This weighs the tangents, and leaves the weighed rows of G in the perturbed pass's tangent, which is not yet
+// in use.
+FEDTD_PHASE void damp_slopes(const Team& team, const Learner& learner) {
+    const float* slope = learner.work.terms.energy_shift.slope;
+    float *tangent = learner.own.stage(0).projected.tangent, *damped = learner.perturbed.stage(0).projected.tangent;
+    const float factor = 2 * learner.terms().energy_shift.weight * per_sample(learner);
+    const float per_factor = factor > 1e-30f ? 1 / factor : 0;
+    const int width = learner.width;
+    team.rows(learner.own.graph.edges.nodes, [=](int node) FEDTD_LAMBDA {
+        const int64_t first = int64_t{node} * width;
+        Lanes products = 0.0f;
+        for (int64_t p = first; p < first + width; p += kLanes)
+            products = products + load(slope + p) * load(tangent + p);
+        const Lanes share = reciprocal(fold(products) * per_factor + 1.0f);
+        for (int64_t p = first; p < first + width; p += kLanes) {
+            store(tangent + p, share * load(tangent + p));
+            store(damped + p, share * load(slope + p));
+        }
+    });
+}
+
 // The two products of move_along_slopes(), by way of dS/dX. Its transpose has a Lanes for each row of W1.
 FEDTD_PHASE void move_few_nodes(const Team& team, const Learner& learner) {
     const auto& memory = learner.work.terms.energy_shift;
@@ -77,7 +99,6 @@ FEDTD_PHASE void move_few_nodes(const Team& team, const Learner& learner) {
             rows, band, kLanes, 0, width, [=](int k) FEDTD_LAMBDA { return turned + k * kLanes; },
             [=](int row, int, Lanes sum) FEDTD_LAMBDA { store(slopes + int64_t{row} * kLanes, factor * sum); });
     });
-    add_rows_times(team, learner, {slopes, rows.rows, kLanes, 1}, memory.slope, nodes);
     constexpr int kRows = kTileRows > 4 ? 4 : kTileRows;
     team.rows(ceil_div(nodes, kRows), [=](int band) FEDTD_LAMBDA {
         multiply_band<kRows>(
@@ -85,6 +106,8 @@ FEDTD_PHASE void move_few_nodes(const Team& team, const Learner& learner) {
             [=](int row) FEDTD_LAMBDA { return rows.data + int64_t{row} * width; },
             [=](int node, int column, Lanes sum) FEDTD_LAMBDA { store(tangent + node * width + column, sum); });
     });
+    damp_slopes(team, learner);
+    add_rows_times(team, learner, {slopes, rows.rows, kLanes, 1}, learner.perturbed.stage(0).projected.tangent, nodes);
 }
 
 // Forward on one perturbed copy, and with the first on the client's own graph too.
@@ -118,10 +141,11 @@ FEDTD_ROUTINE void move_along_slopes(const Team& team, const Learner& learner) {
     if (has_few_nodes(learner)) {
         move_few_nodes(team, learner);
     } else {
-        gram(team, memory.slope, memory.slope, nodes, learner.width, slope_factor(learner), memory.grams.partial,
-             memory.grams.results[1]);
-        add_rows_times(team, learner, counted_rows(learner), memory.grams.results[1], learner.width);
         times_square(team, learner, memory.slope, nodes, memory.grams.results[0], own.projected.tangent);
+        damp_slopes(team, learner);
+        gram(team, memory.slope, perturbed.projected.tangent, nodes, learner.width, slope_factor(learner),
+             memory.grams.partial, memory.grams.results[1]);
+        add_rows_times(team, learner, counted_rows(learner), memory.grams.results[1], learner.width);
     }
     copy_floats(team, own.projected.tangent, perturbed.projected.tangent, at(own.projected, nodes));
 }

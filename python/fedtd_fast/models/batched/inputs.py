@@ -106,7 +106,7 @@ class Slopes:
         held, nodes = self._held, self._held.group.nodes
         if not self.products:
             (slopes,) = torch.autograd.grad(scores.sum(), self.shift, create_graph=True)
-            return nodes.sum((slopes if columns is None else slopes * columns[nodes.owner]).square().sum(1))
+            return (slopes if columns is None else slopes * columns[nodes.owner]).square().sum(1)
         gradients = torch.autograd.grad(scores.sum(), list(self.products), create_graph=True, allow_unused=True)
         by_weights: dict[Tensor, Tensor] = {}
         for weights, gradient in zip(self.products.values(), gradients, strict=True):
@@ -115,7 +115,7 @@ class Slopes:
         weights, gradient = torch.cat(list(by_weights), 1), torch.cat(list(by_weights.values()), 1)
         if columns is not None:
             weights = weights * columns.flatten()[held.keys, None]
-        return nodes.sum((nodes.matmul(gradient, held.rows.outer(weights, weights)) * gradient).sum(1))
+        return (nodes.matmul(gradient, held.rows.outer(weights, weights)) * gradient).sum(1)
 
 
 @dataclass(frozen=True, eq=False)

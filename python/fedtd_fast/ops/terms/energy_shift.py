@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class EnergyShift(Term):
-    """FedTD's L_ESC: the mean over nodes of Σ_j ‖∇S_j‖² + ½S_j², with S_j = (E - M_j)·E / (E² + `softening`).
+    """FedTD's L_ESC: the mean over nodes of Σ_j log(1 + ‖∇S_j‖²) + ½S_j². The defaults are FedTD's.
+
+    S_j = (E - M_j)·E / (E² + `softening`). The paper has no logarithm. It changes most nodes little, but a LayerNorm
+    gives a node whose input is empty so steep a slope that it would drown the rest of the loss.
 
     `features="client"` takes the slope only along features that occur on the client, which keeps updates sparse.
     `units="rms"` takes it per root mean square of the client's non-zero features, so that their scale does not matter.
@@ -32,11 +35,11 @@ class EnergyShift(Term):
 
     perturbation: Perturbation = field(default_factory=Perturbation)
     weight: float = 1.0
-    softening: float = 0.01
-    features: Literal["all", "client"] = "all"
-    units: Literal["raw", "rms"] = "raw"
-    step: float = 1.0
-    ramp: int = 0
+    softening: float = 25.0
+    features: Literal["all", "client"] = "client"
+    units: Literal["raw", "rms"] = "rms"
+    step: float = 5.0
+    ramp: int = 2200
 
     @property
     def touches_all_rows(self) -> bool:
@@ -73,7 +76,8 @@ class EnergyShift(Term):
             if step.members is not None and whole.member_ptr is not None:
                 features, edge_index = energies.part_of(features, graph, whole.member_ptr, step.members)
             score = energies.shift_score(clean, energies.energy(step.run(edge_index, features).logits), self.softening)
-            total = total + mean_score_loss(step, score, scale, columns)
+            slopes = scale[step.group.nodes.owner] * step.passes.squared_slopes(score, columns)
+            total = total + mean_score_loss(step, score, slopes.log1p())
         return self.weight * total
 
     def _slope_weights(self, batch: Batch) -> Tensor:
@@ -93,12 +97,9 @@ class EnergyShift(Term):
         return [(features, graph, graph.edge_index()) for features, graph in copies]
 
 
-def mean_score_loss(
-    step: "GraphStep", score: Tensor, scale: Tensor | float = 1.0, columns: Tensor | None = None
-) -> Tensor:
-    """Per client, the mean over its rows of `scale` x ‖∇S‖² + ½S²."""
-    slopes = step.passes.squared_slopes(score, columns)
-    return (scale * slopes + step.sum_by_client(score.square()) / 2) / step.group.rows.sizes.clamp(min=1)
+def mean_score_loss(step: "GraphStep", score: Tensor, slopes: Tensor) -> Tensor:
+    """Per client, the sum of its nodes' `slopes` and its rows' ½S², over the number of its rows."""
+    return (step.group.nodes.sum(slopes) + step.sum_by_client(score.square()) / 2) / step.group.rows.sizes.clamp(min=1)
 
 
 def _own_columns(group: Group) -> Tensor:

@@ -84,4 +84,4 @@ class NormCalibration(Term):
             energies.energy(step.passes.run(edges, None, order, True).logits),
         )
         score = energies.shift_score(clean, shuffled, self.softening, bracketed=self.score == "paper")
-        return mean_score_loss(step, score)
+        return mean_score_loss(step, score, step.passes.squared_slopes(score, None))
