@@ -145,7 +145,9 @@ def test_an_attack_on_accuracy_is_judged_by_accuracy(own, undefended, words):
 
 
 def test_a_harmless_attack_on_accuracy_is_pointed_out():
-    result = fedtd_fast.run(**SMALL, attack="ipm", controls=True, set={"attack.epsilon": 0.01})
+    result = fedtd_fast.run(
+        **SMALL | {"rounds": 40}, malicious=0.2, attack="ipm", controls=True, set={"attack.epsilon": 0.01}
+    )
     assert result.verdict.endswith("; attack failed with no defense")
     assert any("points of accuracy" in text for text in result.warnings)
 

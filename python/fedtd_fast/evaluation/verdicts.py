@@ -124,14 +124,14 @@ def _judge_accuracy(runs: Sequence[Run]) -> Findings:
     untouched = [found for name in ("no_attack", ORACLE) if (found := controls_of(runs, name))]
     if not (clean := [found for found in untouched if judge_model(found) != UNLEARNED]):
         return Findings(model, f"attack not checked: {'the clean model failed' if untouched else 'oracle not run'}")
-    harmed = _harms(runs, clean[0])
+    harmed, defended = _harms(runs, clean[0]), runs[0]["config"]["defense"] != NO_DEFENSE
     if not undefended:
         attack = "attack not checked: not run with no defense"
-    elif _harms(undefended, clean[-1]):
+    elif _harms(undefended, clean[-1]) if defended else harmed:
         attack = ATTACK_WORKS
     else:
         attack = "attack works here, but not with no defense" if harmed else ATTACK_FAILED
-    broken = harmed and runs[0]["config"]["defense"] != NO_DEFENSE
+    broken = harmed and defended
     return Findings(WRECKED if harmed and _model_failed(runs) else model, attack, defense=BROKEN * broken)
 
 
