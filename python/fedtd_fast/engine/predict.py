@@ -28,7 +28,7 @@ FEATURE_SETTINGS = ("featureless", "fill_gaps", "node_attributes")
 
 
 @dataclass(frozen=True)
-class Labelling:
+class Predictions:
     """A value per node or graph, in the dataset's order. `confidence` is the softmax at the label, in percent.
 
     `probabilities` has a column per class, in the order of `class_names`. `certified` is None unless asked for.
@@ -43,7 +43,7 @@ class Labelling:
     certified: list[bool] | None = None
 
 
-def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool = False) -> Labelling:
+def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool = False) -> Predictions:
     """`config` gives the dataset, its settings and, for a model of the user's own, `model`."""
     state, description = model_file.read(path)
     if description.kind not in LABELLED:
@@ -72,7 +72,7 @@ def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool =
     confidence, classes = probabilities.max(1)
     labels = [description.class_names[number] for number in classes.tolist()]
     notes = [*graph.notes, *graph.dropped, *unused, *description.caveats, *_agreement(graph, labels)]
-    found = Labelling(
+    found = Predictions(
         graph.node_ids(), labels, (100 * confidence).tolist(), notes, description.class_names, probabilities.numpy()
     )
     if not certify:

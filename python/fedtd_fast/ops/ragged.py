@@ -6,7 +6,9 @@ from torch import Tensor
 
 def ptr_of(lengths: Tensor) -> Tensor:
     """Offsets (int64) of runs with these lengths."""
-    return torch.nn.functional.pad(lengths.long().cumsum(0), (1, 0))
+    ptr = lengths.new_zeros(len(lengths) + 1, dtype=torch.long)
+    ptr[1:].copy_(lengths).cumsum_(0)
+    return ptr
 
 
 def owners(ptr: Tensor, total: int | None = None) -> Tensor:

@@ -26,7 +26,7 @@ NO_TEXT = ("", "na", "n/a", "#n/a", "nan", "null")
 
 
 @dataclass(frozen=True)
-class Layout:
+class LoanTable:
     """The columns of one published file, as patterns between spaces. All that are not named here hold numbers.
 
     `outcomes` record how a loan was repaid, and so give its status away. With no `classes`, the labels are numbered
@@ -43,7 +43,7 @@ class Layout:
 
 
 LAYOUTS = (
-    Layout(
+    LoanTable(
         "loan.csv",
         "addr_state",
         "loan_status",
@@ -55,7 +55,7 @@ LAYOUTS = (
         outcomes="out_prncp* total_pymnt* total_rec_* *recover* last_pymnt_amnt last_fico_* pymnt_plan *_flag",
     ),
     # 94% of these loans are current, so the grade is predicted instead, without the columns that follow from it.
-    Layout(
+    LoanTable(
         "loans_full_schema.csv",
         "state",
         "grade",
@@ -64,7 +64,7 @@ LAYOUTS = (
         unused="rownames emp_title sub_grade interest_rate installment loan_status balance paid_*",
         classes=tuple("abcdefg"),
     ),
-    Layout(
+    LoanTable(
         "lending_club.csv",
         "addr_state",
         "class",
@@ -156,7 +156,7 @@ def _matches(name: str, patterns: str) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
-def _layout_of(header: list[str]) -> Layout:
+def _layout_of(header: list[str]) -> LoanTable:
     if layout := next((layout for layout in LAYOUTS if {layout.state, layout.label} <= set(header)), None):
         return layout
     raise InputError(f"it has no state and label among its columns, {tables.listed(header)}.")
@@ -172,7 +172,7 @@ def _categories(table: tables.Table, column: int) -> tuple[np.ndarray, np.ndarra
     return names, places[encoded.indices.to_numpy()]
 
 
-def _labels(names: np.ndarray, codes: np.ndarray, layout: Layout) -> tuple[np.ndarray, int]:
+def _labels(names: np.ndarray, codes: np.ndarray, layout: LoanTable) -> tuple[np.ndarray, int]:
     if not layout.classes:
         if not 2 <= len(names) <= MAX_CLASSES:
             raise InputError(f"the column {layout.label!r} needs 2 to {MAX_CLASSES:,} values, but has {len(names):,}.")
