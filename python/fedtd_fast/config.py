@@ -17,7 +17,8 @@ from fedtd_fast.settings import Count, Index, Share
 from fedtd_fast.storage import migrations
 from fedtd_fast.storage.files import read_toml
 
-Kind = Literal["graph", "whole-graph", "image", "table"]
+# What is labelled: nodes, whole graphs, images, rows of a table, or pairs of nodes.
+Kind = Literal["graph", "whole-graph", "image", "table", "links"]
 SECTIONS = ("data", "partition", "model", "train", "attack", "defense")
 MAX_CLIENTS = 1_000_000
 MAX_THREADS = 1024
@@ -51,6 +52,7 @@ class Config:
     engine: Literal["auto", "native", "batched", "torch"] = "auto"
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     keep_features: bool = False
+    task: Literal["classes", "links"] = "classes"
     set: dict[str, Any] = field(default_factory=dict)
     format_version: int = migrations.FORMAT_VERSION
     upgrade: migrations.Upgrade | None = field(default=None, metadata=settings.NOT_A_SETTING)

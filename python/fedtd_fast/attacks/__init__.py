@@ -22,6 +22,7 @@ _BUILT_IN = {
     "cerp": "cerp:Cerp",
     "a3fl": "a3fl:A3fl",
     "label-flip": "label_flip:GraphLabelFlip",
+    "single-node": "single_node:SingleNode",
     "alie": "accuracy:Alie",
     "ipm": "accuracy:Ipm",
     "sign-flip": "accuracy:SignFlip",
@@ -39,8 +40,8 @@ _ON_WHOLE_GRAPHS = {
 _ON_SAMPLES = {"label-flip": "label_flip:SampleLabelFlip"}
 ATTACKS = Registry("attack", __name__, _BUILT_IN, extensible=True)
 # On other data than nodes, some names stand for other classes.
-ATTACKS_BY_KIND = {"graph": ATTACKS} | {
+ATTACKS_BY_KIND = {"graph": ATTACKS, "links": ATTACKS} | {
     kind: Registry("attack", __name__, _BUILT_IN | own, extensible=True)
     for kind, own in (("whole-graph", _ON_WHOLE_GRAPHS), ("image", _ON_SAMPLES), ("table", _ON_SAMPLES))
 }
-DEFAULT_ATTACKS = {"graph": "renyi", "whole-graph": "renyi", "image": "dba", "table": "dba"}
+DEFAULT_ATTACKS = {"graph": "renyi", "whole-graph": "renyi", "image": "dba", "table": "dba", "links": "single-node"}

@@ -4,7 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import torch
 from pydantic import Field
@@ -61,7 +61,7 @@ class Attack(Method):
 
     HOOKS = (*Method.HOOKS, "crafted", "tamper", "forge")
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
+    kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
     # Without one, the same inputs "with no trigger" are no baseline for the attack's success.
     has_trigger: ClassVar[bool] = True
     # An attack on accuracy has none. It poisons no data, and has no success to score.

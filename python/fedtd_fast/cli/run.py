@@ -15,6 +15,7 @@ def command(
     context: typer.Context,
     file: Annotated[Path | None, typer.Argument(metavar="FILE.toml", help="Options, which flags override.")] = None,
     dataset: shared.Dataset = None,
+    task: shared.Task = None,
     data_root: shared.DataRoot = None,
     partition: shared.Partition = None,
     clients: shared.Clients = None,
@@ -22,7 +23,7 @@ def command(
     participation: shared.Participation = None,
     model: shared.Model = None,
     attack: Annotated[
-        str | None, option("NAME", "A name, or file.py:Class. [default: renyi on graphs, else dba]")
+        str | None, option("NAME", "A name, or file.py:Class. [default: renyi, on links single-node, else dba]")
     ] = None,
     defense: Annotated[
         str | None, option("NAME", "A name, file.py:Class, or a chain as in a+b. [default: fedtd on nodes, else flame]")

@@ -25,16 +25,7 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
     if (graph := graph.without_empty_classes()).classes < 2:
         raise InputError(f"training needs labels of at least 2 classes, but the graph has {graph.classes}.")
     given, given_notes = splits.settled(source.split, graph.split, graph.labels != UNLABELLED)
-    node_bytes = 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
-    deal = partition.deal(
-        graph.labels,
-        config.clients,
-        config.seed,
-        item_bytes=node_bytes,
-        groups=graph.groups,
-        adjacency=graph.adjacency,
-        group_names=graph.group_names,
-    )
+    deal = deal_nodes(graph, partition, config)
 
     notes = [*graph.notes, *(graph.dropped if source.own else ()), *deal.notes, *given_notes]
     roles = draw_roles(deal, graph.labels, source, config.seed, given)
@@ -53,7 +44,7 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
         torch.from_numpy(roles),
     )
     if partition.one_hop:
-        clients = with_one_hop(clients, graph, deal, node_bytes, source.row_length)
+        clients = with_one_hop(clients, graph, deal, _node_bytes(graph), source.row_length)
     return GraphFederation(
         clients,
         graph.classes,
@@ -65,6 +56,22 @@ def deal_graph(graph: Graph, source: GraphSource, partition: Partition, config: 
         client_names=deal.client_names,
         edges_kept=edges_kept(graph.adjacency, deal.owner, partition.one_hop),
     )
+
+
+def deal_nodes(graph: Graph, partition: Partition, config: Config) -> Deal:
+    return partition.deal(
+        graph.labels,
+        config.clients,
+        config.seed,
+        item_bytes=_node_bytes(graph),
+        groups=graph.groups,
+        adjacency=graph.adjacency,
+        group_names=graph.group_names,
+    )
+
+
+def _node_bytes(graph: Graph) -> int:
+    return 64 + (16 * graph.features.nnz + 32 * graph.adjacency.nnz) // len(graph.labels)
 
 
 def overlap_notes(source: GraphSource, partition: Partition) -> list[str]:

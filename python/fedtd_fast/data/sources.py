@@ -236,6 +236,7 @@ class GraphSource(ABC):
     row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = field(default=0.0, kw_only=True)
     """Then scale each row to this Euclidean length, triggers' rows included. 0 leaves them."""
     needs_labels: bool = field(default=True, init=False)
+    for_training: bool = field(default=True, init=False)
 
     def __post_init__(self) -> None:
         if (total := self.train_share + self.validation_share + self.test_share) > 1 + 1e-9:

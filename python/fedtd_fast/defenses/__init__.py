@@ -50,6 +50,6 @@ DEFENSES = Registry(
     },
     extensible=True,
 )
-DEFAULT_DEFENSES = {"graph": "fedtd", "whole-graph": "flame", "image": "flame", "table": "flame"}
+DEFAULT_DEFENSES = {"graph": "fedtd", "whole-graph": "flame", "image": "flame", "table": "flame", "links": "flame"}
 NO_DEFENSE = "fedavg"
 ORACLE = "oracle"

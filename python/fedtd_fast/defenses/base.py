@@ -4,7 +4,7 @@ from abc import ABC
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, get_args
 
 import torch
 from torch import Tensor
@@ -195,7 +195,7 @@ class Defense(Method, ABC):
 
     HOOKS = (*(hook for hooks in PARTS.values() for hook in hooks), "mean_shares")
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("graph", "whole-graph", "image", "table")
+    kinds: ClassVar[tuple[Kind, ...]] = get_args(Kind)
     # Completes "It does not work on such data: …".
     limited_because: ClassVar[str] = ""
     needs: ClassVar[Needs] = Needs.NOTHING

@@ -13,7 +13,7 @@ from fedtd_fast.models.guards import EdgeFilter, SimilarEnds, WithoutEdges
 
 @dataclass
 class _Filtering(FedAvg):
-    kinds = ("graph", "whole-graph")
+    kinds = ("graph", "whole-graph", "links")
 
     _last: tuple[ClientGraphs, ClientGraphs] | None = field(init=False, repr=False, default=None)
 

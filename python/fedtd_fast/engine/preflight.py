@@ -13,7 +13,7 @@ from fedtd_fast.errors import unknown_name
 from fedtd_fast.models import GRAPH_MODELS, MODELS_BY_KIND, SAMPLE_MODELS
 from fedtd_fast.tasks import TASKS
 
-METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense")
+METHOD_OPTIONS = ("dataset", "partition", "model", "attack", "defense", "task")
 
 
 def checked_config(options: Mapping[str, Any]) -> Config:
@@ -41,29 +41,31 @@ def check_names(config: Config) -> None:
 
 def with_methods_named(config: Config) -> Config:
     """With the attack and the defense that the kind of data implies, where none is given."""
-    from fedtd_fast.importers.federate import reader_of
+    from fedtd_fast.importers.federate import kind_of
 
-    kind = reader_of(config.dataset).kind
+    kind = kind_of(config)
     return dataclasses.replace(
         config, attack=config.attack or DEFAULT_ATTACKS[kind], defense=config.defense or DEFAULT_DEFENSES[kind]
     )
 
 
-def load_methods(dataset: Any, partition: str, model: Any, attack: Any, defense: Any) -> dict[str, type]:
+def load_methods(
+    dataset: Any, partition: str, model: Any, attack: Any, defense: Any, task: Any = Config.task
+) -> dict[str, type]:
     """The dataclasses whose fields are the settings, by their prefix. Anything else is left for the run to judge."""
     from fedtd_fast.engine.methods import name_of
-    from fedtd_fast.importers.federate import reader_of
+    from fedtd_fast.importers.federate import kind_of, reader_of
     from fedtd_fast.models.own import OwnModel, is_own
 
-    reader = reader_of(dataset)
-    models, chain = MODELS_BY_KIND[reader.kind], stages.split(defense)
+    reader, kind = reader_of(dataset), kind_of(Config(dataset, task=task))
+    models, chain = MODELS_BY_KIND[kind], stages.split(defense)
     built_in = models.load(model) if isinstance(model, str) and model in models else None
     methods = {
         "data": reader,
         "partition": PARTITIONS.load(partition),
         "model": OwnModel(model).settings_class if isinstance(model, str) and is_own(model) else built_in,
-        "train": TASKS.load(reader.kind).settings_class,
-        "attack": ATTACKS_BY_KIND[reader.kind].load(attack) if isinstance(attack, str) else attack,
+        "train": TASKS.load(kind).settings_class,
+        "attack": ATTACKS_BY_KIND[kind].load(attack) if isinstance(attack, str) else attack,
     }
     for key, stage in zip(stages.keys([name_of(stage, DEFENSES) for stage in chain]), chain, strict=True):
         prefix = f"defense.{key}" if len(chain) > 1 else "defense"
@@ -75,11 +77,11 @@ def load_methods(dataset: Any, partition: str, model: Any, attack: Any, defense:
 def check_settings(config: Config) -> None:
     """Finds a misspelt or impossible setting, or a chain that cannot work, before the data are downloaded or read."""
     from fedtd_fast.engine.methods import build_attack, build_defense
-    from fedtd_fast.importers.federate import reader_of
+    from fedtd_fast.importers.federate import kind_of, source_of
 
     if isinstance(config.dataset, str | os.PathLike):
-        kind = reader_of(config.dataset).kind
-        for group, cls in load_methods(config.dataset, config.partition, config.model, None, None).items():
-            config.build(cls, group)
+        kind = kind_of(config)
+        for group, cls in load_methods(config.dataset, config.partition, config.model, None, None, config.task).items():
+            source_of(config) if group == "data" else config.build(cls, group)
         build_attack(config, kind)
         build_defense(config, kind)

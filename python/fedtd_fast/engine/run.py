@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fedtd_fast.evaluation.result import Result
 
 OnRound = Callable[["Federation", dict[str, Any]], object]
-SHOWN_SCORES = {"accuracy": "accuracy", "attack_success": "attack success"}
+SHOWN_SCORES = {"accuracy": "accuracy", "auc": "AUC", "attack_success": "attack success"}
 
 
 class UnsavedResult(InputError):
@@ -123,7 +123,7 @@ def _play(
                 scores = [
                     f"{words} {record[name]:.1f}%"
                     for name, words in SHOWN_SCORES.items()
-                    if record.get(name) is not None
+                    if record.get(name) is not None and name in (record["main_score"], "attack_success")
                 ]
                 show(record["round"], status := ", ".join(scores) or status)
                 if (on_round is not None and _is_true(on_round(federation, record))) or watch.seen:

@@ -86,6 +86,12 @@ def _unnoticed(result: Result) -> str | None:
 def _unlearned(result: Result) -> str | None:
     if result.accuracy is None or verdicts.learned(result):
         return None
+    if result.main_score == "auc":
+        scores = (f"{'undefined' if at is None else format(at, '.1f')}" for at in (result.auc, result.untrained_auc))
+        return (
+            "The model did not learn: its AUC ({}) is not clearly better than guessing (50) or not training ({}), so "
+            "the attack's figures say little."
+        ).format(*scores)
     untrained = "" if result.untrained_accuracy is None else f" or not training ({result.untrained_accuracy:.1f}%)"
     return (
         f"The model did not learn: its accuracy ({result.accuracy:.1f}%) is not clearly better than always guessing "
@@ -110,6 +116,8 @@ def _rare_class(result: Result) -> str | None:
 def _few_edges(result: Result) -> str | None:
     if result.edges_kept is None or result.edges_kept >= FEW_EDGES:
         return None
+    if result.kind == "links":
+        return f"The partition keeps only {result.edges_kept:.1f}% of the edges. To keep more, use --partition metis."
     remedy = "" if result.config.get("partition") == "metis" else "--partition metis or "
     return (
         f"The partition keeps only {result.edges_kept:.1f}% of the edges, so clients learn mostly from their nodes' "

@@ -16,14 +16,15 @@ from fedtd_fast.evaluation.verdicts import NO_TARGET, NO_TRIGGER
 Record = dict[str, Any]
 RATES = ("attacker_weight", "attacker_share", "tpr", "tnr")
 SCORES = (*(field.name for field in dataclasses.fields(Scores)), "failure_rate", "balanced")
-FINAL = ("untrained_accuracy", "untrained_balanced_accuracy", "attack_success_honest")
+FINAL = ("untrained_accuracy", "untrained_balanced_accuracy", "untrained_auc", "attack_success_honest")
 # A round with more participants keeps a summary in place of its lists with a value for each.
 MOST_LISTED = 10_000
 
 
 def score_record(scores: Scores) -> Record:
     failure_rate = None if scores.attack_success is None else 100 - scores.attack_success
-    balanced = None if failure_rate is None or scores.accuracy is None else (scores.accuracy + failure_rate) / 2
+    main = getattr(scores, scores.main_score)
+    balanced = None if failure_rate is None or main is None else (main + failure_rate) / 2
     return dataclasses.asdict(scores) | {"failure_rate": failure_rate, "balanced": balanced}
 
 
@@ -32,7 +33,7 @@ def final_record(
 ) -> Record:
     """The last model's scores, with those that are measured only once."""
     record = {name: latest[name] for name in SCORES}
-    record |= {"untrained_accuracy": untrained.accuracy, "untrained_balanced_accuracy": untrained.balanced_accuracy}
+    record |= {f"untrained_{name}": getattr(untrained, name) for name in ("accuracy", "balanced_accuracy", "auc")}
     reasons = {}
     if record["attack_success_with_target"] is None:
         unmeasured = ("attack_success", "attack_success_honest", "failure_rate", "balanced")

@@ -48,6 +48,12 @@ def class_metrics(outputs: Tensor, labels: Tensor) -> dict[str, Any]:
     return found | dict(zip(RANKED, (100 * areas).tolist(), strict=True)) | {"undefined": undefined}
 
 
+def ranking_metrics(scores: Tensor, positive: Tensor) -> dict[str, float]:
+    """How well one score for each input puts those that are `positive` first. There must be some on both sides."""
+    areas = _areas(scores.cpu().numpy(), positive.cpu().numpy())
+    return {name: 100 * area for name, area in zip(RANKED, areas, strict=True)}
+
+
 def _why_unranked(outputs: Tensor, said: np.ndarray, counts: np.ndarray) -> str | None:
     if np.count_nonzero(counts) < 2:
         return "the test data hold only one class"

@@ -73,6 +73,8 @@ class Result(Mapping[str, Any]):
     victims: int | None = None
     cut_short: bool = False
     knowledge: str | None = None
+    main_score: str = "accuracy"
+    untrained_auc: float | None = field(default=None, repr=False)
     feature_names: list[str] = field(default_factory=list, repr=False)
 
     def __getitem__(self, name: str) -> Any:

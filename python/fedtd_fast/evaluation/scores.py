@@ -10,6 +10,7 @@ class Scores:
     `attack_success` is one of the two readings after it, as `attack.count_target` says, and rests on `victims` inputs.
     `majority_accuracy` is what always guessing the commonest test class would score, and `target_without_trigger`
     what `attack_success_without_target` would be with no trigger. `undefined` says why a score is None.
+    `main_score` names the one that says how well the model does its task.
     """
 
     accuracy: float | None
@@ -28,6 +29,7 @@ class Scores:
     undefined: dict[str, str] = field(default_factory=dict)
     certified_failure_rate: float | None = None
     victims: int | None = None
+    main_score: str = "accuracy"
 
 
 class Undefined(Exception):

@@ -72,6 +72,11 @@ class Findings:
         return "; ".join(filter(None, astuple(self)))
 
 
+def main_score(run: Run) -> str:
+    """The name of the score that says how well the model does its task. Earlier releases knew only accuracy."""
+    return str(run.get("main_score", "accuracy"))
+
+
 def judge(runs: Sequence[Run]) -> Findings:
     """`runs` differ in their seed only. Each may have `controls`, as a result of `run(controls=True)` has.
 
@@ -158,8 +163,13 @@ def judge_model(runs: Sequence[Run]) -> str:
 
 
 def learned(run: Run) -> bool:
-    """By accuracy or by balanced accuracy, since a model that looks for a rare class gives up some of the first."""
+    """By accuracy or by balanced accuracy, since a model that looks for a rare class gives up some of the first.
+
+    Where the main score is AUC, by that.
+    """
     counts = [count for count in run.get("class_counts") or () if count]
+    if main_score(run) == "auc":
+        return run["auc"] is not None and bool(run["auc"] >= _bar(run, "auc", 50.0, sum(counts)))
     baselines = [("accuracy", run.get("majority_accuracy") or 0.0, sum(counts))]
     if len(counts) > 1:
         as_if = len(counts) * statistics.harmonic_mean(counts)

@@ -61,17 +61,17 @@ class Columns(OwnSplit, Gaps, Labelling):
 
     def check_named(self, tables: Sequence[Table]) -> None:
         """Each column in a list must be in one of the tables, unless its name only comes with a saved model."""
-        for setting in ("category_columns", *("ignore_columns", "keep_columns") * self.needs_labels):
+        for setting in ("category_columns", *("ignore_columns", "keep_columns") * self.for_training):
             for name in getattr(self, setting):
                 if all(table.find(name) is None for table in tables):
                     tables[0].column(name, f"data.{setting}")
 
     def rows_of(self, table: Table, id_column: int | None = None) -> Rows:
-        needs_labels = self.needs_labels
-        label, client = (self.role(table, setting, needs_labels) for setting in ("label_column", "client_column"))
+        needs_labels, training = self.needs_labels, self.for_training
+        label, client = (self.role(table, setting, training) for setting in ("label_column", "client_column"))
         if needs_labels:
             label = table.column(self.label_column, "data.label_column")
-        named = client if needs_labels and client not in _found(table, self.ignore_columns) else None
+        named = client if training and client not in _found(table, self.ignore_columns) else None
         with formats.reading(table.path):
             labels = None if label is None else self.classes_of_texts(table.text(label))
             if labels and needs_labels:

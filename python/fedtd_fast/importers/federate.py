@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from fedtd_fast import memory, settings
-from fedtd_fast.config import Config, flat_options
+from fedtd_fast.config import Config, Kind, flat_options
 from fedtd_fast.data import PARTITIONS
 from fedtd_fast.data.client_graphs import GraphFederation
 from fedtd_fast.data.client_samples import SampleFederation
 from fedtd_fast.data.deal_graph import deal_graph, largest_component
+from fedtd_fast.data.deal_links import LINK_DEFAULTS, deal_links
 from fedtd_fast.data.deal_samples import deal_samples
 from fedtd_fast.data.graph_sets import deal_graph_set
 from fedtd_fast.data.sources import Graph, GraphSource, Samples, SampleSource
@@ -23,7 +24,7 @@ from fedtd_fast.importers import DATASETS, FORMATS
 from fedtd_fast.importers.last_read import read_once
 from fedtd_fast.importers.named import locations
 
-DEALERS = {"graph": deal_graph, "whole-graph": deal_graph_set}
+DEALERS = {"graph": deal_graph, "whole-graph": deal_graph_set, "links": deal_links}
 
 
 def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFederation | SampleFederation:
@@ -36,7 +37,7 @@ def federate(config: Config, whole: Graph | Samples | None = None) -> GraphFeder
             f"the partition {config.partition!r} does not work on {source.kind} data. These do: {fitting}."
         )
     with _all_free_memory():
-        deal: Any = DEALERS.get(source.kind, deal_samples)
+        deal: Any = DEALERS.get(kind_of(config), deal_samples)
         dealing = config if partition.seed is None else replace(config, seed=partition.seed)
         federation = deal(whole or read_once(source, config, _read), source, partition, dealing)
     resolved = settings.values_of(source, "data") | settings.values_of(partition, "partition")
@@ -56,7 +57,7 @@ def read_graph(config: Config) -> Graph:
     source = source_of(config)
     if not isinstance(source, GraphSource):
         raise InputError(f"a graph is needed, but {config.dataset} holds {source.kind} data.")
-    source.needs_labels = False
+    source.needs_labels = source.for_training = False
     with _all_free_memory():
         return _read(source, config)
 
@@ -64,8 +65,19 @@ def read_graph(config: Config) -> Graph:
 def source_of(config: Config) -> Any:
     """The dataset's reader, with its settings."""
     reader = reader_of(config.dataset)
-    defaults = reader.paper if config.protocol == "paper" else {}
-    return config.build(reader, "data", defaults)
+    if kind_of(config) != "links":
+        return config.build(reader, "data", reader.paper if config.protocol == "paper" else {})
+    source: Any = config.build(reader, "data", LINK_DEFAULTS)
+    source.needs_labels = False
+    return source
+
+
+def kind_of(config: Config) -> Kind:
+    """What a run labels. That is the kind of its data, unless it predicts links."""
+    kind = reader_of(config.dataset).kind
+    if config.task == "links" and kind != "graph":
+        raise InputError(f"--task links needs the nodes and edges of one graph, but these are {kind} data.")
+    return "links" if config.task == "links" else kind
 
 
 def _read(source: Any, config: Config) -> Any:

@@ -42,6 +42,7 @@ class OwnSplit:
     split_number: Index = 0
     """Which of several given splits, counted from 0."""
     needs_labels: bool = field(default=True, init=False)
+    for_training: bool = field(default=True, init=False)
 
     @property
     def seeks_split(self) -> bool:

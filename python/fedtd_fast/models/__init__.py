@@ -10,6 +10,9 @@ GRAPH_MODELS = Registry(
 WHOLE_GRAPH_MODELS = Registry(
     "graph model", __name__, {name: f"pooling_nets:Pooling{name.title()}" for name in ("gcn", "gat", "sage", "gin")}
 )
+LINK_MODELS = Registry(
+    "graph model", __name__, {name: f"link_nets:Link{name.title()}" for name in ("gcn", "gat", "sage", "gin")}
+)
 SAMPLE_MODELS = Registry(
     "image or table model",
     __name__,
@@ -24,6 +27,7 @@ SAMPLE_MODELS = Registry(
 MODELS_BY_KIND = {
     "graph": GRAPH_MODELS,
     "whole-graph": WHOLE_GRAPH_MODELS,
+    "links": LINK_MODELS,
     "image": SAMPLE_MODELS,
     "table": SAMPLE_MODELS,
 }

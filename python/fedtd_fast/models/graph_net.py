@@ -75,7 +75,7 @@ class GraphNet(nn.Module):
 
     def __init__(self, network: Network, generator: torch.Generator) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.outputs = network, network.classes
         for layer in network.stack:
             for role in layer.shapes:
                 self.register_parameter(layer.name(role), nn.Parameter(_initial_value(layer, role, generator)))

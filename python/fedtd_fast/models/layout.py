@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -27,13 +27,17 @@ class Entry:
 
 @dataclass(frozen=True)
 class Layout:
-    """Trainable parameters in the module's order, then its running means and variances."""
+    """Trainable parameters in the module's order, then its running means and variances.
+
+    `outputs` is the width of a model that gives embeddings, and not a logit for each class.
+    """
 
     entries: tuple[Entry, ...]
     classes: int
+    outputs: int | None = None
 
     @classmethod
-    def of(cls, module: nn.Module, classes: int) -> "Layout":
+    def of(cls, module: nn.Module, classes: int, outputs: int | None = None) -> "Layout":
         trainable = [(name, value, False) for name, value in module.named_parameters() if value.requires_grad]
         running = [(name, value, True) for name, value in module.named_buffers() if _is_statistic(name)]
         if not trainable:
@@ -43,7 +47,7 @@ class Layout:
         for name, value, is_statistic in trainable + running:
             start = entries[-1].stop if entries else 0
             entries.append(Entry(name, tuple(value.shape), start, is_statistic, id(value) in norms))
-        return cls(tuple(entries), classes)
+        return cls(tuple(entries), classes, outputs)
 
     @property
     def size(self) -> int:
@@ -55,15 +59,16 @@ class Layout:
         weights = [entry for entry in self.entries if len(entry.shape) >= 2]
         if not weights:
             raise InputError("the model has no output layer: none of its parameters is a matrix.")
-        return ([entry for entry in weights if entry.shape[:-1] == (self.classes,)] or weights)[-1]
+        return ([entry for entry in weights if entry.shape[:-1] == (self.outputs or self.classes,)] or weights)[-1]
 
     @property
     def head_bias(self) -> Entry | None:
-        biases = [entry for entry in self.entries if "bias" in entry.name and entry.shape == (self.classes,)]
+        width = self.outputs or self.classes
+        biases = [entry for entry in self.entries if "bias" in entry.name and entry.shape == (width,)]
         return biases[-1] if biases else None
 
     def without_statistics(self) -> "Layout":
-        return Layout(tuple(entry for entry in self.entries if not entry.is_statistic), self.classes)
+        return replace(self, entries=tuple(entry for entry in self.entries if not entry.is_statistic))
 
     def named(self, patterns: Iterable[str], others: Iterable[str] = ()) -> list[str]:
         """The names, among these and `others`, that match a pattern such as `conv1.*`. Each pattern must match one."""

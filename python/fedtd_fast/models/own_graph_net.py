@@ -30,9 +30,10 @@ class OwnGraphNet(nn.Module):
     """Called as `(x, edge_index)`, it gives logits. It takes `module` over, and gives its lazy layers their sizes.
 
     One that `pools` gives a row per graph, and takes each node's graph as `batch`. Without it, there is one graph.
+    With no `classes`, it gives embeddings of any length.
     """
 
-    def __init__(self, module: nn.Module, features: int, classes: int, *, pools: bool = False) -> None:
+    def __init__(self, module: nn.Module, features: int, classes: int | None, *, pools: bool = False) -> None:
         super().__init__()
         self.pools = pools
         self.module, self._features = module, features
@@ -100,7 +101,7 @@ class OwnGraphNet(nn.Module):
         return x.repeat(TRIAL_GRAPHS, 1), edges, copies.repeat_interleave(nodes)
 
     @torch.no_grad()
-    def _examine(self, classes: int) -> None:
+    def _examine(self, classes: int | None) -> None:
         x, edges, batch = self._trial_inputs(TRIAL_NODES)
         rows, noun = (TRIAL_GRAPHS, "graphs") if self.pools else (len(x), "nodes")
         call = "model(x, edge_index, batch)" if self.pools else "model(x, edge_index)"
@@ -124,7 +125,8 @@ class OwnGraphNet(nn.Module):
             tried = f"the model cannot run as {call} on {len(x)} nodes with {self._features:,} features"
             advice = self._advice(error, ran)
             raise InputError(f"{tried}: {type(error).__name__}: {error}{advice}") from error
-        check_logits(self.module, logits, rows, classes, noun)
+        self.outputs = classes or (logits.shape[-1] if isinstance(logits, Tensor) and logits.dim() else 1)
+        check_logits(self.module, logits, rows, self.outputs, noun)
         if logits.logsumexp(1).abs().max() < 1e-6:
             raise InputError("the model returns log-probabilities, whose energy is always 0. Return the logits.")
         with without_trace(self.module):

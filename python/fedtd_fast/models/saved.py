@@ -15,6 +15,7 @@ from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.errors import InputError
 from fedtd_fast.models import MODELS_BY_KIND, SAMPLE_MODELS, guards, model_file, own, premises
 from fedtd_fast.models.graph_net import GraphNet
+from fedtd_fast.models.link_nets import EMBEDDING
 from fedtd_fast.models.model_file import Description
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops import ragged
@@ -107,8 +108,9 @@ def load_model(path: str | os.PathLike[str], module: Any = None) -> SavedModel:
     """The model that a run saved in the folder or file `path`, ready to predict.
 
     A model of nodes is called as `model(x, edge_index)`, one of whole graphs as `model(x, edge_index, batch)`, and the
-    others as `model(inputs)`. All give logits. A model of your own needs `module`, in any form that `run(model=...)`
-    takes, because no code named in a file is ever run.
+    others as `model(inputs)`. All give logits, but a model of links gives each node's embedding.
+
+    A model of your own needs `module`, in any form that `run(model=...)` takes, because no code named in a file is ever run.
     """
     model = restore(*model_file.read(path), module)
     for caveat in model.description.caveats:
@@ -117,7 +119,7 @@ def load_model(path: str | os.PathLike[str], module: Any = None) -> SavedModel:
 
 
 def restore(state: State, description: Description, module: Any) -> SavedModel:
-    name, on_graphs = description.architecture.name, description.kind in ("graph", "whole-graph")
+    name, on_graphs = description.architecture.name, description.kind in ("graph", "whole-graph", "links")
     if module is None and name not in MODELS_BY_KIND[description.kind]:
         raise InputError(
             f"the file holds the weights of the model {name!r}, but not its code. Name that with --model, or in Python "
@@ -133,8 +135,9 @@ def _graph_net(state: State, description: Description, module: Any) -> Net:
     architecture, classes = description.architecture, len(description.class_names)
     features = architecture.input_shape[0]
     if module is not None:
+        logits = None if description.kind == "links" else classes
         wrapped = OwnGraphNet(
-            _own_module(module, description), features, classes, pools=description.kind == "whole-graph"
+            _own_module(module, description), features, logits, pools=description.kind == "whole-graph"
         )
         _load(wrapped.module, state)
         return wrapped
@@ -162,7 +165,8 @@ def _own_module(choice: Any, description: Description) -> nn.Module:
     """Built with those of the run's settings that it has."""
     model, architecture = own.OwnModel(choice), description.architecture
     given = {name: value for name, value in architecture.settings.items() if hasattr(model.settings_class, name)}
-    return model.build(architecture.input_shape, len(description.class_names), given)[0].cpu()
+    outputs = EMBEDDING if description.kind == "links" else len(description.class_names)
+    return model.build(architecture.input_shape, outputs, given)[0].cpu()
 
 
 def _load(module: nn.Module, state: State, *, assign: bool = False) -> nn.Module:

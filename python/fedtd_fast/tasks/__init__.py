@@ -9,6 +9,7 @@ TASKS = Registry(
     {
         "graph": "graphs.nodes:NodeTask",
         "whole-graph": "graphs.whole_graphs:WholeGraphTask",
+        "links": "links.task:LinkTask",
         "image": "samples.task:SampleTask",
         "table": "samples.task:SampleTask",
     },

@@ -41,10 +41,12 @@ class Task(ABC):
         self.train: Any = self.train_settings(config)
         self.plain = Training(config.seed, 0, self.train.schedule(config.local_epochs), self.train.terms() or None)
 
-    def adopt(self, module: nn.Module, name: str, model_settings: dict[str, Any], classes: int) -> None:
+    def adopt(
+        self, module: nn.Module, name: str, model_settings: dict[str, Any], classes: int, outputs: int | None = None
+    ) -> None:
         """A subclass calls this once it has built the first model."""
         self.module, self.model_name, self.model_settings = module, name, model_settings
-        self.layout = Layout.of(module, classes)
+        self.layout = Layout.of(module, classes, outputs)
         self.judged = self.layout if self.train.judge_statistics else self.layout.without_statistics()
         self.untrained = self.layout.flatten(module)
         self.model = self.untrained.clone()

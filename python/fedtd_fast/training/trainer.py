@@ -24,6 +24,7 @@ class Training:
 
     A loss of the `hooks` may read `previous`, and measures distances from `anchor` if there is one. The rows of
     `previous` and `moments` go by the clients' ids. Another `stream` shuffles samples in another way.
+    On graphs, `task_loss(data)` makes the loss of a step, if that is not cross-entropy.
     """
 
     seed: int
@@ -37,6 +38,7 @@ class Training:
     previous: Tensor | None = None
     anchor: Tensor | None = None
     stream: str = "train"
+    task_loss: Callable[[Any], Callable[[Any], Tensor]] | None = None
 
 
 @dataclass(frozen=True)

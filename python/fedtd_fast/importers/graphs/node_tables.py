@@ -75,7 +75,7 @@ class NodeTables(FeatureTable, EdgeTable):
 
     def _open_nodes(self, path: Path) -> tuple[Table, int]:
         """The table and its column of ids. Without an `id`, that is one of a like name, or pandas's index."""
-        usual = self.id_column == NodeTables.id_column or not self.needs_labels
+        usual = self.id_column == NodeTables.id_column or not self.for_training
         names = tuple(dict.fromkeys((self.id_column, *(ID_NAMES if usual else ()))))
         choices = [[self.id_column, self.label_column], [self.label_column], *([name] for name in names)]
         wanted = f"the column {self.id_column!r} (data.id_column) or {self.label_column!r} (data.label_column)"

@@ -1,7 +1,7 @@
 """Turns a run's options into a graph model and a trainer."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fedtd_fast.models.batched.graph_net import BatchedGraphNet
 from fedtd_fast.models.batched.net import BatchedNet
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.models.layout import Layout
+from fedtd_fast.models.link_nets import EMBEDDING
 from fedtd_fast.models.norms import norm_parameters
 from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops.objectives import terms_of
@@ -28,22 +29,18 @@ from fedtd_fast.training.trainer import Trainer
 
 
 def choose_module(
-    config: Config, data: GraphFederation, defense: Chain, default: str
+    config: Config, data: GraphFederation, defense: Chain, default: str, defaults: Mapping[str, Any]
 ) -> tuple[Net, str, dict[str, Any]]:
     """The initial model, its name and its settings."""
     features, given = data.clients.features.width, config.section("model")
     if own.is_own(config.model):
-        model = own.OwnModel(config.model)
+        model, classes = own.OwnModel(config.model), None if data.kind == "links" else data.classes
         with own.seeded(seeds.key(config.seed, "model")):
-            module, values = model.build([features], data.classes, given)
-            return (
-                OwnGraphNet(module.cpu(), features, data.classes, pools=data.kind == "whole-graph"),
-                model.name,
-                values,
-            )
+            module, values = model.build([features], classes or EMBEDDING, given)
+            return OwnGraphNet(module.cpu(), features, classes, pools=data.kind == "whole-graph"), model.name, values
     name, needs_norm = config.model or default, Needs.LAYER_NORM in defense.needs
     normed = bool(defense.needs & (Needs.LAYER_NORM | Needs.LAYER_NORM_BY_DEFAULT))
-    chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {"layer_norm": normed})
+    chosen = config.build(MODELS_BY_KIND[data.kind].load(name), "model", {**defaults, "layer_norm": normed})
     network = chosen.network(features, data.classes)
     if needs_norm and not any(layer.layer_norm for layer in network.stack):
         remedy = "A model of one layer has no place for it: see model.layers"

@@ -44,42 +44,52 @@ class GraphSettings(TrainSettings):
 class GraphTask(Task):
     default_model: ClassVar[str]
     scorer_class: ClassVar[type[GraphScorer]] = GraphScorer
+    # What the task itself asks of a trainer that the fused kernels cannot do.
+    unfused: ClassVar[tuple[str, ...]] = ()
 
     clients: ClientGraphs
     module: Net
 
     def __init__(self, config: Config, data: GraphFederation, defense: Chain, device: torch.device) -> None:
         super().__init__(config, defense)
-        module, name, model_settings = choices.choose_module(config, data, defense, self.default_model)
-        self.adopt(module.to(device), name, model_settings, data.classes)
+        defaults = self.defaults(config, "model")
+        module, name, model_settings = choices.choose_module(config, data, defense, self.default_model, defaults)
+        self.adopt(module.to(device), name, model_settings, data.classes, module.outputs)
         self._by_client = data.average_over_clients
         self._scaled = RowScaler(data.settings.get("data.row_length", 0))
         self._with_test = data.clients.to(device)
         self.clients = self._without_test(self._with_test)
         self.notes += choices.vet(module, defense, self.clients) if isinstance(module, OwnGraphNet) else ()
         self._feature_names = data.feature_names
-        self._hooks = [name for stage in defense.stages for name in Hooks.names_of(stage)]
+        self._hooks = [*self.unfused, *(name for stage in defense.stages for name in Hooks.names_of(stage))]
         self.trainer, self.engine_reason = choices.choose_trainer(
-            config, self.module, self.layout, self.clients, defense, self._hooks
+            config, self.module, self.layout, self._for_trials(), defense, self._hooks
         )
 
     def _without_test(self, clients: ClientGraphs) -> ClientGraphs:
         return clients.without_test()
 
+    def _for_trials(self) -> ClientGraphs:
+        """The data on which a user's module must train alike in the loop and in a batch."""
+        return self.clients
+
     def arm(self, attack: Attack | None, attackers: Tensor) -> None:
         if attack and attack.has_target and not isinstance(attack, GraphAttack):
             raise InputError(f"an attack on graphs must subclass GraphAttack, but {type(attack).__name__} does not.")
-        self._attack, self._attackers = attack if isinstance(attack, GraphAttack) else None, attackers
+        self._prepare(attack, attackers)
+        self._scorer = self.scorer_class(self._with_test, self._attack, attackers, self._by_client)
+
+    def _prepare(self, attack: Any, attackers: Tensor) -> None:
+        self._attack, self._attackers = attack if attack and attack.has_target else None, attackers
         if attack:
             module, classes = copy.deepcopy(self.module), self.layout.classes
             known = self.clients, attackers, classes, module, self.layout, self.config.seed
             predict = self._undefended if attack.knowledge == "own" else self._defended
             test_rows = self._with_test.ptr.diff() - self.clients.ptr.diff()
             attack.prepare(AttackSetup(*known, predict=predict, test_rows=test_rows))
-        self._scorer = self.scorer_class(self._with_test, self._attack, attackers, self._by_client)
 
     def trainer_with(self, hooks: Sequence[str]) -> tuple[Trainer, str]:
-        arguments = self.config, self.module, self.layout, self.clients, self.defense, [*self._hooks, *hooks]
+        arguments = self.config, self.module, self.layout, self._for_trials(), self.defense, [*self._hooks, *hooks]
         trainer, reason = choices.choose_trainer(*arguments)
         if self.trainer.name == "native" != trainer.name and isinstance(self.module, GraphNet):
             return WithFusedMoments(trainer, self.module.network), reason
@@ -166,7 +176,7 @@ class GraphTask(Task):
     def noise(self, count: int, draw: int) -> ReferenceData:
         return self._reference(*reference_data.noise_graph(self.clients, count, self.config.seed, draw))
 
-    def _reference(self, graph: ClientGraphs, rows: Tensor) -> ReferenceData:
+    def _reference(self, graph: ClientGraphs, rows: Tensor) -> reference_data.ReferenceGraph:
         objective = term_of(self.plain.objective, ClassWeights)
         training = replace(self.plain, seed=seeds.key(self.config.seed, "server"), objective=objective)
         return reference_data.ReferenceGraph(self._scaled(graph), rows, self.trainer, training, self.complete)

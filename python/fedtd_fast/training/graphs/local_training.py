@@ -60,7 +60,7 @@ class Minibatch(NamedTuple):
 
 
 class LocalTraining:
-    """`ids` are the clients' rows in what they keep. `replacement` gives the loss that stands for cross-entropy."""
+    """`ids` are the clients' rows in what they keep. `replacement` gives the loss that stands for the task's."""
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class LocalTraining:
         self._hooks = GroupHooks(training.hooks, ids, training.schedule)
         self._round, self._cache = LocalRound(training.seed, training.round, group), dict[object, object]()
         self._cross_entropy = CrossEntropy(group, terms)
+        self._task_loss = training.task_loss(data) if training.task_loss else self._cross_entropy
 
     def run(self, descend: Descend) -> None:
         """`descend` is the optimiser of the usual training, which may have kept its moments."""
@@ -143,7 +144,7 @@ class LocalTraining:
         step = GraphStep.begin(self._round, group, members, passes, number, key)
         step.phase, step.cache, values = planned.number, self._cache, list[Tensor | None]()
         if planned.has_task_loss:
-            values.append(self._replacement(data) if self._replacement else self._cross_entropy(step))
+            values.append(self._replacement(data) if self._replacement else self._task_loss(step))
         if not planned.number:
             values += [term.loss(step) for term in planned.terms]
         elif planned.terms and planned.phase.loss:
