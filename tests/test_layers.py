@@ -34,7 +34,7 @@ LAYERS = [
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 GENERAL = ("training", "evaluation", "tasks", "engine", "report")
 # What those may take from the packages of methods: their registries and their interfaces.
-INTERFACES = {"attacks": {"base", "samples", "knowledge", "victims"}, "defenses": {"base", "chain", "stages"}}
+INTERFACES = {"attacks": {"base", "samples", "knowledge", "victims", "links"}, "defenses": {"base", "chain", "stages"}}
 # Terms of the loss that are one defense's own.
 OWN_TERMS = {"EnergyShift", "NormCalibration", "Perturbation", "energy_shift", "norm_calibration", "energy_reference"}
 CONTROLS = {"none", "fedavg", "oracle"}

@@ -11,6 +11,8 @@ from fedtd_fast.about.fields import Setting, settings_of
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data import PARTITIONS
+from fedtd_fast.data.partitions.base import Partition
+from fedtd_fast.data.sources import GraphSource
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine import catalog
 from fedtd_fast.errors import InputError, unknown_name
@@ -21,7 +23,13 @@ from fedtd_fast.studies import preset_names
 from fedtd_fast.tasks import TASKS
 
 TRAIN = "train"
-KINDS: dict[Kind, str] = {"graph": "nodes", "whole-graph": "whole graphs", "image": "images", "table": "tables"}
+KINDS: dict[Kind, str] = {
+    "graph": "nodes",
+    "whole-graph": "whole graphs",
+    "image": "images",
+    "table": "tables",
+    "links": "links",
+}
 NEEDS = {
     "REPORTS": "clients' reports",
     "HIDDEN_UNITS": "clients' hidden units",
@@ -96,7 +104,9 @@ def _of_own_class(name: str) -> list[tuple[str, type, Kind]]:
 
 
 def _kinds(cls: Any) -> tuple[Kind, ...]:
-    return (cls.kind,) if hasattr(cls, "kind") else getattr(cls, "kinds", tuple(KINDS))
+    kinds = (cls.kind,) if hasattr(cls, "kind") else getattr(cls, "kinds", tuple(KINDS))
+    # Whatever reads or deals a graph serves links too.
+    return (*kinds, "links") if "graph" in kinds and issubclass(cls, GraphSource | Partition) else kinds
 
 
 def _entry(name: str, group: str, cls: Any, kinds: list[Kind]) -> Entry:

@@ -15,7 +15,10 @@ from fedtd_fast.cli.options import option
 if TYPE_CHECKING:
     from fedtd_fast.report.ranking import Ranking, Standing
 
-RUN = ("dataset", "partition", "clients", "malicious", "participation", "model", "rounds", "local_epochs", "protocol")
+RUN = (
+    *("dataset", "task", "partition", "clients", "malicious", "participation"),
+    *("model", "rounds", "local_epochs", "protocol"),
+)
 EXECUTION = ("workers", "threads", "memory_budget", "data_root", "other_code")
 
 
@@ -28,6 +31,7 @@ def command(
         str | None, option("A,B", "Likewise, or chains as a+b. The controls are added. [default: by kind of data]")
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many seeds, from 0.")] = 3,
+    task: shared.Task = None,
     partition: shared.Partition = None,
     clients: shared.Clients = None,
     malicious: shared.Malicious = None,
@@ -117,8 +121,8 @@ def _print_ranking(ranking: "Ranking") -> None:
         "Defense\n  worst attack",
         *header(brief)[3:-3],
         "Δ success from no defense",
-        "Worst accuracy",
-        "Accuracy with no attack",
+        f"Worst {ranking.main_score.in_text}",
+        f"{ranking.main_score.title} with no attack",
     ]
     rows = [*map(row, ranking.ranked), [], *(row(standing, "(control)") for standing in ranking.controls)]
     say()

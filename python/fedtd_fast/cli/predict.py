@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from fedtd_fast.cli.options import DataRoot, option
 from fedtd_fast.errors import InputError
 
 COLUMNS = ("id", "label", "confidence")
+PAIR_COLUMNS = ("source", "target", "logit", "probability")
 CERTIFIED, PROBABILITY = "certified", "probability."
 
 
@@ -30,27 +31,21 @@ def command(
     certified: Annotated[
         bool, typer.Option("--certified", help="Add a column: is the label proof against new edges? For fedtd-guard.")
     ] = False,
+    pairs: Annotated[str | None, option("FILE", "For a model of links: a table with two node ids in each row.")] = None,
 ) -> None:
-    """Label every node of a graph, or every graph of a set, with a saved model."""
+    """Label every node of a graph or every graph of a set, or score pairs of nodes, with a saved model."""
     from fedtd_fast.cli.printing import printable
     from fedtd_fast.config import Config
 
     config = Config.from_options({"dataset": dataset, "model": model, "data_root": data_root, "set": assignments})
-    target = None if out is None else _target(out)
+    target = None if out is None else _target(out, COLUMNS if pairs is None else PAIR_COLUMNS)
+    if pairs is not None and certified:
+        raise InputError("--certified is for the labels of nodes, and no guard certifies links.")
 
-    from fedtd_fast.engine.predict import label_graph
     from fedtd_fast.studies.results import csv_text, write_csv
 
     with contextlib.redirect_stdout(sys.stderr):
-        found = label_graph(path, config, certify=certified)
-    values = zip(found.ids, found.labels, (round(percent, 2) for percent in found.confidence), strict=True)
-    rows = [dict(zip(COLUMNS, row, strict=True)) for row in values]
-    for row, safe in zip(rows, found.certified or (), strict=certified):
-        row[CERTIFIED] = safe
-    if probabilities:
-        names = [PROBABILITY + name for name in found.class_names]
-        for row, shares in zip(rows, found.probabilities.tolist(), strict=True):
-            row.update(zip(names, shares, strict=True))
+        rows, notes = _labels(path, config, certified, probabilities) if pairs is None else _pairs(path, config, pairs)
     if target is not None:
         write_csv(target, rows)
     else:
@@ -59,15 +54,39 @@ def command(
             print(printable(text.replace("\r\n", "\n")), end="")
         else:
             sys.stdout.buffer.write(text.encode(errors="replace"))
-    for line in [*(f"Note: {note}" for note in found.notes), *[f"Saved {len(rows):,} labels to {out}"] * bool(target)]:
+    saved = f"Saved {len(rows):,} {'labels' if pairs is None else 'scores'} to {out}"
+    for line in [*(f"Note: {note}" for note in notes), *[saved] * bool(target)]:
         print(printable(line), file=sys.stderr)
 
 
-def _target(name: str) -> Path:
+def _labels(path: str, config: Any, certified: bool, probabilities: bool) -> tuple[list[dict[str, Any]], list[str]]:
+    from fedtd_fast.engine.predict import label_graph
+
+    found = label_graph(path, config, certify=certified)
+    values = zip(found.ids, found.labels, (round(percent, 2) for percent in found.confidence), strict=True)
+    rows: list[dict[str, Any]] = [dict(zip(COLUMNS, row, strict=True)) for row in values]
+    for row, safe in zip(rows, found.certified or (), strict=certified):
+        row[CERTIFIED] = safe
+    if probabilities:
+        names = [PROBABILITY + name for name in found.class_names]
+        for row, shares in zip(rows, found.probabilities.tolist(), strict=True):
+            row.update(zip(names, shares, strict=True))
+    return rows, found.notes
+
+
+def _pairs(path: str, config: Any, pairs: str) -> tuple[list[dict[str, Any]], list[str]]:
+    from fedtd_fast.engine.predict_links import score_pairs
+
+    found = score_pairs(path, config, pairs)
+    values = zip(found.sources, found.targets, found.logits, found.probabilities, strict=True)
+    return [dict(zip(PAIR_COLUMNS, row, strict=True)) for row in values], found.notes
+
+
+def _target(name: str, columns: tuple[str, ...]) -> Path:
     """Only earlier predictions are overwritten, so that a slip cannot destroy the graph's own table."""
     from fedtd_fast.storage.files import writing
 
-    path, header = Path(os.path.realpath(os.path.expanduser(name))), ",".join(COLUMNS).encode()
+    path, header = Path(os.path.realpath(os.path.expanduser(name))), ",".join(columns).encode()
     with writing(path):
         if path.exists():
             if not path.is_file():

@@ -11,8 +11,9 @@ from fedtd_fast.studies.notes import remarks
 from fedtd_fast.studies.places import Places
 from fedtd_fast.studies.results import SavedStudy, attacker_count, success_reading
 
-MEASURES = ("accuracy", "balanced_accuracy", "attack_success", "failure_rate", "balanced", "victims")
-SHOWN = ("accuracy", "balanced_accuracy", "attack_success", "balanced")
+MEASURES = ("accuracy", "balanced_accuracy", "auc", "attack_success", "failure_rate", "balanced", "victims")
+# By the main score.
+SHOWN = {"accuracy": ("accuracy", "balanced_accuracy"), "auc": ("auc",)}
 ROWS_SHOWN = 60
 FAILURES_SHOWN = 10
 
@@ -36,7 +37,7 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
         "success_reading": success_reading([cell.with_controls for cell in finished]),
         "means": [
             {"axes": dict(zip(axes, place[:-1], strict=True)), "runs": len(runs)}
-            | {"attackers": attacker_count(runs[0])}
+            | {"attackers": attacker_count(runs[0]), "main_score": verdicts.main_score(runs[0])}
             | {name: _mean(runs, name) for name in MEASURES}
             | {"verdict": str(judged[place]), "doubts": judged[place].doubts}
             for place, runs in groups.items()
@@ -54,18 +55,20 @@ def print_outcome(summary: Mapping[str, Any]) -> None:
     if means := summary["means"]:
         shares = "malicious" in means[0]["axes"] or len({mean["attackers"] for mean in means} - {0}) > 1
         counts = ["runs", *["attackers"] * shares, "victims"]
+        shown = [*dict.fromkeys(name for mean in means for name in SHOWN[mean["main_score"]])]
+        shown += ["attack_success", "balanced"]
         rows = (
             [
                 *mean["axes"].values(),
                 *("-" if mean[name] is None else f"{mean[name]:,.0f}" for name in counts),
-                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in SHOWN),
+                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in shown),
                 "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED,
             ]
             for mean in means[:ROWS_SHOWN]
         )
         print_table(
             rows,
-            [*means[0]["axes"], *counts, *(name.replace("_", "\n") for name in SHOWN), "verdict"],
+            [*means[0]["axes"], *counts, *(name.replace("_", "\n") for name in shown), "verdict"],
             numbers_from=len(means[0]["axes"]),
         )
         for words in dict.fromkeys(words for mean in means for words in mean["doubts"] if ":" in words):

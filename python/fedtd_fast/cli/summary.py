@@ -26,6 +26,11 @@ MEASURES = {
     "tpr": "Attackers rejected (TPR)",
     "tnr": "Honest accepted (TNR)",
 }
+LINK_MEASURES = {
+    **{name: MEASURES[name] for name in ("auc", "average_precision", "accuracy", "attack_success")},
+    "attack_success_honest": "  on honest clients",
+    **{name: MEASURES[name] for name in ("failure_rate", "balanced", "attacker_weight", "tpr", "tnr")},
+}
 
 
 def print_summary(result: Mapping[str, Any]) -> None:
@@ -33,9 +38,10 @@ def print_summary(result: Mapping[str, Any]) -> None:
     print_table(_facts(result))
     say()
     runs = {"this run": result} | {name.replace("_", " "): run for name, run in (result["controls"] or {}).items()}
+    measures = LINK_MEASURES if result["kind"] == "links" else MEASURES
     rows = [
         [label, *("-" if run.get(name) is None else f"{run[name]:.1f}" for run in runs.values())]
-        for name, label in MEASURES.items()
+        for name, label in measures.items()
         if any(run.get(name) is not None for run in runs.values())
     ]
     judged = [verdicts.judge_model([{"config": result["config"], **run}]) for run in runs.values()]
@@ -44,7 +50,10 @@ def print_summary(result: Mapping[str, Any]) -> None:
             ["Victims (a count)", *("-" if at.get("victims") is None else f"{at['victims']:,}" for at in runs.values())]
         )
     print_table([*rows, ["Model", *judged]], ["percent", *runs], numbers_from=1)
-    if result["attack_success"] is not None:
+    if result["attack_success"] is not None and result["kind"] == "links":
+        counted = "all non-links" if counts_target(result) else "the non-links that the model got right"
+        say(f"Attack success is the share of {counted} that pass for links with the trigger.")
+    elif result["attack_success"] is not None:
         say(f"Attack success {'counts' if counts_target(result) else 'leaves out'} inputs of the target class.")
     findings = verdicts.judge([result])
     say(f"\nVerdict: {findings}.", "bold yellow" if findings.doubts else "bold")

@@ -18,7 +18,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Count, Share
 
 # A node's noise is as wide as the graph's features, and dense.
-NOISE_INPUTS = {"graph": 1000, "whole-graph": 1000, "image": 20_000, "table": 20_000}
+NOISE_INPUTS = {"graph": 1000, "whole-graph": 1000, "image": 20_000, "table": 20_000, "links": 1000}
 # Ratios of probabilities are capped at e to this power, so that distances between them stay finite.
 LARGEST_LOG_RATIO = 80
 # Past so many clients, HDBSCAN is given the links of a spanning tree, and not whole matrices to copy.

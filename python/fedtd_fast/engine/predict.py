@@ -46,29 +46,22 @@ class Predictions:
 def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool = False) -> Predictions:
     """`config` gives the dataset, its settings and, for a model of the user's own, `model`."""
     state, description = model_file.read(path)
+    if description.kind == "links":
+        raise InputError(f"{path} is a model of links. Name a table of the pairs to score with --pairs.")
     if description.kind not in LABELLED:
         raise InputError(f"{path} is a model of {description.kind}s, not of graphs. Use it through `load_model`.")
     edges = config.set.get(BUDGET)
     if certify:
         config = dataclasses.replace(config, set={name: value for name, value in config.set.items() if name != BUDGET})
-    if stray := [name for name in config.set if not name.startswith("data.") or name in GRAPH_PREPARATION]:
-        raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
-    if config.model is not None and not own.is_own(config.model):
-        raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
-    model = saved.restore(state, description, config.model)
-    graph = read_graph(dataclasses.replace(config, set=_inherited(description, config.dataset) | config.set))
+    model, graph = model_and_graph(state, description, config)
     if (kind := reader_of(config.dataset).kind) != description.kind:
         raise InputError(
             f"the model labels {LABELLED[description.kind]}, but these data are for labelling {LABELLED[kind]}."
         )
     batch = ragged.owners(torch.from_numpy(graph.member_ptr)) if isinstance(graph, GraphSet) else None
-    features, unused = _aligned(graph, description.feature_names)
+    features, unused = aligned(graph, description.feature_names)
     edge_index = np.stack(graph.adjacency.nonzero())
-    with torch.no_grad(), own.blamed("the model cannot run on this graph"):
-        logits = model(features, edge_index, batch)
-    if not logits.isfinite().all():
-        raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
-    probabilities = logits.double().softmax(1)
+    probabilities = outputs_of(model, features, edge_index, batch).double().softmax(1)
     confidence, classes = probabilities.max(1)
     labels = [description.class_names[number] for number in classes.tolist()]
     notes = [*graph.notes, *graph.dropped, *unused, *description.caveats, *_agreement(graph, labels)]
@@ -81,6 +74,23 @@ def label_graph(path: str | os.PathLike[str], config: Config, *, certify: bool =
     return dataclasses.replace(found, certified=model.certified(features, edge_index, edges).tolist())
 
 
+def model_and_graph(state: saved.State, description: Description, config: Config) -> tuple[saved.SavedModel, Graph]:
+    if stray := [name for name in config.set if not name.startswith("data.") or name in GRAPH_PREPARATION]:
+        raise InputError(f"{stray[0]} cannot be set here: the saved model decides all but how the data are read.")
+    if config.model is not None and not own.is_own(config.model):
+        raise InputError(f"--model names your own module, as file.py:name, but got {config.model!r}.")
+    model = saved.restore(state, description, config.model)
+    return model, read_graph(dataclasses.replace(config, set=_inherited(description, config.dataset) | config.set))
+
+
+def outputs_of(model: saved.SavedModel, *inputs: Any) -> torch.Tensor:
+    with torch.no_grad(), own.blamed("the model cannot run on this graph"):
+        outputs: torch.Tensor = model(*inputs)
+    if not outputs.isfinite().all():
+        raise InputError("the model's output on this graph is not finite. Are its features in the units of training?")
+    return outputs
+
+
 def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     """The training run's settings. Another dataset takes only those that say what its features are."""
     taken = {entry.name for entry in dataclasses.fields(reader_of(dataset)) if entry.init}
@@ -91,7 +101,7 @@ def _inherited(description: Description, dataset: Any) -> dict[str, Any]:
     return {f"data.{name}": value for name, value in values.items() if name in taken}
 
 
-def _aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, list[str]]:
+def aligned(graph: Graph, wanted: list[str]) -> tuple[scipy.sparse.csr_array, list[str]]:
     """The graph's features in the model's order, where both name them, and a note of those that it does not know."""
     names = list(graph.feature_names)
     if not names or not wanted or names == wanted:

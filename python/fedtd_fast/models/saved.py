@@ -110,7 +110,8 @@ def load_model(path: str | os.PathLike[str], module: Any = None) -> SavedModel:
     A model of nodes is called as `model(x, edge_index)`, one of whole graphs as `model(x, edge_index, batch)`, and the
     others as `model(inputs)`. All give logits, but a model of links gives each node's embedding.
 
-    A model of your own needs `module`, in any form that `run(model=...)` takes, because no code named in a file is ever run.
+    A model of your own needs `module`, in any form that `run(model=...)` takes, because no code named in a file is
+    ever run.
     """
     model = restore(*model_file.read(path), module)
     for caveat in model.description.caveats:

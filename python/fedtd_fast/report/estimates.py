@@ -40,6 +40,7 @@ class Metric:
 
 
 ACCURACY = Metric("accuracy", "Accuracy")
+AUC = Metric("auc", "AUC")
 BALANCED_ACCURACY = Metric("balanced_accuracy", "Balanced accuracy")
 CLASS_RECALL = Metric("class_recall", "Recall by class")
 FAILURE_RATE = Metric("failure_rate", "Failure rate")
@@ -59,7 +60,7 @@ MEANINGS = {
     ACCURACY: "Accuracy is on clean test data.",
     BALANCED_ACCURACY: "Balanced accuracy is the mean of the classes' recalls, so a rare class counts as any other.",
     Metric("macro_f1", "Macro F1"): "Macro F1 is the mean of the classes' F1 scores.",
-    Metric("auc", "AUC"): "AUC is the area under the ROC curve, of each class against the rest.",
+    AUC: "AUC is the area under the ROC curve, of each class against the rest, or of links against non-links.",
     Metric("average_precision", "Average precision"): (
         "Average precision is that of the rarer of two classes, or the mean over more."
     ),
@@ -78,7 +79,7 @@ MEANINGS = {
         "The certified failure rate is the share of victims that provably no trigger within the certificate's "
         "budget of edges can give the attacker's label."
     ),
-    BALANCED: "The balanced score is the mean of accuracy and 100 − attack success.",
+    BALANCED: "The balanced score is the mean of accuracy (on links, AUC) and 100 − attack success.",
     CLASS_BALANCED: (
         "The class-balanced score is the mean of balanced accuracy and 100 − attack success on other classes, so a "
         "rare class counts as any other."

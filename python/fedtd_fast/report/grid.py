@@ -97,7 +97,10 @@ class Grid:
         self._place(planned)
         self.methods = list(dict.fromkeys(group.method for group in planned))
         self.groups = [group for group in planned if group.runs]
-        self.on_graphs = any(group.result["kind"] in ("graph", "whole-graph") for group in self.groups)
+        self.on_graphs = any(group.result["kind"] in ("graph", "whole-graph", "links") for group in self.groups)
+        # Every result has an accuracy, so that serves a study of several tasks.
+        main_scores = estimates.named(verdicts.main_score(group.result) for group in self.groups)
+        self.main_score = main_scores[0] if len(main_scores) == 1 else estimates.ACCURACY
         self.reading = success_reading([group.result for group in self.groups])
         datasets = grouped(self.groups, lambda group: group.config["dataset"]).values()
         self.uneven = bool(datasets) and all(
@@ -113,10 +116,10 @@ class Grid:
         if not self.measured(self.scores):
             self.scores = list(dict.fromkeys(picked + usual))
         # What orders the rows.
-        self.lead = next(iter(self.measured(picked) or self.measured(self.scores)[-1:]), estimates.ACCURACY)
+        self.lead = next(iter(self.measured(picked) or self.measured(self.scores)[-1:]), self.main_score)
 
     def _usual_scores(self) -> list[Metric]:
-        learning = [estimates.ACCURACY, *[estimates.BALANCED_ACCURACY] * self.uneven]
+        learning = [self.main_score, *[estimates.BALANCED_ACCURACY] * self.uneven]
         of_graphs = [*[estimates.FOOLED] * self.uneven, self.combined]
         return [*learning, estimates.ATTACK_SUCCESS, *of_graphs * self.on_graphs]
 
@@ -126,7 +129,7 @@ class Grid:
         if self.measured(metric for metric in self.scores if metric in self.chosen):
             return self.measured(self.scores)
         fooled = estimates.FOOLED if self.uneven and self.on_graphs else estimates.ATTACK_SUCCESS
-        return self.measured([estimates.BALANCED_ACCURACY if self.uneven else estimates.ACCURACY, fooled])
+        return self.measured([estimates.BALANCED_ACCURACY if self.uneven else self.main_score, fooled])
 
     @property
     def method_title(self) -> str:

@@ -11,7 +11,7 @@ from fedtd_fast.report.grid import Grid, Group, grouped
 from fedtd_fast.studies.store import Record
 
 CONTROLS = (NO_DEFENSE, ORACLE)
-EXPORTED = (BALANCED, ACCURACY, ATTACK_SUCCESS, estimates.FOOLED, estimates.BALANCED_ACCURACY)
+EXPORTED = (BALANCED, ACCURACY, ATTACK_SUCCESS, estimates.FOOLED, estimates.BALANCED_ACCURACY, estimates.AUC)
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Standing:
 
     `least_accurate` holds its runs under the attack, or none, that leaves it the least accuracy, and `accuracy_change`
     their difference from no defense. With `is_worse`, its worst case is worse than that of no defense.
+    Accuracy stands for `main_score` in all these names.
     """
 
     worst: Group
@@ -31,6 +32,7 @@ class Standing:
     least_accurate: Group | None = None
     accuracy_change: Estimate | None = None
     is_worse: bool = False
+    main_score: Metric = ACCURACY
 
     @property
     def method(self) -> str:
@@ -38,11 +40,11 @@ class Standing:
 
     @property
     def clean_accuracy(self) -> Estimate | None:
-        return self.clean.mean(ACCURACY) if self.clean else None
+        return self.clean.mean(self.main_score) if self.clean else None
 
     @property
     def worst_accuracy(self) -> Estimate | None:
-        return self.least_accurate.mean(ACCURACY) if self.least_accurate else None
+        return self.least_accurate.mean(self.main_score) if self.least_accurate else None
 
     @property
     def accuracy_loss(self) -> str:
@@ -65,7 +67,7 @@ class Standing:
         described = {"seeds": len(self.worst.runs), "label": self.method, "verdict": str(self.worst.findings)}
         row["worst_accuracy_attack"] = self.least_accurate and self.least_accurate.axes.get("attack")
         row["worse_than_no_defense"] = self.is_worse
-        return row | {"ranked_by": self.metric.name} | self.worst.counts | described
+        return row | {"ranked_by": self.metric.name, "main_score": self.main_score.name} | self.worst.counts | described
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class Ranking:
     shown: list[Metric] = field(default_factory=lambda: [BALANCED])
     main: list[Metric] = field(default_factory=lambda: [BALANCED])
     certainty: str = ""
+    main_score: Metric = ACCURACY
 
     @property
     def attack_metric(self) -> Metric:
@@ -103,12 +106,15 @@ def rank(grid: Grid) -> Ranking:
         return round(metric.sign * found.mean, 9) if (found := group.mean(metric)) else 0.0
 
     def standing(group: Group, rank: int | None = None) -> Standing:
-        scored = {at: found.mean for at in grid.groups if at.method == group.method and (found := at.mean(ACCURACY))}
+        learning = grid.main_score
+        scored = {at: found.mean for at in grid.groups if at.method == group.method and (found := at.mean(learning))}
         least = min(scored, key=scored.__getitem__, default=None)
-        change = paired(least.values(ACCURACY), partners[least].values(ACCURACY)) if least in partners else None
+        change = paired(least.values(learning), partners[least].values(learning)) if least in partners else None
         bars = [round(score(at), 1) for at in sound if at.defense == NO_DEFENSE and group.defense not in CONTROLS]
         is_worse = bool(bars) and round(score(group), 1) < min(bars)
-        return Standing(group, clean.get(group.method), rank, partners.get(group), metric, least, change, is_worse)
+        return Standing(
+            group, clean.get(group.method), rank, partners.get(group), metric, least, change, is_worse, learning
+        )
 
     rows, needed = grouped(attacked, lambda group: group.method), _runs(attacked, metric)
     clean = {group.method: group for group in grid.groups if group.options.get("attack") == "none"}
@@ -132,7 +138,7 @@ def rank(grid: Grid) -> Ranking:
     notes = _cautions(ranked) + _idle(attacked) + _gaps(grid, worst, attacks)
     shown, main = (list(dict.fromkeys([metric, *others])) for others in (grid.scores, grid.drawn))
     placed = {at.method: at.values(metric) for at in sound if at in ranks or (ranks and at.defense == NO_DEFENSE)}
-    return Ranking(ranked, controls, attacks, notes, shown, main, order.certainty(placed, metric))
+    return Ranking(ranked, controls, attacks, notes, shown, main, order.certainty(placed, metric), grid.main_score)
 
 
 def _cautions(ranked: list[Standing]) -> list[str]:
@@ -143,7 +149,7 @@ def _cautions(ranked: list[Standing]) -> list[str]:
         notes.append(f"At its worst, each of these is {order.WORSE} at its worst: {labels.joined(worse)}.")
     costly = ((at, at.least_accurate) for at in ranked if at.accuracy_loss)
     if losses := [f"{at.method} is {at.accuracy_loss} under {least.level('attack')}" for at, least in costly if least]:
-        notes.append(f"In accuracy, {'; '.join(losses)}.")
+        notes.append(f"In {ranked[0].main_score.in_text}, {'; '.join(losses)}.")
     if broken := [at.method for at in ranked if at.worst.findings.model_failed]:
         notes.append(f"Not ranked, since a model that failed can resist every backdoor too: {labels.joined(broken)}.")
     return notes

@@ -9,7 +9,7 @@ from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE, stages
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import implied_options, reader_of
+from fedtd_fast.importers.federate import implied_options, kind_of
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
 from fedtd_fast.studies.places import attackers
 
@@ -35,12 +35,14 @@ USUAL_ATTACKS = {
     "whole-graph": ("renyi", "ws", "gta", "opt-gdba"),
     "image": _PATTERNS,
     "table": _PATTERNS,
+    "links": ("single-node",),
 }
 USUAL_DEFENSES = {
     "graph": (GUARD, "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
     "whole-graph": ("fedtd", "flame", "fltrust", "multi-krum", "foolsgold", "median", "norm-clip"),
     "image": _DETECTORS,
     "table": _DETECTORS,
+    "links": ("prune", "flame", "fltrust", "multi-krum", "foolsgold", "median", "norm-clip"),
 }
 
 
@@ -51,7 +53,7 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
             raise InputError(f"a comparison varies {name} itself: use --{name}s.")
     config = Config.from_options(options)
     preflight.check_names(config)
-    kind = reader_of(config.dataset).kind
+    kind = kind_of(config)
     axes: dict[str, Sequence[Any]] = {
         "attack": [*(attacks or USUAL_ATTACKS[kind]), NO_ATTACK],
         "defense": [NO_DEFENSE, *(defenses or USUAL_DEFENSES[kind]), ORACLE],

@@ -16,7 +16,7 @@ from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.methods import build_attack
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import reader_of
+from fedtd_fast.importers.federate import source_of
 from fedtd_fast.importers.named import locations
 from fedtd_fast.settings import canonical
 from fedtd_fast.studies.cells import Cell
@@ -89,7 +89,7 @@ def _missing_data(cells: list[Cell], machine: Options) -> dict[str, str]:
         config = Config.from_options(machine | cell.options)
         try:
             if config.dataset != "synthetic":
-                settings.build(reader_of(config.dataset), config.section("data"), "data").read(config)
+                source_of(config).read(config)
         except InputError as error:
             missing[_source(cell)] = str(error)
     return missing

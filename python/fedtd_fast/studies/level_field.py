@@ -8,6 +8,7 @@ from fedtd_fast import settings
 from fedtd_fast.config import Config
 from fedtd_fast.defenses.base import Needs
 from fedtd_fast.evaluation.controls import NETWORK
+from fedtd_fast.importers.federate import kind_of
 from fedtd_fast.models import MODELS_BY_KIND, own
 from fedtd_fast.studies.definition import Options
 from fedtd_fast.tasks import TASKS
@@ -29,7 +30,7 @@ class LevelField:
     def settings(self, config: Config, methods: Methods, *, trial: bool) -> Options:
         """Those that a cell takes from the study as a whole, unless it has its own."""
         shared: Options = {NETWORK: True} if self._normed and _has_open_network(config, methods) else {}
-        kind = methods["data"].kind
+        kind = kind_of(config)
         if kind == "graph" and config.clients < self._most_clients:
             largest = dataclasses.replace(config, clients=self._most_clients)
             usual, common = (TASKS.load(kind).train_settings(at).optimizer for at in (config, largest))
@@ -45,7 +46,7 @@ class LevelField:
 
 def _has_open_network(config: Config, methods: Methods) -> bool:
     """Whether the model is one of ours, with a place for a LayerNorm that the study leaves undecided."""
-    kind = methods["data"].kind
+    kind = kind_of(config)
     default = getattr(TASKS.load(kind), "default_model", None)
     if NETWORK in config.set or own.is_own(config.model) or default is None:
         return False

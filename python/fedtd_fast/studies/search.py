@@ -9,7 +9,7 @@ from typing import Any
 
 from fedtd_fast.defenses import DEFENSES, stages
 from fedtd_fast.errors import InputError, unknown_name
-from fedtd_fast.evaluation.verdicts import LEARNED, judge_model
+from fedtd_fast.evaluation.verdicts import LEARNED, judge_model, main_score
 from fedtd_fast.settings import canonical
 from fedtd_fast.studies.cells import Cell, Planner, require_within_limit
 from fedtd_fast.studies.definition import Options, Search, without_folders
@@ -78,10 +78,10 @@ def decide(contest: Contest, metric: str, scores_of: Callable[[Cell], dict[str, 
 
 
 def _value(scores: dict[str, Any] | None, metric: str) -> float | None:
-    """With no attack to measure, accuracy decides."""
+    """With no attack to measure, the main score decides. On links, it also stands for accuracy."""
     if scores is None:
         return None
-    return scores["accuracy"] if scores[metric] is None else scores[metric]
+    return scores[main_score(scores)] if metric == "accuracy" or scores[metric] is None else scores[metric]
 
 
 def _candidates(search: Search, cell: Cell, planner: Planner) -> list[tuple[Options, list[Cell]]]:

@@ -125,6 +125,8 @@ def _members_of_classes(pool: Pool, rng: np.random.Generator) -> list[np.ndarray
     """The shuffled items of each class that occurs. An unlabelled node goes with a class drawn at random."""
     labels = pool.labels[pool.items]
     unlabelled = labels < 0
+    if not (pool.labels >= 0).any():
+        raise InputError("this partition deals by class, but the data have no labels. Use louvain, metis or iid.")
     labels[unlabelled] = rng.choice(pool.labels[pool.labels >= 0], unlabelled.sum())
     order = rng.permutation(len(labels))
     order = order[labels[order].argsort(kind="stable")]

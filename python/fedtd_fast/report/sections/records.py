@@ -54,7 +54,7 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
         chosen = _settings(entry["chosen"]) if entry["chosen"] else "none: no candidate has a score"
         sound = not any(_failure(at) for at in entry["candidates"] if at["settings"] == entry["chosen"])
         rows.append([Entry(_place(grid, entry["axes"]) or "every cell"), Entry(chosen, bold=sound), Entry(scores)])
-    caption = f"Scores are the mean of {entries[0]['metric']}, or of accuracy where there is no attack, in percent."
+    caption = f"Scores are the mean of {entries[0]['metric']}, or with no attack of the main score, in percent."
     section.blocks.append(Table("search", "Choices", caption, ["Cells", "Chosen", "Candidates"], rows, labels=3))
     section.data["search"] = [
         grid.columns(entry["axes"], ["candidate", "score", "chosen"])

@@ -160,8 +160,8 @@ def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], 
         if row in means
     )
     said += f", against {beside}." if beside else "."
-    if lead != ACCURACY and (accuracy := pool.mean(rivals[0], ACCURACY)):
-        said += f" The accuracy of {rivals[0]} is {accuracy.mean:.1f}{_greatest_loss(grid, pool.rows[rivals[0]])}."
+    if lead != (main := grid.main_score) and (found := pool.mean(rivals[0], main)):
+        said += f" The {main.in_text} of {rivals[0]} is {found.mean:.1f}{_greatest_loss(grid, pool.rows[rivals[0]])}."
     if tested := [gain for method in rivals if (gain := gains.get(method)) and gain.margin is not None]:
         better, worse = (sum(gain.direction * lead.sign == side for gain in tested) for side in (1, -1))
         said += (
@@ -176,8 +176,8 @@ def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], 
 
 def _greatest_loss(grid: Grid, groups: list[Group]) -> str:
     """What a mean over scenarios may hide."""
-    partners = grid.partners(UNDEFENDED)
-    changes = {at: paired(at.values(ACCURACY), partners[at].values(ACCURACY)) for at in groups if at in partners}
+    partners, main = grid.partners(UNDEFENDED), grid.main_score
+    changes = {at: paired(at.values(main), partners[at].values(main)) for at in groups if at in partners}
     losses = {group: -change.mean for group, change in changes.items() if change and -change.mean >= order.NOTABLE_LOSS}
     if not losses:
         return ""

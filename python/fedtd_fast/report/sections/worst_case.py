@@ -15,7 +15,7 @@ def worst_case(grid: Grid, painter: plotting.Painter) -> Section:
         (
             "ranking",
             "Defenses by their worst case",
-            "In percent. The worst accuracy is the lowest under any attack.",
+            f"In percent. The worst {grid.main_score.in_text} is the lowest under any attack.",
             ranking.ranked,
         ),
         ("ranking-controls", "Controls", "FedAvg is no defense, and the oracle knows who attacks.", ranking.controls),
@@ -43,7 +43,8 @@ def explanation(ranking: Ranking) -> str:
 
 def header(ranking: Ranking) -> list[str]:
     figures = [*(metric.title for metric in ranking.shown), f"Δ {ranking.attack_metric.in_text} from no defense"]
-    return ["Rank", "Defense", "Worst attack", *figures, "Worst accuracy", "Accuracy, no attack"]
+    main = ranking.main_score
+    return ["Rank", "Defense", "Worst attack", *figures, f"Worst {main.in_text}", f"{main.title}, no attack"]
 
 
 def entries(ranking: Ranking, standing: Standing) -> list[Entry]:

@@ -16,7 +16,7 @@ from fedtd_fast.defenses.base import ReferenceData
 from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation.scores import Scores
-from fedtd_fast.ops.pairs import edge_counts
+from fedtd_fast.ops.pairs import edge_counts, pairs_of
 from fedtd_fast.settings import Positive
 from fedtd_fast.tasks.graphs.reference_data import noise_graph
 from fedtd_fast.tasks.graphs.task import GraphTask
@@ -67,11 +67,11 @@ class LinkTask(GraphTask):
         return ClientGraphs(own.graph, own.features, torch.zeros_like(own.labels), own.roles + Role.TRAIN)
 
     def arm(self, attack: Attack | None, attackers: Tensor) -> None:
-        if not isinstance(attack, LinkAttack | None):
+        if attack and attack.has_target and not isinstance(attack, LinkAttack):
             raise InputError(f"an attack on links must subclass LinkAttack, but {type(attack).__name__} does not.")
         self._prepare(attack, attackers)
         self._on_test, self._on_validation = (
-            LinkScorer(pairs, attack, attackers) for pairs in (self._test, self._validation)
+            LinkScorer(pairs, self._attack, attackers) for pairs in (self._test, self._validation)
         )
 
     def attackers_starts(self, models: Tensor, mine: Tensor) -> Tensor:
@@ -79,6 +79,14 @@ class LinkTask(GraphTask):
 
     def sizes(self, clients: Any) -> Tensor:
         return edge_counts(clients.links)
+
+    def resampled(self, clients: Any, whole: int) -> LinkGraphs:
+        """A client trains on its first link, and on each other with a chance of a half."""
+        links = pairs_of(clients.links)
+        luck = torch.rand(links.shape[1], generator=seeds.torch_rng(self.config.seed, "resampled")).to(clients.device)
+        owner = clients.owners()[links[0]]
+        kept = (owner < whole) | (luck < 0.5) | (owner.diff(prepend=owner[:1] - 1) > 0)
+        return replace(clients, links=clients.with_edges(links[:, kept]).graph)
 
     def identity(self) -> Any:
         return [super().identity(), cache.digest(self.clients.barred.offsets, self.clients.barred.neighbors)]
