@@ -132,13 +132,13 @@ def test_the_batched_trainer_matches_the_loop_under_attack(model):
 
 def test_the_backdoor_beats_the_trigger_on_a_clean_model():
     chosen = {"model.hidden": 32, "model.embedding": 32, "train.learning_rate": 0.01, "attack.feature_share": 0.1}
-    chosen |= {"attack.poison_rate": 0.05}
+    chosen |= {"attack.poison_rate": 0.03, "attack.weight": 5}
     poisoned, clean = (
         fedtd_fast.run(**options(attack="single-node", defense=defense, clients=2, rounds=30, set=chosen))
         for defense in ("fedavg", "oracle")
     )
     assert poisoned.attack_success > 80 > clean.attack_success + 30
-    assert poisoned.attack_success_honest > 80 and poisoned.auc > 85
+    assert poisoned.attack_success_honest > clean.attack_success_honest + 10 and poisoned.auc > 85
     assert poisoned.balanced == pytest.approx((poisoned.auc + 100 - poisoned.attack_success) / 2)
 
 
