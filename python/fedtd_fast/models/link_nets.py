@@ -12,7 +12,7 @@ EMBEDDING = 64
 
 @dataclass
 class LinkGcn(Gcn):
-    """The last layer has no activation, so that the inner product of two embeddings can be negative."""
+    """GCN, whose last layer gives each node an embedding. It has no activation, so a pair's logit can be negative."""
 
     hidden: Count = 128
     embedding: Count = field(default=EMBEDDING, kw_only=True)
@@ -23,12 +23,15 @@ class LinkGcn(Gcn):
 
 
 @dataclass
-class LinkSage(LinkGcn, Sage): ...
+class LinkSage(LinkGcn, Sage):
+    """GraphSAGE, whose last layer gives each node an embedding."""
 
 
 @dataclass
-class LinkGin(LinkGcn, Gin): ...
+class LinkGin(LinkGcn, Gin):
+    """GIN, whose last layer gives each node an embedding."""
 
 
 @dataclass
-class LinkGat(LinkGcn, Gat): ...
+class LinkGat(LinkGcn, Gat):
+    """GAT, whose last layer gives each node an embedding."""
