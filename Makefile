@@ -135,10 +135,11 @@ $(VENV)/.package: pyproject.toml $(VENV)/.torch
 	touch $@
 
 # ByzFL checks our aggregation rules. Its own dependencies, torchvision among them, are not needed for that.
+# dp-accounting caps attrs below 24, needlessly, and does not import dm-tree for what we use.
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
 	@echo "Downloading the libraries in pyproject.toml into $(VENV), with those for tests and linting."
 	$(INSTALL) "$(TORCH)" $(EDITABLE) ".[dev]"
-	$(INSTALL) --no-deps byzfl==0.0.11
+	$(INSTALL) --no-deps byzfl==0.0.11 dp-accounting==0.6.0 absl-py
 	touch $(VENV)/.package $@
 
 $(VENV)/.bench: $(VENV)/.dev

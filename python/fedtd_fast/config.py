@@ -53,6 +53,7 @@ class Config:
     memory_budget: Annotated[ByteSize, Field(gt=0)] | None = None
     keep_features: bool = False
     task: Literal["classes", "links"] = "classes"
+    secure_aggregation: bool = False
     set: dict[str, Any] = field(default_factory=dict)
     format_version: int = migrations.FORMAT_VERSION
     upgrade: migrations.Upgrade | None = field(default=None, metadata=settings.NOT_A_SETTING)
@@ -139,7 +140,7 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _tidy(name: str, value: Any) -> Any:
-    if isinstance(value, bool) and name != "keep_features" and hasattr(Config, name):
+    if isinstance(value, bool) and name not in ("keep_features", "secure_aggregation") and hasattr(Config, name):
         raise InputError(f"{name} is not a switch, but got {value}.")
     if isinstance(value, os.PathLike):
         # Path("./cora") is spelt "cora", which would name the published set.

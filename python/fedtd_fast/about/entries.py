@@ -59,6 +59,7 @@ class Entry:
     departures: list[str]
     notes: list[str]
     built_in: bool
+    secure_aggregation: str = ""
 
 
 def entries(name: str) -> list[Entry]:
@@ -123,7 +124,14 @@ def _entry(name: str, group: str, cls: Any, kinds: list[Kind]) -> Entry:
         words.gathered(cls, "departures"),
         words.gathered(cls, "notes"),
         cls.__module__.startswith("fedtd_fast."),
+        _under_secure_aggregation(cls) if group == "defense" else "",
     )
+
+
+def _under_secure_aggregation(cls: Any) -> str:
+    """With its default settings."""
+    why = cls().under_secure_aggregation()
+    return f"No, since {why}." if why else "Yes."
 
 
 def _docstring(cls: type) -> str:

@@ -85,7 +85,7 @@ class Attack(Method):
     """Attackers know their `own` data and updates, also the defense's `rule`, or also the round's honest `updates`.
     Unset, `own`, or what another setting needs: `rule` for `adaptive`, and `updates` for `report=mimic`."""
     obeys: bool = True
-    """False lets attackers skip what the defense asks of their training, such as its losses. They still report."""
+    """False lets attackers skip what the defense asks of clients, such as losses or noise. They still report."""
     craft: CraftName = "plain"
     """How attackers shape the updates that they send."""
     craft_z: NonNegative = 1.5

@@ -37,6 +37,7 @@ def command(
 
 def _list_all(as_json: bool) -> None:
     from fedtd_fast.cli.printing import print_table, say
+    from fedtd_fast.defenses import ON_THE_SUM
     from fedtd_fast.engine import catalog
     from fedtd_fast.studies import preset_names
 
@@ -45,7 +46,8 @@ def _list_all(as_json: bool) -> None:
         print(json.dumps(names))
     else:
         print_table((plural, ", ".join(entries)) for plural, entries in names.items())
-        say("\n`fedtd list NAME` describes one of these, and `fedtd list train` the settings of training.")
+        say(f"\nUnder --secure-aggregation, these defenses work: {', '.join(ON_THE_SUM)}.")
+        say("`fedtd list NAME` describes one of these, and `fedtd list train` the settings of training.")
 
 
 def _show_preset(name: str, as_json: bool) -> None:
@@ -79,6 +81,7 @@ def _print_entry(entry: "Entry") -> None:
         "Summary": [entry.summary],
         "Paper": [entry.paper],
         "Needs": [", ".join(entry.needs)],
+        "Secure aggregation": [entry.secure_aggregation],
         "Departures": entry.departures,
         "Notes": entry.notes,
     }

@@ -20,6 +20,9 @@ Assignments = Annotated[
 ]
 Dataset = Annotated[str | None, option("NAME|PATH", "A name from `fedtd list`, or a path. [default: synthetic]")]
 Task = Annotated[str | None, option("NAME", "Predict classes, or the links of a graph. [default: classes]")]
+SecureAggregation = Annotated[
+    bool, typer.Option("--secure-aggregation", help="The defense gets only the sum. No cryptography runs.")
+]
 Partition = Annotated[str | None, option("NAME", "How the data are dealt to clients. [default: iid]")]
 Clients = Annotated[int | None, option("N", "At most 1,000,000. [default: 10]")]
 Malicious = Annotated[float | None, option("SHARE", "Share of clients that attack. [default: 0.3]")]

@@ -28,6 +28,7 @@ def command(
     defense: Annotated[
         str | None, option("NAME", "A name, file.py:Class, or a chain as in a+b. [default: fedtd on nodes, else flame]")
     ] = None,
+    secure_aggregation: shared.SecureAggregation = False,
     rounds: shared.Rounds = None,
     local_epochs: shared.LocalEpochs = None,
     seed: Annotated[

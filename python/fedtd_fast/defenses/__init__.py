@@ -30,6 +30,7 @@ DEFENSES = Registry(
         "rfa": "rfa:RFA",
         "norm-clip": "norm_clip:NormClip",
         "weak-dp": "norm_clip:WeakDP",
+        "dp": "dp:DP",
         "rlr": "rlr:RLR",
         "dnc": "dnc:DnC",
         "nnm": "nnm:NNM",
@@ -51,5 +52,7 @@ DEFENSES = Registry(
     extensible=True,
 )
 DEFAULT_DEFENSES = {"graph": "fedtd", "whole-graph": "flame", "image": "flame", "table": "flame", "links": "flame"}
+# Those that work under secure aggregation, for a list that loads none of them.
+ON_THE_SUM = ("fedavg", "oracle", "prune", "no-edges", "dp", "crfl", "rigbd")
 NO_DEFENSE = "fedavg"
 ORACLE = "oracle"

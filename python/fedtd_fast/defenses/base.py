@@ -86,6 +86,8 @@ class Setup:
     `attacker_count` is how many attackers the threat model puts in a round. `root(size)` samples the clients' clean
     training data, `validator(client, per_class)` is at most that many of one client's per class (None: all), and
     `noise(count, draw)` is uniform random inputs. Only the oracle has `true_attackers`, a flag per client.
+    With a `chance`, each client joins each round independently, and `participants` is only the usual number. If it is
+    `deployed`, others may know `seed`.
     `hidden_units` is the width of `step.hidden`, for a defense that has `local_parameters` or needs hidden units.
     `features` is the number of a node's features, on graphs.
     """
@@ -105,6 +107,8 @@ class Setup:
     private: Tensor | None = None
     hidden_units: int | None = None
     features: int | None = None
+    chance: float | None = None
+    deployed: bool = False
 
     @property
     def head_is_private(self) -> bool:
@@ -185,6 +189,19 @@ class Verdict:
     restart: bool = False
 
 
+@dataclass(frozen=True)
+class Mechanism:
+    """Updates are clipped, and Gaussian noise of `noise` times that bound is added to their sum, or if `local` to each.
+
+    `altered` names any steps of it that a subclass does in its own way.
+    """
+
+    noise: float
+    delta: float
+    local: bool
+    altered: tuple[str, ...] = ()
+
+
 @dataclass
 class Defense(Method, ABC):
     """The fields are the `defense.*` settings. What changes between rounds goes in `state`, which is checkpointed.
@@ -219,6 +236,16 @@ class Defense(Method, ABC):
     def needs_only_the_sum(self) -> bool:
         """Whether the server may be given the sum of the updates, weighted by `mean_shares`, and nothing else."""
         return not (self.hooks & {"aggregate", "filter_round"} or Needs.REPORTS in self.needs)
+
+    def under_secure_aggregation(self) -> str | None:
+        """Called before `prepare` if the server is to get only the sum. Gives the reason, if it cannot work so."""
+        if Needs.REPORTS in self.needs:
+            return "it needs each client's report"
+        return None if self.needs_only_the_sum else "it needs to see single updates"
+
+    def mechanism(self) -> Mechanism | None:
+        """If it gives differential privacy. The engine then samples clients as that needs, and states ε."""
+        return None
 
     def prepare(self, setup: Setup) -> None:
         """Raises `InputError` if a precondition fails, before any training."""

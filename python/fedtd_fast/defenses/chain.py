@@ -17,7 +17,19 @@ from fedtd_fast import settings
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses import stages as naming
-from fedtd_fast.defenses.base import Acts, Defense, Filtered, Local, Needs, Objective, Reports, Round, Setup, Verdict
+from fedtd_fast.defenses.base import (
+    Acts,
+    Defense,
+    Filtered,
+    Local,
+    Mechanism,
+    Needs,
+    Objective,
+    Reports,
+    Round,
+    Setup,
+    Verdict,
+)
 from fedtd_fast.defenses.rule_as_filter import passed_on, sums_whole_updates
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Layout
@@ -184,11 +196,21 @@ class Chain:
 
     @property
     def needs_only_the_sum(self) -> bool:
-        weighing = sum("mean_shares" in stage.hooks for stage in self.stages)
-        return weighing <= 1 and all(stage.needs_only_the_sum for stage in self.stages)
+        return all(stage.needs_only_the_sum for stage in self.stages)
+
+    @property
+    def mechanism(self) -> Mechanism | None:
+        return next(filter(None, (stage.mechanism() for stage in self.stages)), None)
+
+    @property
+    def adds_noise_to_the_sum(self) -> bool:
+        """For privacy, which needs it in a round without updates too."""
+        return self.mechanism is not None and not self.mechanism.local
 
     def mean_shares(self, sizes: Tensor) -> Tensor:
-        return next((own for own in self.stages if "mean_shares" in own.hooks), self.stages[-1]).mean_shares(sizes)
+        """As in `aggregate`, each stage that weighs passes the updates on times their number and its shares."""
+        weighing = [stage for stage in self.stages if "mean_shares" in stage.hooks] or self.stages[-1:]
+        return functools.reduce(lambda one, other: one * other * len(sizes), (at.mean_shares(sizes) for at in weighing))
 
     def aggregate(self, round: Round) -> Verdict:
         """The verdict is on the rows of `round`, whatever the filters made of them."""

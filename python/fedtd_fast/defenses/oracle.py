@@ -9,6 +9,9 @@ from fedtd_fast.defenses.base import Defense, Needs, Round, Verdict
 class Oracle(Defense):
     needs = Needs.TRUE_ATTACKERS
 
+    def under_secure_aggregation(self) -> None:
+        """It could leave the attackers out of the round, and needs no single update for that."""
+
     def aggregate(self, round: Round) -> Verdict:
         assert self.setup.true_attackers is not None
         honest = ~self.setup.true_attackers[round.clients]

@@ -150,6 +150,9 @@ class Clients:
         ids, first = round.ids, self._starts(round, round.ids[:2], None if round.mine is None else round.mine[:2])
         models = first[:1].expand(len(ids), -1) if len(first) > 1 else first
         needed = self._task.trainer.update_bytes(round.seen, ids, models, round.training)
+        if any("before_upload" in stage.hooks for stage in self._defense.stages):
+            # Noise would make sparse updates dense.
+            needed = needed.clamp(min=4 * len(round.model))
         if round.mine is None or self._attackers_trainer is None:
             return needed
         return on_host(needed).masked_fill(on_host(round.mine), 4 * len(round.model))
@@ -174,7 +177,11 @@ class Clients:
             round.statistics.append(round.model[trainable:] + updates.columns(trainable, len(round.model)))
         if task.judged.size < len(round.model):
             updates = DenseUpdates(updates.columns(0, task.judged.size).contiguous())
-        return self._defense.before_upload(round.training.round, ids, updates)
+        sent, attack = self._defense.before_upload(round.training.round, ids, updates), self._adversary.attack
+        if sent is updates or mine is None or attack is None or attack.obeys:
+            return sent
+        places = positions(on_host(mine), ids.device)
+        return sent.replaced(places, updates.rows(places))
 
     def _train_apart(
         self, round: _Round, ids: Tensor, starts: Tensor, mine: Tensor, attackers_trainer: Trainer

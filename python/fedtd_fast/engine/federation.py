@@ -27,9 +27,10 @@ from fedtd_fast.engine.stand_ins import StandIns
 from fedtd_fast.engine.trial import choose_trusted_device
 from fedtd_fast.engine.warmup import warmed_up
 from fedtd_fast.errors import InputError
-from fedtd_fast.evaluation import history, verdicts
+from fedtd_fast.evaluation import history, privacy, verdicts
 from fedtd_fast.evaluation.cautions import cautions
 from fedtd_fast.evaluation.result import Result
+from fedtd_fast.evaluation.scores import Undefined
 from fedtd_fast.importers.federate import federate
 from fedtd_fast.ops.devices import is_small_graph_job, repeatable
 from fedtd_fast.ops.mirror import on_host
@@ -84,6 +85,9 @@ class Federation:
 
         # The draw stands even when nobody attacks, so that a control has the same participants.
         self._drawn = selection.draw_attackers(len(data.clients), config.malicious, config.seed).to(self.device)
+        # Only independent draws hide from the sum who took part. A fixed number of attackers rules them out.
+        independent = self.chain.adds_noise_to_the_sum and task.train.attacker_draw == "random"
+        self._chance = config.participation if independent else None
         attacks = self._drawn & (not isinstance(self.attack, NoAttack))
         self.adversary = Adversary(self.attack if attacks.any() else None, attacks)
         unprepared, offers = self.chain.forked(), self._offers()
@@ -106,6 +110,7 @@ class Federation:
             noise=task.noise,
             true_attackers=self.adversary.flags,
             private=self.clients.models.private,
+            chance=self._chance,
             features=self._features,
             hidden_units=task.hidden_units() if self.chain.reads_hidden_units else None,
         )
@@ -141,9 +146,8 @@ class Federation:
         """Plays the next round and returns its record, which has scores if the round is one to evaluate."""
         number, config, self._upload = len(self.history) + 1, self.config, None
         with self._limits():
-            started, draw = time.perf_counter(), self.task.train.attacker_draw
-            drawn = selection.draw_participants(self._drawn, self._participants, config.seed, number, draw)
-            upload = self.clients.train(number, self.model, drawn, keep_updates=self._keep_updates)
+            started = time.perf_counter()
+            upload = self.clients.train(number, self.model, self._draw(number), keep_updates=self._keep_updates)
             decision, ids = self.server.step(number, self.model, upload), on_host(upload.clients)
             attacking = on_host(self.adversary.flags)[ids] & self.adversary.is_active(number)
             scored = number == config.rounds or (config.eval_every > 0 and number % config.eval_every == 0)
@@ -224,6 +228,7 @@ class Federation:
             model=self.state_dict(),
             model_description=description,
         )
+        self._state_privacy(result)
         result.verdict = str(verdicts.judge([result]))
         result.warnings += cautions(result)
         return result
@@ -262,6 +267,34 @@ class Federation:
         self.attack.state, self.chain.state, self.server.state = own("attack"), own("defense"), own("server")
         self.clients.state.tensors, self.task.model = own("task"), self.model
         self.adversary.state = own("adversary")
+
+    def _draw(self, number: int) -> Tensor:
+        seed, draw = self.config.seed, self.task.train.attacker_draw
+        if self._chance is not None:
+            return selection.draw_independently(self._drawn, self._chance, seed, number)
+        return selection.draw_participants(self._drawn, self._participants, seed, number, draw)
+
+    def _state_privacy(self, result: Result) -> None:
+        result.notes += [privacy.SECURE_AGGREGATION] * self.config.secure_aggregation
+        if (mechanism := self.chain.mechanism) is None:
+            return
+        exposure, task = privacy.Exposure(len(self.history), self._chance), self.task
+        if self._chance is None:
+            joined = torch.zeros(len(self._drawn), dtype=torch.long)
+            for number in range(1, len(self.history) + 1):
+                joined[on_host(self._draw(number))] += 1
+            exposure = privacy.Exposure(int(joined.max()))
+        found = self.chain, task.layout, self.clients.models.private, task.train.warmup_rounds, result.knowledge
+        try:
+            if leaks := [*privacy.leaks(*found)]:
+                raise Undefined("; ".join(leaks))
+            result.epsilon = privacy.epsilon(mechanism, exposure)
+            result.notes.append(privacy.statement(result.epsilon, mechanism, exposure))
+            shared = any(self._data_settings.get(f"partition.{name}") for name in ("overlap", "one_hop"))
+            result.warnings += [privacy.SHARED_DATA] * shared
+        except Undefined as why:
+            result.undefined["epsilon"] = str(why)
+            result.warnings.append(f"No ε can be stated, since {why}.")
 
     def _scored(self, model: Tensor) -> tuple[Tensor, Any]:
         self.task.model = model

@@ -10,7 +10,7 @@ from fedtd_fast.attacks import ATTACKS_BY_KIND, DEFAULT_ATTACKS
 from fedtd_fast.attacks.base import Attack
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data.classes import class_number
-from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES, stages
+from fedtd_fast.defenses import DEFAULT_DEFENSES, DEFENSES, ON_THE_SUM, stages
 from fedtd_fast.defenses.base import Defense
 from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.errors import InputError
@@ -33,6 +33,12 @@ def build_defense(config: Config, kind: Kind | None) -> Chain:
         section = "defense" if len(choices) == 1 else f"defense.{key}"
         own = dataclasses.replace(config, set={f"{section}.{name}": value for name, value in given.items()})
         built.append(_build(own, _loaded(choice, DEFENSES, Defense, kind), section))
+    for name, stage in zip(names, built, strict=True) if config.secure_aggregation else ():
+        if why := stage.under_secure_aggregation():
+            raise InputError(
+                f"the defense {name!r} cannot work under secure aggregation: {why}, but the server gets only the sum. "
+                f"These can: {', '.join(ON_THE_SUM)}."
+            )
     return Chain(built, names)
 
 

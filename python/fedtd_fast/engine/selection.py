@@ -36,6 +36,14 @@ def draw_participants(attacks: Tensor, count: int, seed: int, round: int, draw: 
     return mirrored(torch.from_numpy(np.sort(chosen)), attacks.device)
 
 
+def draw_independently(attacks: Tensor, chance: float, seed: int, round: int) -> Tensor:
+    """Poisson sampling, under which a round may have nobody. Client numbers, ascending."""
+    if chance == 1:
+        return _everyone(len(attacks), attacks.device)
+    luck = seeds.numpy_rng(seed, "participants", round).random(len(attacks))
+    return mirrored(torch.from_numpy(np.flatnonzero(luck < chance)), attacks.device)
+
+
 @functools.lru_cache(maxsize=4)
 def _everyone(count: int, device: torch.device) -> Tensor:
     """The same tensor in every round, so that what is worked out from it can be kept."""

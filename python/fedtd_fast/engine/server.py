@@ -40,7 +40,8 @@ class Upload:
 
 @dataclass(frozen=True)
 class Decision:
-    """`judged` flags the participants whom the verdict covers. In a void round that is nobody, and the model stays.
+    """`judged` flags the participants whom the verdict covers. In a void round that is nobody, and the model stays
+    but for any noise that privacy needs.
 
     `judged` and the verdict's weights and flags are on the host.
     """
@@ -71,11 +72,11 @@ class Server:
     def step(self, number: int, model: Tensor, upload: Upload) -> Decision:
         judged = finite_rows(upload) if upload.total is None else upload.total.finite
         void = Decision(model, Verdict(model), torch.zeros_like(judged))
-        if not judged.any():
+        if not (judged.any() or self._defense.adds_noise_to_the_sum):
             return void
         rows = slice(None) if judged.all() else positions(judged, model.device)
         seen, trainable = model[: self._width], self._trainable
-        verdict = self._verdict(number, seen, upload, rows)
+        verdict = self._verdict(number, seen, upload, rows) if judged.any() else Verdict(seen)
         weights, statistics, state = verdict.model[:trainable].float(), self._first_statistics, State()
         if not verdict.restart:
             aggregate = self._defense.after_aggregate(number, seen, verdict.model)[:trainable].float()

@@ -57,7 +57,7 @@ class StandIns:
             rule.prepare(self._offers)
             return rule
         try:
-            config = dataclasses.replace(self._task.config, defense=guess, set={})
+            config = dataclasses.replace(self._task.config, defense=guess, secure_aggregation=False, set={})
             rule = methods.build_defense(config, self._offers.kind)
             if Needs.REPORTS in rule.needs:
                 raise InputError("it needs reports, for which the real defense may not ask.")

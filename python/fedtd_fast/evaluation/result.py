@@ -20,7 +20,7 @@ from fedtd_fast.storage.migrations import FORMAT_VERSION
 class Result(Mapping[str, Any]):
     """Reads as `result.accuracy` or `result["accuracy"]`, and `dict(result)` is the saved JSON.
 
-    Rates are in percent, and None where they have no meaning: `undefined` says why.
+    Rates are in percent, and None where they have no meaning: `undefined` says why. `epsilon` is no rate.
     `run(**result.config)` repeats the run.
     """
 
@@ -74,6 +74,7 @@ class Result(Mapping[str, Any]):
     cut_short: bool = False
     knowledge: str | None = None
     main_score: str = "accuracy"
+    epsilon: float | None = None
     untrained_auc: float | None = field(default=None, repr=False)
     feature_names: list[str] = field(default_factory=list, repr=False)
 

@@ -185,7 +185,7 @@ class GraphClient:
         told, layout = self._briefing, self._weights.layout.without_statistics()
         sizes = told.clients, told.participants, told.rounds
         private = self._private.nonzero().flatten() if self._private.any() else None
-        setup = Setup("graph", *sizes, layout, told.seed, self._device, told.attackers, private=private)
+        setup = Setup("graph", *sizes, layout, told.seed, self._device, told.attackers, private=private, deployed=True)
         setup = replace(setup, features=self._blank.features.width)
         return replace(setup, hidden_units=self._model.hidden_units) if self._defense.reads_hidden_units else setup
 

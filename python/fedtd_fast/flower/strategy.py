@@ -133,9 +133,8 @@ class DefenseStrategy(Strategy):
         assumed = attackers if Needs.ATTACKER_COUNT in needs else None
         cpu, names = torch.device("cpu"), self._chain.private_parameters(self._weights.layout)
         private = self._weights.layout.columns(names, cpu).nonzero().flatten() if names else None
-        return Setup(
-            kinds[0], capacity, participants, 1, layout, seed, cpu, assumed, private=private, features=given.features
-        )
+        known = kinds[0], capacity, participants, 1, layout, seed, cpu, assumed
+        return Setup(*known, private=private, features=given.features, deployed=True)
 
     def _prepare(self, rounds: int) -> None:
         self._setup, self._chain.state = replace(self._setup, rounds=rounds), {}
