@@ -29,6 +29,7 @@ SETTINGS = {
     "fedtd": {"tau": 0.9, "perturbations": 2},
     "fedtge": {"steps": 1},
     "g2uard": {"pretrain_epochs": 2, "cluster_epochs": 2},
+    "dp": {"noise": 0},
     "bulyan": {"attackers": 0},
     "krum": {"attackers": 0},
     "multi-krum": {"attackers": 0},
@@ -105,6 +106,14 @@ def test_every_deployable_defense_gives_the_simulators_model(grid, name):
     assert [outcome.judged for outcome in strategy.outcomes] == [NODE_IDS] * 2
     assert_same_model(result, federation)
     assert strategy.defense.guard() == federation.defense.guard()
+
+
+@pytest.mark.parametrize(("where", "deviation"), [("server", 40 / CLIENTS), ("client", 40 / CLIENTS**0.5)])
+def test_the_noise_for_privacy_does_not_come_from_the_seed(grid, where, deviation):
+    graphs, settings = graphs_of(simulator("fedavg", Net())), {"where": where, "noise": 40}
+    results = (deployed(grid, "dp", Net(), graphs, one_step, rounds=1, settings=settings)[1] for _ in range(2))
+    one, other = (torch.cat([at.flatten() for at in run.arrays.to_torch_state_dict().values()]) for run in results)
+    assert float((one - other).std()) == pytest.approx(2**0.5 * deviation, rel=0.3)
 
 
 @pytest.mark.parametrize(

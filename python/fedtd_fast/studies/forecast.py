@@ -16,7 +16,7 @@ from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.engine.methods import build_attack
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import source_of
+from fedtd_fast.importers.federate import kind_of, source_of
 from fedtd_fast.importers.named import locations
 from fedtd_fast.settings import canonical
 from fedtd_fast.studies.cells import Cell
@@ -168,7 +168,7 @@ def _attack_seconds(options: Options) -> Seconds:
         return 0.0, 0.0
     undefended = _without(options, "defense") | {"defense": NO_DEFENSE}
     plain, config = _round_seconds(undefended)[1], Config.from_options(undefended)
-    steps = getattr(build_attack(config, reader_of(config.dataset).kind)[0], STEPS.removeprefix("attack."), 0)
+    steps = getattr(build_attack(config, kind_of(config))[0], STEPS.removeprefix("attack."), 0)
     if steps <= 2 * STEPS_TRIED:
         federation, set_up = _federation(undefended)
     else:
