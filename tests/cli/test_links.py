@@ -47,6 +47,7 @@ def test_a_graph_without_labels_trains_and_its_pairs_are_scored(fedtd, graph):
 
 def test_a_comparison_ranks_by_auc(fedtd, graph):
     ran = fedtd(f"compare --dataset graph {OPTIONS} --rounds 2 --seeds 1 --defenses median --workers 0 --json")
+    assert ran.status == 0, ran.err
     (row,) = json.loads(ran.out)["ranking"]
     assert row["main_score"] == "auc" and row["score"] == pytest.approx((row["auc"] + 100 - row["attack_success"]) / 2)
     assert "Worst AUC" in Path("comparison/report.html").read_text()

@@ -81,9 +81,9 @@ def _print_entry(entry: "Entry") -> None:
         "Summary": [entry.summary],
         "Paper": [entry.paper],
         "Needs": [", ".join(entry.needs)],
-        "Secure aggregation": [entry.secure_aggregation],
         "Departures": entry.departures,
         "Notes": entry.notes,
+        "Secure aggregation": [entry.secure_aggregation],
     }
     print_table(("" if at else title, text) for title, texts in parts.items() for at, text in enumerate(texts) if text)
     say()

@@ -20,14 +20,14 @@ from fedtd_fast.defenses import stages
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.methods import build_defense, build_method
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import implied_options
+from fedtd_fast.importers.federate import implied_options, source_of
 from fedtd_fast.settings import canonical
 from fedtd_fast.studies.definition import CODE_OPTIONS, Definition, Level, Options, without_folders
 from fedtd_fast.studies.level_field import LevelField
 
 MAX_CELLS = 100_000
 _DEFAULTS = settings.values_of(Config())
-_DEALING = ("dataset", "data", "partition", "clients")
+_DEALING = ("dataset", "task", "data", "partition", "clients")
 
 
 @dataclass(frozen=True)
@@ -176,12 +176,15 @@ def _as_a_run_spells(config: Config, methods: Mapping[str, type]) -> Config:
 
 def _as_read(config: Config, methods: Mapping[str, type]) -> Options:
     """Checks the settings and the chain, and returns the settings as their methods hold them."""
-    sources: dict[str, Any] = {group: cls for group, cls in methods.items() if not group.startswith("defense")}
+    sources: dict[str, Any] = {
+        group: cls for group, cls in methods.items() if not group.startswith(("data", "defense"))
+    }
     if config.attack.startswith(user_code.KEPT):
         sources["attack"] = ATTACKS.load(config.attack)
     built = (settings.values_of(build_method(config, source, group), group) for group, source in sources.items())
+    of_data = settings.values_of(source_of(config), "data")
     of_defenses = {f"defense.{name}": value for name, value in build_defense(config, None).settings.items()}
-    return {name: value for values in built for name, value in values.items()} | of_defenses
+    return {name: value for values in built for name, value in values.items()} | of_data | of_defenses
 
 
 def _typed(written: Any, read: Any) -> Any:
