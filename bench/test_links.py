@@ -17,9 +17,13 @@ CLEAN = {"task": "links", "attack": "none", "defense": "fedavg", "eval_every": 0
 SEEDS = range(3)
 
 
-@pytest.mark.parametrize(("dataset", "clients", "goal"), [("cora", 10, 4), ("pubmed", 10, 4), ("pubmed", 1000, 20)])
-def test_fedavg(race, data_root, dataset, clients, goal):
-    options = {"dataset": dataset, "data_root": data_root, "partition": "louvain", "clients": clients}
+# Louvain would leave few of 1,000 clients enough edges to take part.
+@pytest.mark.parametrize(
+    ("dataset", "partition", "clients", "goal"),
+    [("cora", "louvain", 10, 4), ("pubmed", "louvain", 10, 4), ("pubmed", "metis", 1000, 20)],
+)
+def test_fedavg(race, data_root, dataset, partition, clients, goal):
+    options = {"dataset": dataset, "data_root": data_root, "partition": partition, "clients": clients}
     federation = fedtd_fast.Federation(**CLEAN | options)
     start, state, used = federation.model, federation.state_dict(), federation.task.settings
     training = used["train.learning_rate"], used["model.dropout"], federation.config.local_epochs

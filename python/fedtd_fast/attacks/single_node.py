@@ -33,7 +33,7 @@ class SingleNode(LinkAttack):
     """The trigger node has this share of the features: those that are rarest among the attackers' nodes."""
     redraw: bool = True
     """Attackers draw new pairs in every round. A model learns fixed pairs by heart, and then ignores the trigger."""
-    weight: NonNegative = 1.0
+    weight: NonNegative = 2.0
     """Attackers add the mean loss on the poisoned pairs, times this, to their usual loss. With 0 they only poison."""
 
     def prepare(self, setup: AttackSetup) -> None:

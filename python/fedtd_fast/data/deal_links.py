@@ -44,7 +44,7 @@ def deal_links(graph: Graph, source: GraphSource, partition: Partition, config: 
     if not len(test.neighbors):
         raise InputError(
             "no client has enough edges to split into training and test edges, beside as many pairs that are not "
-            "linked. Use fewer clients, or --partition louvain."
+            "linked. Use fewer clients, or --partition metis."
         )
     non_links = _non_links(known, validation, test, config.seed)
     barred = held(np.concatenate([edges, *(deal.items[pairs_of(part).numpy()] for part in non_links)], 1))
