@@ -26,8 +26,9 @@ LAYERS = [
     {"tasks"},
     {"engine"},
     {"studies", "flower", "doctor"},
-    {"about", "audit"},
+    {"about"},
     {"report"},
+    {"audit"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedtd_fast import ops
+    from fedtd_fast.audit.runner import run_audit
     from fedtd_fast.engine.federation import Federation
     from fedtd_fast.engine.run import run
     from fedtd_fast.errors import InputError
@@ -16,7 +17,18 @@ if TYPE_CHECKING:
     from fedtd_fast.studies.results import load_study
     from fedtd_fast.studies.runner import run_study
 
-__all__ = ["Federation", "InputError", "Result", "__version__", "load_model", "load_study", "ops", "run", "run_study"]
+__all__ = [
+    "Federation",
+    "InputError",
+    "Result",
+    "__version__",
+    "load_model",
+    "load_study",
+    "ops",
+    "run",
+    "run_audit",
+    "run_study",
+]
 __version__ = "0.2.0"
 
 _SOURCES = {
@@ -27,6 +39,7 @@ _SOURCES = {
     "load_study": "studies.results:load_study",
     "ops": "ops",
     "run": "engine.run:run",
+    "run_audit": "audit.runner:run_audit",
     "run_study": "studies.runner:run_study",
 }
 

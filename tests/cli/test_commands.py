@@ -139,8 +139,10 @@ def test_doctor_fails_with_its_checks(fedtd, monkeypatch):
 def test_study_prints_means_and_failures(fedtd):
     Path("s.toml").write_text('clients = 4\nattack = "none"\nset.data.nodes = 200\ngrid.defense = ["fedavg", "rlr"]')
     line = "study s.toml --out here --workers 0 --set rounds=1 --grid seed=0,1"
-    ran = fedtd(f"{line} --grid defense=fedavg,bulyan")
-    assert ran.status == 1 and "2 of 4 cells" in ran.out and "Bulyan needs" in ran.out
+    ran = fedtd(f"{line} --grid defense=fedavg,multi-krum --set defense.keep=5 --set malicious=0")
+    assert ran.status == 1 and "2 of 4 cells" in ran.out and "defense.keep is 5" in ran.out
+    ran = fedtd(f"{line} --grid defense=fedavg,bulyan --out refused")
+    assert ran.status == 2 and "Bulyan needs" in ran.err and not Path("refused").exists()
     summary = json.loads(fedtd(f"{line} --json").out)
     assert [(mean["axes"], mean["runs"]) for mean in summary["means"]] == [
         ({"defense": "fedavg"}, 2),

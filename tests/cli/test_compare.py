@@ -60,9 +60,9 @@ def test_all_defenses_get_scaled_rows_and_the_label_prior_or_none_does(aids):
 
 
 def test_a_defense_that_fails_is_reported_and_not_ranked(fedtd):
-    ran = fedtd(f"compare {SMALL} --seeds 1 --attacks renyi --defenses bulyan,median")
-    assert ran.status == 1 and "Bulyan needs at least" in ran.out
-    assert "Not ranked, for lack of some runs: Bulyan" in ran.out
+    ran = fedtd(f"compare {SMALL} --seeds 1 --attacks renyi --defenses rlr,median --set defense.threshold=99")
+    assert ran.status == 1 and "defense.threshold" in ran.out
+    assert "Not ranked, for lack of some runs: RLR" in ran.out
 
 
 def test_editing_ones_own_model_makes_new_cells(fedtd):

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from fedtd_fast import __version__
-from fedtd_fast.cli import compare, doctor, inspect, names, predict, report, run, study
+from fedtd_fast.cli import audit, compare, doctor, inspect, names, predict, report, run, study
 from fedtd_fast.errors import InputError
 
 app = typer.Typer(
@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 app.command("run")(run.command)
 app.command("compare")(compare.command)
+app.command("audit")(audit.command)
 app.command("predict")(predict.command)
 app.command("study")(study.command)
 app.command("report")(report.command)

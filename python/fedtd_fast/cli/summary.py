@@ -6,6 +6,7 @@ from typing import Any
 from fedtd_fast.cli.printing import duration, print_table, say
 from fedtd_fast.evaluation import verdicts
 from fedtd_fast.evaluation.controls import NETWORK, SUCCESS_RULE
+from fedtd_fast.evaluation.lifespan import THRESHOLD
 from fedtd_fast.storage.migrations import counts_target
 
 MEASURES = {
@@ -55,6 +56,9 @@ def print_summary(result: Mapping[str, Any]) -> None:
         say(f"Attack success is the share of {counted} that pass for links with the trigger.")
     elif result["attack_success"] is not None:
         say(f"Attack success {'counts' if counts_target(result) else 'leaves out'} inputs of the target class.")
+    if result.get("lifespan") is not None:
+        rounds = f"{'at least ' * result['lifespan_at_least']}{result['lifespan']:,} rounds"
+        say(f"Lifespan: success stayed above {THRESHOLD:g}% for {rounds} after the attackers left.")
     findings = verdicts.judge([result])
     say(f"\nVerdict: {findings}.", "bold yellow" if findings.doubts else "bold")
     if result["controls"] is None and any("not run" in words for words in findings.doubts):

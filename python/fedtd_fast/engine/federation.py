@@ -29,6 +29,7 @@ from fedtd_fast.engine.warmup import warmed_up
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation import history, privacy, verdicts
 from fedtd_fast.evaluation.cautions import cautions
+from fedtd_fast.evaluation.lifespan import lifespan
 from fedtd_fast.evaluation.result import Result
 from fedtd_fast.evaluation.scores import Undefined
 from fedtd_fast.importers.federate import federate
@@ -187,6 +188,7 @@ class Federation:
             scores = history.final_record(latest, task.evaluate_untrained(), on_honest, self.attack.has_target)
             config = self.resolved_config()
             description = self._describer.describe(config, self.chain, self.clients.models.private is not None)
+        attacked = any(record["attacker_share"] is not None for record in played)
         non_finite = sum(record["non_finite"] for record in played)
         engine, engine_reason = self.clients.engine or (task.trainer.name, task.engine_reason)
         warnings = [f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
@@ -196,6 +198,7 @@ class Federation:
             class_names=self._class_names,
             feature_names=list(self.chain.feature_names),
             **history.mean_rates(played),
+            **lifespan([*played[:-1], latest | {"round": len(played)}], self.attack.last_round if attacked else None),
             non_finite=non_finite,
             knowledge=self.attack.knowledge if self.adversary.attack else None,
             cut_short=not self.finished,

@@ -67,6 +67,8 @@ class Result(Mapping[str, Any]):
     target_without_trigger: float | None = None
     untrained_accuracy: float | None = field(default=None, repr=False)
     untrained_balanced_accuracy: float | None = field(default=None, repr=False)
+    lifespan: int | None = None
+    lifespan_at_least: bool = False
     edges_kept: float | None = None
     undefined: dict[str, str] = field(default_factory=dict, repr=False)
     certified_failure_rate: float | None = None

@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fedtd_fast import __version__
 from fedtd_fast.errors import InputError, unknown_name
@@ -28,6 +29,11 @@ from fedtd_fast.storage.files import write_atomically, writing
 from fedtd_fast.studies.results import SavedStudy, open_study, write_csv
 
 FILES = "report"
+MAIN_FILES = {
+    "All tables (LaTeX)": f"{FILES}/tables.tex",
+    "Means (CSV)": f"{FILES}/means.csv",
+    "Every run (CSV)": "results.csv",
+}
 # Lists what the last report wrote, so that the next can clear away its leftovers and nothing of the user's.
 INDEX = ".written"
 SECTIONS = (
@@ -72,9 +78,21 @@ def write_report(
     grid, painter = Grid(study, chosen), plotting.Painter(("svg", "pdf", "png") if png else ("svg", "pdf"))
     with plotting.style():
         sections = [section for make in SECTIONS if (section := make(grid, painter)).blocks]
-    _write_files(study.folder / FILES, sections)
-    page = study.folder / "report.html"
-    write_atomically(page, _page(grid, sections, where).encode())
+    heading = {"facts": summary.facts(grid), "alerts": summary.alerts(grid), "reading": grid.reading}
+    return write_page(study, sections, FILES, files=MAIN_FILES, where=where, **heading)
+
+
+def write_page(
+    study: SavedStudy, sections: list[Section], name: str, *, files: Mapping[str, str], **heading: Any
+) -> Path:
+    """Writes NAME.html in the study's folder, and the files of its sections in NAME/.
+
+    Those of `files` that exist are linked by their titles. `heading` has the `facts` and the `reading` under the title.
+    """
+    _write_files(study.folder / name, sections)
+    present = {title: path for title, path in files.items() if (study.folder / path).is_file()}
+    text = _page({"alerts": {}, "where": {}} | heading | {"study": study, "sections": sections, "files": present}, name)
+    write_atomically(page := study.folder / f"{name}.html", text.encode())
     return page
 
 
@@ -97,7 +115,7 @@ def _narrowed(study: SavedStudy, where: Mapping[str, Sequence[str]]) -> SavedStu
     return dataclasses.replace(study, cells=cells, search=[entry for entry in study.search if kept(entry["axes"])])
 
 
-def _page(grid: Grid, sections: list[Section], where: Mapping[str, Sequence[str]]) -> str:
+def _page(content: Mapping[str, Any], folder: str) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -111,23 +129,8 @@ def _page(grid: Grid, sections: list[Section], where: Mapping[str, Sequence[str]
     environment.filters["plain"] = labels.plain
     environment.filters["long"] = lambda text: " long" * has_long_word(labels.plain(text))
     return environment.get_template("page.html").render(
-        study=grid.study,
-        files=_main_files(grid),
-        facts=summary.facts(grid),
-        alerts=summary.alerts(grid),
-        reading=grid.reading,
-        packages=latex.PACKAGES,
-        sections=sections,
-        where=where,
-        folder=FILES,
-        version=__version__,
+        content, packages=latex.PACKAGES, folder=folder, version=__version__
     )
-
-
-def _main_files(grid: Grid) -> dict[str, str]:
-    files = {"All tables (LaTeX)": f"{FILES}/tables.tex", "Means (CSV)": f"{FILES}/means.csv"}
-    files |= {"Every run (CSV)": "results.csv"}
-    return {title: path for title, path in files.items() if (grid.study.folder / path).is_file()}
 
 
 def _write_files(folder: Path, sections: list[Section]) -> None:

@@ -94,6 +94,14 @@ class Notes:
     lines: list[str]
 
 
+@dataclass(frozen=True)
+class Command:
+    """A line for the reader's shell."""
+
+    command: str
+    purpose: str = ""
+
+
 @dataclass
 class Section:
     """`data` maps the name of a CSV file to its rows."""
@@ -101,7 +109,7 @@ class Section:
     name: str
     title: str
     text: str = ""
-    blocks: list[Table | Figure | Notes] = field(default_factory=list)
+    blocks: list[Table | Figure | Notes | Command] = field(default_factory=list)
     data: dict[str, list[Record]] = field(default_factory=dict)
 
 

@@ -63,9 +63,9 @@ class Group:
 
     @functools.cached_property
     def counts(self) -> Record:
-        """The attackers, and the fewest victims that a seed had."""
+        """The attackers and what they know, and the fewest victims that a seed had."""
         victims = min(self.values(estimates.VICTIMS).values(), default=None)
-        return {"attackers": attacker_count(self.result), "victims": victims}
+        return {"attackers": attacker_count(self.result), "knowledge": self.result.get("knowledge"), "victims": victims}
 
     def values(self, metric: Metric) -> dict[int, float]:
         found = {seed: metric.value(cell.result or {}) for seed, cell in self.runs.items()}
@@ -166,7 +166,18 @@ class Grid:
 
     def columns(self, axes: dict[str, Any], reserved: Sequence[str] = ()) -> Record:
         """The leading columns of a row of a CSV file. An axis may have any name, so ours are kept clear."""
-        taken = {"metric", "n", "mean", "ci95_low", "ci95_high", "verdict", "attackers", "victims", *reserved}
+        taken = {
+            "metric",
+            "n",
+            "mean",
+            "ci95_low",
+            "ci95_high",
+            "verdict",
+            "attackers",
+            "knowledge",
+            "victims",
+            *reserved,
+        }
         return {f"{axis}_label" if axis in taken else axis: axes.get(axis) for axis in self.axes}
 
     def row(self, group: Group, values: Record, reserved: Sequence[str] = ()) -> Record:

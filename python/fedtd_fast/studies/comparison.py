@@ -17,9 +17,9 @@ NO_ATTACK, GUARD = "none", "fedtd-guard"
 LEVEL_FIELD = f"Like its rivals, {GUARD} has only the data.row_length and train.label_prior that are set for all."
 UNEVEN_FIELD = f"The field is not level: defense.length and defense.label_prior apply to {GUARD} alone."
 # Methods of different families, none of which needs a least number of clients or a particular dataset.
-_PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin")
+_PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin", "badnets-shared", "badnets-alie")
 _DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
-# Attackers who know the defense. A comparison without them would flatter ours.
+# Attackers who adapt to a defense. A comparison without them would flatter every one.
 VARIANTS: dict[str, Options] = {
     "renyi-lying": {"attack": "renyi", "attack.report": "clean"},
     "renyi-adaptive": {
@@ -29,10 +29,25 @@ VARIANTS: dict[str, Options] = {
         "attack.attachments": 4,
         "attack.report": "inflate",
     },
+} | {
+    f"{attack}-{craft}": {"attack": attack, "attack.craft": craft}
+    for attack in ("renyi", "own-features", "badnets")
+    for craft in ("shared", "alie")
 }
 USUAL_ATTACKS = {
-    "graph": ("renyi", "gta", "ugba", "opt-gdba", "own-features", *VARIANTS),
-    "whole-graph": ("renyi", "ws", "gta", "opt-gdba"),
+    "graph": (
+        "renyi",
+        "gta",
+        "ugba",
+        "opt-gdba",
+        "own-features",
+        "renyi-lying",
+        "renyi-adaptive",
+        "renyi-shared",
+        "own-features-shared",
+        "own-features-alie",
+    ),
+    "whole-graph": ("renyi", "ws", "gta", "opt-gdba", "renyi-shared", "renyi-alie"),
     "image": _PATTERNS,
     "table": _PATTERNS,
     "links": ("single-node",),

@@ -17,7 +17,7 @@ from fedtd_fast.studies.store import Record, Store
 
 OtherCode = Literal["keep", "rerun"] | None
 # A change to a table or a message alters no result.
-PRESENTING = ("about", "cli", "doctor.py", "flower", "report", "studies")
+PRESENTING = ("about", "audit", "cli", "doctor.py", "flower", "report", "studies")
 
 
 @functools.cache

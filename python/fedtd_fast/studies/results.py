@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fedtd_fast.config import share_of
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation.controls import KNOWING, UNDEFENDED
+from fedtd_fast.evaluation.lifespan import beside_controls
 from fedtd_fast.evaluation.verdicts import judge
 from fedtd_fast.storage.files import write_atomically
 from fedtd_fast.storage.migrations import counts_target
@@ -150,6 +151,7 @@ def _columns(key: str, axes: dict[str, Any], result: Record) -> tuple[Record, ..
     options = {name: value for name, value in result["config"].items() if name != "set"}
     chosen = options | result["config"]["set"]
     labels = {f"{axis}_label": at for axis, at in axes.items() if isinstance(at, str) and at != chosen.get(axis)}
+    result = result | beside_controls(result)
     scalars = {name: value for name, value in result.items() if not isinstance(value, dict | list)}
     scalars = (
         {"verdict": None, "attacker_count": attacker_count(result)}

@@ -20,6 +20,7 @@ from fedtd_fast.studies.execution import Crew, Execution
 from fedtd_fast.studies.freshness import code_version, refuse_earlier_release, stale_cells
 from fedtd_fast.studies.jobs import Job, Outcome
 from fedtd_fast.studies.schedule import play_all
+from fedtd_fast.studies.shares import refuse_too_many_attackers
 from fedtd_fast.studies.store import Record, Store
 
 # results.csv is rewritten after each cell, unless that would take more than this part of the time.
@@ -62,6 +63,9 @@ class Plan:
         self.cells = self._planner.cells(definition)
         self._contests = search.plan_contests(definition.search, self.cells, self._planner)
         self.trials = search.trials_of(self._contests)
+        # A search may yet choose how many attackers its rule assumes, and passes over the trials that fail.
+        tuned = {cell.key for contest in self._contests for cell in contest.cells}
+        refuse_too_many_attackers(cell for cell in self.cells if cell.key not in tuned)
 
     def decided(self, store: Store) -> tuple[list[Cell], list[Cell], list[Record]]:
         """The cells with the settings that finished trials choose, those still without any, and the choices."""

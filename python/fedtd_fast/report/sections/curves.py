@@ -1,5 +1,8 @@
 """Scores by round."""
 
+import math
+from typing import Any
+
 from fedtd_fast.report import doubts, labels, plotting
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric, estimate
@@ -44,6 +47,7 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
     canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, widths=(2.0, 5.0), sharey=True)
     styles, handles, unnamed = plotting.line_styles(grid), {}, {}
+    marks: dict[str, Any] = {}
     banded = len(styles) <= MAX_BANDS and any(point.n > 1 for curve in drawn.values() for point in curve.values())
     for panel, (_, groups) in zip(canvas.panels, scenarios, strict=True):
         for group in groups:
@@ -59,14 +63,26 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
             elif banded:
                 low, high = ([point.mean + side * (point.margin or 0) for point in points] for side in (-1, 1))
                 panel.fill_between(rounds, low, high, color=style["color"], alpha=0.12, linewidth=0)
+        marks |= _mark_attackers(panel, groups)
         panel.locator_params(axis="x", nbins=4, integer=True)
         panel.grid(axis="y")
         canvas.note(panel, doubts.lines(groups))
     canvas.panels[0].set_ylim(plotting.percent_limits(*canvas.panels[0].get_ylim()))
-    canvas.legend(handles | unnamed)
+    canvas.legend(handles | unnamed | marks)
     canvas.label("Round", f"{metric.title} (%)")
     spread = "Bands and bars are 95% intervals." if banded else "curves.csv has each point's n and interval."
     spread += f" {plotting.seeds_meaning(point for curve in drawn.values() for point in curve.values())}" * banded
     others = "Those that score worse overall are in grey: name them with --where." if unnamed else ""
     name = f"curves-{metric.name.replace('_', '-')}"
     return painter.finish(canvas, name, f"{metric.title} by round", f"{spread} {others} {cut}")
+
+
+def _mark_attackers(panel: Any, groups: list[Group]) -> dict[str, Any]:
+    """A line at each round in mid-run that is the attackers' first or last. Returns them for the legend."""
+    configs, marks = [group.config for group in groups if group.attacked], {}
+    joining = {at["attack.first_round"] for at in configs if at.get("attack.first_round", 1) > 1}
+    leaving = {at["attack.last_round"] for at in configs if (at.get("attack.last_round") or math.inf) < at["rounds"]}
+    for meaning, rounds, dashes in (("attackers join", joining, "-."), ("attackers leave", leaving, "--")):
+        for number in sorted(rounds):
+            marks[meaning] = panel.axvline(number, color=plotting.VERMILION, linestyle=dashes, linewidth=0.7, zorder=1)
+    return marks
