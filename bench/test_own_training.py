@@ -1,6 +1,6 @@
 """A round with the user's own loss against a fused FedAvg round, and with their own module against the loop.
 
-One thread, Louvain, no attack. A cost of at most 4 times the fused round's is a ratio of at least 0.25.
+One thread, Louvain, no attack. A cost of at most 2.5 times the fused round's is a ratio of at least 0.4.
 """
 
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ def assert_alike(ours, loop, ids):
 
 @pytest.mark.parametrize(("dataset", "clients"), SIZES)
 @pytest.mark.parametrize(
-    ("defense", "goal"), [(Unsure, 1 / 4), (SmallUnits, 1 / 4), (FGGP, 1 / 10), (FedProx, None), (Moon, None)]
+    ("defense", "goal"), [(Unsure, 0.4), (SmallUnits, 0.4), (FGGP, 0.1), (FedProx, 0.4), (Moon, None)]
 )
 def test_own_loss(race, data_root, dataset, clients, defense, goal):
     # FGGP finds its neighbours once in so many rounds.
@@ -112,3 +112,10 @@ def test_own_module(race, data_root, dataset, clients, goal, norm):
     ours, loop = (Rounds(data_root, dataset, clients, engine=engine, **options) for engine in ("auto", "torch"))
     peer = Peer(lambda: loop.mean_update(ids), scale=clients / len(ids), goal=goal)
     race(ours, {"loop": peer}, check=lambda *_: assert_alike(ours, loop, ids))
+
+
+@pytest.mark.parametrize(("dataset", "clients"), SIZES)
+def test_own_module_in_fused_rounds(race, data_root, dataset, clients):
+    ours, fused = Rounds(data_root, dataset, clients, model=Mixed), Rounds(data_root, dataset, clients)
+    assert (ours.engine, fused.engine) == ("batched", "native")
+    race(ours, {"fused FedAvg": fused}, check=lambda model, _: bool((model - ours.start).norm() > 0), goal=0.2)

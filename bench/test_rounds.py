@@ -83,7 +83,7 @@ class FirstRound:
 
         def check(timed, _):
             # How often each side was timed has changed its moments, so both play the timed round once more, afresh.
-            self._check_mean(timed)
+            self.check_mean(timed)
             peer.forget()
             ours, theirs, again = self._mean_step(ids), self.step_to(peer()), self.step_to(build(self.dropout)())
             assert (ours - theirs).norm() < MOST_DRAW_GAPS * (again - theirs).norm()
@@ -91,7 +91,7 @@ class FirstRound:
 
         return Peer(peer, check=check, **details)
 
-    def _check_mean(self, timed):
+    def check_mean(self, timed):
         """The round is the weighted mean of everyone's updates."""
         self.forget()
         model = self()
@@ -175,6 +175,21 @@ def test_fedtd(race, data_root, dataset, clients, goal):
 def test_backbone_on_pubmed_1000(race, data_root, model, defense):
     ours = FirstRound(data_root, "pubmed", 1000, model=model, defense=defense)
     race(ours, {"PyG loop": ours.pyg_loop(goal=50 if defense == "fedavg" else None)})
+
+
+@pytest.mark.parametrize("dataset", ["pubmed", "photo"])
+def test_gat_in_gcn_rounds(race, data_root, dataset):
+    """With its defaults, GAT is twice as wide."""
+    gat, gcn = (FirstRound(data_root, dataset, 10, model=model, attack="renyi") for model in ("gat", "gcn"))
+    race(gat, {"GCN": gcn}, check=lambda model, _: gat.check_mean(model), goal=1 / 2.5)
+
+
+@pytest.mark.parametrize(("dataset", "clients"), [("cora", 10), ("pubmed", 10), ("photo", 10), ("pubmed", 1000)])
+def test_fedtds_norm(race, data_root, dataset, clients):
+    normed, plain = (
+        FirstRound(data_root, dataset, clients, defense="fedtd", **{"model.layer_norm": on}) for on in (True, False)
+    )
+    race(normed, {"no norm": plain}, check=lambda model, _: normed.check_mean(model), goal=1 / 1.25)
 
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])

@@ -108,7 +108,7 @@ class PygLoop:
                 shift = (energy - perturbed) * energy / (energy * energy + self._esc.softening)
                 (slope,) = torch.autograd.grad(shift.sum(), x, create_graph=True)
                 loss = loss + self._esc.weight * (
-                    client.slope_weights @ slope.square().sum(0) + shift.square().sum() / 2
+                    (slope.square() @ client.slope_weights).log1p().sum() + shift.square().sum() / 2
                 ) / len(x)
             loss.backward(inputs=parameters)
             optimiser.step()

@@ -105,6 +105,75 @@ void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
     }
 }
 
+void read_training(const py::dict& fields, TrainArgs& args) {
+    read_network(fields, args);
+    read_terms(fields, args, args.terms);
+    args.schedule = read_schedule(fields);
+    ColumnIndex& index = args.index;
+    FEDTD_READ(index, touched_ptr), FEDTD_READ(index, touched), FEDTD_READ(index, local_columns);
+    FEDTD_READ_AS("column_", index, offsets), FEDTD_READ_AS("column_", index, nodes);
+    FEDTD_READ_AS("column_", index, positions), FEDTD_READ_AS("column_", index, values);
+    FEDTD_READ_AS("factor_", args.factors, ptr), FEDTD_READ_AS("factor_", args.factors, values);
+    FEDTD_READ(args.factors, most_rank);
+    require(args.factors.ptr.empty() || args.factors.ptr.size == args.batch.ptr.size,
+            "needed a run of factors for each client");
+    FEDTD_READ_AS("bit_", args.bits, ptr), FEDTD_READ_AS("bit_", args.bits, words);
+    FEDTD_READ_AS("bits_", args.bits, are_packed);
+    require(args.bits.ptr.empty() || (args.batch.is_binary && args.bits.ptr.size == args.jobs.clients.size + 1),
+            "needed room for each job's bits, and only for binary features");
+    FEDTD_READ(args, labels), FEDTD_READ(args, roles), FEDTD_READ(args, moments), FEDTD_READ(args, steps);
+    FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
+    FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);
+    const int64_t samples = (args.shape.pools() ? args.batch.member_ptr.size : args.batch.offsets.size) - 1;
+    require(args.labels.size == samples && args.roles.size == samples, "needed a label and a role for each sample");
+    require(args.moments.size == 2 * args.steps.size * args.shape.size() &&
+                (args.steps.empty() || args.steps.size == args.batch.ptr.size - 1),
+            "needed moments and a count of steps for each client");
+}
+
+SteppedArgs read_stepped(const py::dict& fields) {
+    SteppedArgs args{};
+    read_training(fields, args);
+    args.on_cpu = args.is_stepped = true;
+    const Shape& shape = args.shape;
+    require(shape.depth > 1 && shape.last().inputs % kLanes == 0 && !shape.pools() && !shape.first().attends() &&
+                !args.schedule.keep_best && !args.terms.energy_shift.is_present() &&
+                !args.terms.norm_calibration.is_present(),
+            "this training cannot be taken a step at a time");
+    return args;
+}
+
+// Narrows the jobs to a run of them, and reads what one step of that run takes and gives.
+void read_step(const Context& context, const py::dict& fields, SteppedArgs& args) {
+    Jobs& jobs = args.jobs;
+    FEDTD_READ(args, jobs_from), FEDTD_READ(args, memory_ptr), FEDTD_READ(args, step), FEDTD_READ(jobs, workspace);
+    FEDTD_READ_AS("run_", jobs, order), FEDTD_READ_AS("run_", jobs, total_cost);
+    FEDTD_READ(args, logits), FEDTD_READ(args, hidden), FEDTD_READ(args, last_hidden);
+    FEDTD_READ(args, logit_slopes), FEDTD_READ(args, hidden_slopes), FEDTD_READ(args, pulls);
+    FEDTD_READ(args, distances), FEDTD_READ(args, idle_squares), FEDTD_READ(args, zeros);
+    const py::list keys = fields["dropout_keys"];
+    for (int l = 0; l < args.shape.depth && l < static_cast<int>(keys.size()); ++l)
+        args.dropout_keys[l] = keys[l].cast<Key>();
+    args.bits.are_packed |= args.step > 0;
+
+    const int64_t first = args.jobs_from, count = jobs.order.size, end = first + count;
+    require(first >= 0 && end <= jobs.clients.size && args.memory_ptr.size == jobs.clients.size + 1 &&
+                jobs.workspace.size >= args.memory_ptr[end] - args.memory_ptr[first],
+            "the run of jobs does not fit");
+    require(args.zeros.size >= int64_t{context.threads} * jobs.largest.rows * args.shape.first_width(),
+            "needed room for each thread's gradient");
+    const int64_t rows = jobs.sample_ptr[end] - jobs.sample_ptr[first];
+    const int64_t logits = rows * args.shape.classes(), hidden = rows * args.shape.last().inputs;
+    const auto has = [](const auto& array, int64_t size, bool is_needed = false) {
+        return array.size == size || (array.empty() && !is_needed);
+    };
+    const bool begins = args.distances.empty() && args.step < args.schedule.epochs;
+    require(has(args.logits, logits, begins) && has(args.hidden, hidden, begins) && has(args.logit_slopes, logits) &&
+                has(args.hidden_slopes, hidden) && has(args.last_hidden, hidden, !args.hidden_slopes.empty()) &&
+                has(args.pulls, count) && has(args.distances, count) && has(args.idle_squares, args.shape.features()),
+            "a step's arrays do not fit its run of jobs");
+}
+
 // Only the kernel's side knows how much scratch memory a team needs, and only Python's allocates.
 template <class Args>
 void run(const Kernel<Args>& kernel, const Context& context, Args& args, const py::function& allocate) {
@@ -121,30 +190,23 @@ void run(const Kernel<Args>& kernel, const Context& context, Args& args, const p
 FEDTD_BINDINGS(module) {
     module.def("train", [](const Context& context, const py::function& allocate, const py::kwargs& fields) {
         TrainArgs args{};
-        read_network(fields, args);
-        read_terms(fields, args, args.terms);
-        args.schedule = read_schedule(fields);
-        ColumnIndex& index = args.index;
-        FEDTD_READ(index, touched_ptr), FEDTD_READ(index, touched), FEDTD_READ(index, local_columns);
-        FEDTD_READ_AS("column_", index, offsets), FEDTD_READ_AS("column_", index, nodes);
-        FEDTD_READ_AS("column_", index, positions), FEDTD_READ_AS("column_", index, values);
-        FEDTD_READ_AS("factor_", args.factors, ptr), FEDTD_READ_AS("factor_", args.factors, values);
-        FEDTD_READ(args.factors, most_rank);
-        require(args.factors.ptr.empty() || args.factors.ptr.size == args.batch.ptr.size,
-                "needed a run of factors for each client");
-        FEDTD_READ_AS("bit_", args.bits, ptr), FEDTD_READ_AS("bit_", args.bits, words);
-        FEDTD_READ_AS("bits_", args.bits, are_packed);
-        require(args.bits.ptr.empty() || (args.batch.is_binary && args.bits.ptr.size == args.jobs.clients.size + 1),
-                "needed room for each job's bits, and only for binary features");
-        FEDTD_READ(args, labels), FEDTD_READ(args, roles), FEDTD_READ(args, moments), FEDTD_READ(args, steps);
-        FEDTD_READ(args, row_ptr), FEDTD_READ(args, shared), FEDTD_READ(args, row_ids);
-        FEDTD_READ(args, row_updates), FEDTD_READ(args, tail_updates);
-        const int64_t samples = (args.shape.pools() ? args.batch.member_ptr.size : args.batch.offsets.size) - 1;
-        require(args.labels.size == samples && args.roles.size == samples, "needed a label and a role for each sample");
-        require(args.moments.size == 2 * args.steps.size * args.shape.size() &&
-                    (args.steps.empty() || args.steps.size == args.batch.ptr.size - 1),
-                "needed moments and a count of steps for each client");
+        read_training(fields, args);
         run(FEDTD_KERNEL(train), context, args, allocate);
+    });
+
+    module.def("stepped_memory", [](const Context&, Span<int64_t> words, const py::kwargs& fields) {
+        const SteppedArgs args = read_stepped(fields);
+        require(words.size == args.jobs.clients.size, "needed a count of words for each job");
+        for (int64_t job = 0; job < words.size; ++job) {
+            const auto rows = static_cast<int>(args.row_ptr[job + 1] - args.row_ptr[job]);
+            words[job] = workspace_words(args, args.batch.extent_of(args.jobs.clients[job], rows));
+        }
+    });
+
+    module.def("train_step", [](const Context& context, const py::dict& training, const py::kwargs& fields) {
+        SteppedArgs args = read_stepped(training);
+        read_step(context, fields, args);
+        dispatch(FEDTD_CPU_KERNEL(train_step), context, args);
     });
 
     module.def("predict", [](const Context& context, const py::function& allocate, const py::kwargs& fields) {

@@ -37,7 +37,8 @@ constexpr int kRegisterFloats = 4, kTileRows = 4, kTileLanes = 1;
 
 // Tuning for caches and branch prediction, which a GPU does without.
 constexpr bool kVisitsByDegree = true, kUsesTables = true, kUsesFactors = true, kFormsSlopes = true,
-               kSkipsIdleRows = true, kCompilesUsualSizes = true, kFlagsInputs = true, kListsMessages = true;
+               kSkipsIdleRows = true, kCompilesUsualSizes = true, kFlagsInputs = true, kListsMessages = true,
+               kTakesOutsideLosses = true;
 constexpr int kDenseRowsAtOnce = 96, kStagedRows = 32;
 
 using Register = float __attribute__((vector_size(4 * kRegisterFloats)));

@@ -65,13 +65,12 @@ private:
     int rank_, size_;
 };
 
-// run(team, job, memory) for every job. One that would keep a thread busy while the others idle is split among all;
-// the rest go to single threads, dearest first.
-template <class Args, class Run>
-void run_jobs(const Context& context, const Args& args, Run run) {
+// run(team, job, seat) for every job. One that would keep a thread busy while the others idle is split among all; the
+// rest go to single threads, dearest first. Teams that work at once have different seats, below `seats`.
+template <class Run>
+void deal_jobs(const Context& context, const Jobs& jobs, int64_t seats, Run run) {
     constexpr double kWorthSplitting = 50'000;  // in the unit of Jobs::costs, about a stored feature
-    const Jobs& jobs = args.jobs;
-    const int64_t words = workspace_words(args), count = jobs.order.size;
+    const int64_t count = jobs.order.size;
     const double fair_share = jobs.total_cost / context.threads;
     int64_t split = 0;
     while (split < count && jobs.costs[jobs.order[split]] > std::max(kWorthSplitting, 1.25 * fair_share)) ++split;
@@ -83,14 +82,20 @@ void run_jobs(const Context& context, const Args& args, Run run) {
         const int thread = omp_get_thread_num();
         const Team everyone(thread, omp_get_num_threads()), alone(0, 1);
         for (int64_t place = 0; place < split; ++place) {
-            run(everyone, jobs.order[place], jobs.workspace.data);
+            run(everyone, jobs.order[place], 0);
             everyone.sync();
         }
-        if ((thread + 1) * words <= jobs.workspace.size) {
-            for (int64_t place; (place = next++) < count;)
-                run(alone, jobs.order[place], &jobs.workspace[thread * words]);
-        }
+        for (int64_t place; thread < seats && (place = next++) < count;) run(alone, jobs.order[place], thread);
     }
+}
+
+// run(team, job, memory) for every job.
+template <class Args, class Run>
+void run_jobs(const Context& context, const Args& args, Run run) {
+    const Span<float>& workspace = args.jobs.workspace;
+    const int64_t words = workspace_words(args);
+    deal_jobs(context, args.jobs, workspace.size / words,
+              [&](const Team& team, int64_t job, int seat) { run(team, job, &workspace[seat * words]); });
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -3,12 +3,20 @@
 
 #include "common/network/train.h"
 #include "cpu/messages.h"
+#include "cpu/stepped.h"
 
 namespace fedtd::FEDTD_TARGET {
 
 void train(const Context& context, const TrainArgs& args) {
     run_jobs(context, args, [&](const Team& team, int64_t job, float* memory) {
         train_client(team, args, job, {memory, nullptr, 0});
+    });
+}
+
+void train_step(const Context& context, const SteppedArgs& args) {
+    deal_jobs(context, args.jobs, context.threads, [&](const Team& team, int64_t job, int seat) {
+        SteppedJob stepped(team, args, job, seat);
+        args.distances.empty() ? stepped.advance() : stepped.measure_distance();
     });
 }
 

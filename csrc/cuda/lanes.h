@@ -25,7 +25,8 @@ namespace fedtd::FEDTD_TARGET {
 // Small tiles, so that a small client still has a band of rows for each half warp.
 constexpr int kTileRows = 4, kTileLanes = 2;
 constexpr bool kVisitsByDegree = false, kUsesTables = false, kUsesFactors = false, kFormsSlopes = false,
-               kSkipsIdleRows = false, kCompilesUsualSizes = false, kFlagsInputs = false, kListsMessages = false;
+               kSkipsIdleRows = false, kCompilesUsualSizes = false, kFlagsInputs = false, kListsMessages = false,
+               kTakesOutsideLosses = false;
 constexpr int kDenseRowsAtOnce = 1 << 30, kStagedRows = 1;
 
 struct Lanes {

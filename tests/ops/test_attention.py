@@ -42,7 +42,9 @@ def results(network, batch, objective=None, scale=0.1):
     model = scale * torch.randn(1, network.size, generator=torch.Generator().manual_seed(1))
     jobs, fused = Jobs(batch, torch.arange(batch.graph.num_graphs), model), FusedNetwork(network)
     labels = torch.arange(batch.graph.num_nodes).int() % network.classes
-    trained = fused.train(jobs, labels, (labels > 0).byte(), Schedule(2, "sgd", learning_rate=0.1), objective)
+    trained = fused.run(
+        fused.prepare(jobs, labels, (labels > 0).byte(), Schedule(2, "sgd", learning_rate=0.1), objective)
+    )
     return trained.rows, trained.tails, fused.predict(jobs, energies=Perturbation(1)).energies
 
 

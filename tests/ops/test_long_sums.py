@@ -45,7 +45,8 @@ def jobs_on(device, features, model, edges=None):
 def first_weights_update(network, jobs, labels, objective=None):
     """Of the first job, whose client must have every feature."""
     labels = labels.int().to(jobs.ids.device)
-    trained = FusedNetwork(network).train(jobs, labels, torch.ones_like(labels).byte(), ONE_STEP, objective)
+    fused = FusedNetwork(network)
+    trained = fused.run(fused.prepare(jobs, labels, torch.ones_like(labels).byte(), ONE_STEP, objective))
     return trained.shared.cpu() + trained.rows[: network.features].cpu()
 
 

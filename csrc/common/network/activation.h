@@ -16,6 +16,8 @@ struct Finish {
     Matrix mixed, normalised, inverse_deviation, hidden, d_hidden, d_mixed, skipped;
     const float* norm_vectors;  // gain, then shift
     Remembered<Dropout> dropout;
+    float* undropped = nullptr;  // these two are as in Outside
+    const float* added_slopes = nullptr;
 
     FEDTD_DEVICE Finish(const Pass& pass, int l) : Finish(pass, l, pass.layer(l), pass.stage(l)) {}
     FEDTD_DEVICE Finish(const Pass& pass, int l, const Layer& layer, const Stage& stage)
@@ -32,8 +34,10 @@ struct Finish {
           d_mixed(stage.d_mixed),
           skipped(layer.skip ? pass.stage(l - layer.skip).output : Matrix{}),
           norm_vectors(pass.tail + layer.norm_weight),
-          dropout({derive(pass.key, output_dropout(l)), layer.drops ? pass.dropout_rate : 0}, stage.kept_units) {
+          dropout({pass.key_of_units(l), layer.drops ? pass.dropout_rate : 0}, stage.kept_units) {
         set_width(layer.width());
+        if (const Outside* outside = pass.exposure(l))
+            undropped = outside->hidden, added_slopes = outside->hidden_slopes;
     }
 
     FEDTD_DEVICE void set_width(int to) {
@@ -44,14 +48,16 @@ struct Finish {
     template <class Run>
     FEDTD_DEVICE void emit(int node, int column, Lanes x) const {
         if (skipped.value) x = x + load(Run::plane(skipped) + at(skipped, node, column));
+        if (undropped) store(undropped + at(hidden, node, column), x);
         store(Run::plane(hidden) + at(hidden, node, column), dropout.apply(at(hidden, node, column), x));
     }
     // Leaves in d_hidden the slope before dropout, which the norm's own gradient and a residual link need.
     template <class Run>
     FEDTD_DEVICE void undo_dropout(int node) const {
         FEDTD_NO_UNROLL for (int column = 0; column < width; column += kLanes) {
-            float* d = Run::plane(d_hidden) + at(d_hidden, node, column);
-            store(d, dropout.apply(at(hidden, node, column), load(d)));
+            const int64_t place = at(hidden, node, column);
+            const Lanes slope = dropout.apply(place, load(Run::plane(d_hidden) + place));
+            store(Run::plane(d_hidden) + place, added_slopes ? slope + load(added_slopes + place) : slope);
         }
     }
 
@@ -200,8 +206,12 @@ FEDTD_PHASE void activate(const Team& team, const Pass& pass, int l) {
 // From d_hidden to d_mixed, which for a plain ReLU share their memory.
 template <class Run>
 FEDTD_PHASE void activate_back(const Team& team, const Pass& pass, int l) {
-    const Finish layer(pass, l);
-    if (layer.is_plain_relu) return gate(team, layer, Run::plane(layer.d_hidden));
+    Finish layer(pass, l);
+    if (layer.is_plain_relu) {
+        if (!layer.added_slopes) return gate(team, layer, Run::plane(layer.d_hidden));
+        // Dropout has overwritten the layer's own copy, but a dropped unit gets a slope now too.
+        layer.mixed.value = layer.undropped;
+    }
     if (layer.layer_norm)
         return with_usual_sizes(layer, [&](const Finish& sized) FEDTD_LAMBDA { normalise_back<Run>(team, sized); });
     in_stages<bool>(

@@ -13,6 +13,12 @@
 
 namespace fedtd {
 
+// The sizes of a client, or bounds on the sizes of all.
+struct Extent {
+    int nodes, neighbors, nonzeros, dense_nodes, samples;
+    int rows;  // of W1 that it holds while training
+};
+
 // All clients' graphs and features, as ops.Graphs and ops.Features hold them. A sample is what has a label: a node, or
 // for a network that pools, a member graph.
 struct Batch {
@@ -25,6 +31,16 @@ struct Batch {
     Span<const int> member_ptr;  // per member graph, its first node; empty if the samples are nodes
     int largest_member;          // in nodes
     bool is_binary;              // every sparse feature is 1, and they may be dense enough for binary.h
+
+    FEDTD_INLINE Extent extent_of(int64_t client, int rows) const {
+        const int first = ptr[client], end = ptr[client + 1];
+        return {end - first,
+                offsets[end] - offsets[first],
+                feature_offsets[end] - feature_offsets[first],
+                dense_ptr[client + 1] - dense_ptr[client],
+                sample_ptr[client + 1] - sample_ptr[client],
+                rows};
+    }
 };
 
 // Each client's sparse features by column, so that X^T G is a gather, with no atomics.
@@ -41,12 +57,6 @@ struct DenseFactors {
     Span<const int64_t> ptr;
     Span<const float> values;
     int most_rank;
-};
-
-// The sizes of a client, or bounds on the sizes of all.
-struct Extent {
-    int nodes, neighbors, nonzeros, dense_nodes, samples;
-    int rows;  // of W1 that it holds while training
 };
 
 // Job j runs client clients[j] from model j, or from the only model.

@@ -24,16 +24,11 @@ struct Client {
     FEDTD_DEVICE void open(const Args& given, int64_t place, int rows, const Stores& memory) {
         args = &given, job = place, number = given.jobs.clients[job];
         const Batch& batch = given.batch;
-        const int first = batch.ptr[number], nodes = batch.ptr[number + 1] - first, features = shape().features();
+        size = batch.extent_of(number, rows);
+        const int first = batch.ptr[number], nodes = size.nodes, features = shape().features();
         const int entry = batch.feature_offsets[first], dense = batch.dense_ptr[number];
         const int* offsets = batch.offsets.data + first;
         first_sample = batch.sample_ptr[number];
-        size = {nodes,
-                offsets[nodes] - offsets[0],
-                batch.feature_offsets[first + nodes] - entry,
-                batch.dense_ptr[number + 1] - dense,
-                batch.sample_ptr[number + 1] - first_sample,
-                rows};
         const int64_t model = given.jobs.tails.size > shape().tail_size ? job : 0;
         first_weights = &given.jobs.first_weights[model * shape().first_size()];
         tail = &given.jobs.tails[model * shape().tail_size];
@@ -77,6 +72,7 @@ struct Client {
         own.shape = perturbed.shape = &given.shape;
         own.transposed = perturbed.transposed = work.transposed;
         own.view = &work.own, perturbed.view = &work.perturbed;
+        own.outside = perturbed.outside = nullptr;
     }
 
     // `copy` becomes the whole graph with these changes.

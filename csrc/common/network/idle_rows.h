@@ -15,7 +15,8 @@ FEDTD_DEVICE bool may_idle(const Learner& learner) {
     const bool clears = !learner.args->moments.empty() && learner.earlier_steps == 0;
     return learner.size.rows > learner.touched_count && !learner.size.dense_nodes && !learner.shape().pools() &&
            !how.sgd && (how.decoupled || how.weight_decay == 0) && !how.keep_best && !clears &&
-           !learner.terms().energy_shift.all_features && !learner.terms().norm_calibration.is_present();
+           !learner.args->is_stepped && !learner.terms().energy_shift.all_features &&
+           !learner.terms().norm_calibration.is_present();
 }
 
 // Lists the rows that take steps from the front of `row_order`, and the others from its back.
@@ -41,12 +42,15 @@ FEDTD_PHASE void find_idle_rows(const Team& team, Learner& learner) {
 
 // On a small client most rows meet only a few entries. Taking them out of order pays only if their weights and moments
 // are in the second-level cache, and kept moments are not.
-FEDTD_PHASE void order_moving_rows(const Team& team, Learner& learner) {
-    Inputs& x = learner.whole.x;
+FEDTD_DEVICE bool orders_rows(const Learner& learner) {
     constexpr int kCachedWeights = 1 << 15;
-    if (learner.first_size > kCachedWeights || !learner.args->moments.empty() || x.has_bits() ||
-        learner.shape().pools())
-        return;
+    return learner.first_size <= kCachedWeights && learner.args->moments.empty() && !learner.whole.x.has_bits() &&
+           !learner.shape().pools();
+}
+
+FEDTD_PHASE void order_moving_rows(const Team& team, Learner& learner) {
+    if (!orders_rows(learner)) return;
+    Inputs& x = learner.whole.x;
     const MovingRows moving = x.moving();
     order_by_length(
         team, moving.count, [=](int place) FEDTD_LAMBDA { return moving[place]; },

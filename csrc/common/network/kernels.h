@@ -39,6 +39,7 @@ struct TrainArgs : NetworkArgs {
     Span<const float> shared;  // what idle_update() gave, or empty; it is subtracted from the rows below
     Span<int> row_ids;
     Span<float> row_updates, tail_updates;
+    bool is_stepped;  // these are SteppedArgs
 
     struct Memory : Workspace {
         // Each is the client's rows of W1, then the tail.
@@ -68,7 +69,7 @@ struct TrainArgs : NetworkArgs {
             variance = arena.floats(args.moments.empty() && !args.schedule.sgd ? all : 0);
             best = arena.floats(args.schedule.keep_best ? all : 0);
             const bool adds_up = size.dense_nodes || shape.pools() || demands.second_order || args.batch.is_binary;
-            first_gradient = adds_up ? arena.floats(first) : nullptr;
+            first_gradient = adds_up && !args.is_stepped ? arena.floats(first) : nullptr;
             chunks = chunk_count(size.nodes, shape.tail_size);
             tail_gradient = arena.floats(int64_t{chunks} * shape.tail_size);
             row_offsets = arena.ints(size.rows + 1);
@@ -83,6 +84,27 @@ struct TrainArgs : NetworkArgs {
             terms.carve(arena, args.terms, shape, size);
         }
     };
+};
+
+// One call of cpu/stepped.h, for a run of the jobs: those in Jobs::order. Job j's memory starts memory_ptr[j] -
+// memory_ptr[jobs_from] floats into the workspace. The arrays below have rows only for this run's jobs, or their nodes.
+struct SteppedArgs : TrainArgs {
+    int64_t jobs_from;
+    Span<const int64_t> memory_ptr;
+    int step;
+    Span<float> zeros;  // a W1 of the largest client for each thread, to hold a gradient and be left zero again
+
+    // The step's outputs.
+    Key dropout_keys[kMaxLayers];
+    Span<float> logits, hidden;
+
+    // Of the step before: the loss's slopes, each of which may be empty, and the `hidden` that it gave.
+    Span<const float> logit_slopes, hidden_slopes, pulls;
+    Span<float> last_hidden;
+
+    // If there are `distances`, the call only measures them. `idle_squares` is per feature, or empty.
+    Span<double> distances;
+    Span<const double> idle_squares;
 };
 
 struct PredictArgs : NetworkArgs {
@@ -107,6 +129,7 @@ struct IdleArgs {
 };
 
 FEDTD_DECLARE_KERNEL(train, TrainArgs);
+FEDTD_DECLARE_KERNEL(train_step, SteppedArgs);
 FEDTD_DECLARE_KERNEL(predict, PredictArgs);
 FEDTD_DECLARE_KERNEL(idle_update, IdleArgs);
 

@@ -33,6 +33,7 @@ struct Learner : Client<TrainArgs> {
     int best_hits;            // -1 until a validation
     bool chooses;             // the best epoch
     bool is_projected;        // the own pass holds X * W1 as the next step will see it
+    bool is_pulled;           // towards the received model, by a gradient that lies in `first_gradient`
     Supervision known;
     Members minibatch;  // while its `ptr` is null, a step takes the whole client
     Descent descent;
@@ -55,7 +56,7 @@ struct Learner : Client<TrainArgs> {
             work.mean = &given.moments[2 * number * shape().size()];
             work.variance = work.mean + shape().size();
         }
-        minibatch.ptr = nullptr, is_projected = false;
+        minibatch.ptr = nullptr, is_projected = is_pulled = false;
 
         // A client that holds fewer rows of W1 than there are features holds exactly those that it touches.
         const ColumnIndex& index = given.index;
@@ -228,7 +229,7 @@ struct Learner : Client<TrainArgs> {
         const Descent how = descent;
         const Inputs& x = own.graph.x;
         float *weights = work.parameters, *means = work.mean, *variances = work.variance;
-        float* rest = x.dense_count ? work.first_gradient : nullptr;
+        float* rest = x.dense_count || (kTakesOutsideLosses && is_pulled) ? work.first_gradient : nullptr;
         project_sparse_back<true>(
             team, x, [=](int) FEDTD_LAMBDA { return slopes; }, width,
             [=](int64_t place, Strip sum) FEDTD_LAMBDA {

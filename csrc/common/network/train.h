@@ -101,6 +101,13 @@ FEDTD_PHASE void begin_job(const Team& team, Learner& learner, const TrainArgs& 
     team.update([&]() FEDTD_LAMBDA { learner.open(args, job, memory); });
 }
 
+FEDTD_ROUTINE void finish_training(const Team& team, Learner& learner) {
+    learner.upload(team);
+    if (learner.args->outputs.logits.empty()) return;
+    learner.evaluate(team, learner.whole, learner.work.parameters);
+    write_outputs(team, learner.own, learner.args->outputs, learner.args->jobs.sample_ptr[learner.job]);
+}
+
 FEDTD_ROUTINE void train_client(const Team& team, const TrainArgs& args, int64_t job, const Stores& memory) {
     FEDTD_TEAM_STATE Learner learner;
     begin_job(team, learner, args, job, memory);
@@ -119,10 +126,7 @@ FEDTD_ROUTINE void train_client(const Team& team, const TrainArgs& args, int64_t
         team.update([&]() FEDTD_LAMBDA { take_whole_client(learner); });
         calibrate_norms(team, learner);
     }
-    learner.upload(team);
-    if (learner.args->outputs.logits.empty()) return;
-    learner.evaluate(team, learner.whole, learner.work.parameters);
-    write_outputs(team, learner.own, learner.args->outputs, learner.args->jobs.sample_ptr[learner.job]);
+    finish_training(team, learner);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -5,6 +5,15 @@
 
 namespace fedtd::FEDTD_TARGET {
 
+// What a loss outside the kernel needs of a pass (see cpu/stepped.h). Rows of hidden units need no padding.
+struct Outside {
+    const Key* dropout_keys;  // by layer, in place of the pass's own streams
+    int64_t client_number;
+    int hidden_layer;
+    float* hidden;               // that layer's output before dropout
+    const float* hidden_slopes;  // null, or the loss's slope along it
+};
+
 struct Pass {
     const Shape* shape;
     const View* view;
@@ -12,7 +21,16 @@ struct Pass {
     Graph graph;
     Key key;
     float dropout_rate;
+    const Outside* outside;  // usually null
 
+    FEDTD_DEVICE const Outside* exposure(int l) const {
+        return kTakesOutsideLosses && outside && outside->hidden_layer == l ? outside : nullptr;
+    }
+    FEDTD_DEVICE Key key_of_units(int l) const {
+        if (kTakesOutsideLosses && outside && outside->dropout_keys)
+            return derive(outside->dropout_keys[l], outside->client_number);
+        return derive(key, output_dropout(l));
+    }
     FEDTD_DEVICE const Layer& layer(int l) const { return shape->layers[l]; }
     FEDTD_DEVICE const Stage& stage(int l) const { return view->stages[l]; }
     FEDTD_DEVICE const Stage& last_stage() const { return stage(shape->depth - 1); }

@@ -237,7 +237,7 @@ struct Workspace {
     FeatureBuffers perturbed_features;
 
     FEDTD_INLINE void carve(Arena& arena, const Shape& shape, const Extent& size, const Demands& demands) {
-        counter = arena.ints(1);
+        counter = arena.ints(2);  // the second is for cpu/stepped.h
         transposed = arena.floats(shape.tail_size);
         own.carve(arena, shape, size, demands);
         own_edges.carve_for_given(arena, size.nodes, size.neighbors, demands);
@@ -271,13 +271,19 @@ struct GramBuffers {
 // For the counters through which a team's blocks talk on a GPU: a cache line.
 constexpr int kSignalWords = 32;
 
-// The floats that one team needs for any of the jobs: a multiple of kLanes.
+// The floats that a team needs for a client of this size: a multiple of kLanes.
 template <class Args>
-int64_t workspace_words(const Args& args) {
+int64_t workspace_words(const Args& args, const Extent& size) {
     Arena arena({});
     typename Args::Memory measured;
-    measured.carve(arena, args, args.jobs.largest);
+    measured.carve(arena, args, size);
     return kSignalWords + arena.used();
+}
+
+// For any of the jobs.
+template <class Args>
+int64_t workspace_words(const Args& args) {
+    return workspace_words(args, args.jobs.largest);
 }
 
 }  // namespace fedtd

@@ -4,6 +4,7 @@ A *target* is one compiled version of the kernels: `baseline`, `avx2` or `avx512
 tensors. Test builds add `shim`, the CUDA sources compiled to run on CPU tensors.
 """
 
+import functools
 import importlib
 import os
 from collections.abc import Iterator
@@ -23,6 +24,10 @@ TARGETS: tuple[str, ...] = tuple(_native.targets)
 
 INSTRUCTION_SETS = tuple(name for name in TARGETS if name not in ("cuda", "shim"))
 """The usable CPU targets, slowest first."""
+
+_CPU = torch.device("cpu")
+# Quicker to rule out than by `isinstance`.
+_PLAIN = frozenset({int, float, bool, type(None), dict, list, str})
 
 _forced_target: str | None = None
 
@@ -61,11 +66,18 @@ def call(name: str, /, *args: Any, **fields: Any) -> Any:
     Tensors cross without copies and must be contiguous. `None` stands for an empty array. CUDA work is only queued;
     torch's allocator reuses memory in the order of the stream, so temporaries may be dropped at once.
     """
-    devices = {value.device for value in (*args, *fields.values()) if isinstance(value, torch.Tensor)}
+    # Some rounds make hundreds of calls, so each value is looked at once.
+    values, devices = [*args, *fields.values()], set()
+    for place, value in enumerate(values):
+        if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
+            devices.add(_CPU if value.is_cpu else value.device)
+            values[place] = export(value)
     if len(devices) > 1:
         raise InputError(f"{name} needs its arrays on one device, not on {' and '.join(sorted(map(str, devices)))}")
-    context = _context(name, devices.pop() if devices else torch.device("cpu"))
-    return getattr(_native, name)(context, *map(export, args), **{key: export(fields[key]) for key in fields})
+    context, kernel = _context(name, devices.pop() if devices else _CPU), getattr(_native, name)
+    if not fields:
+        return kernel(context, *values)
+    return kernel(context, *values[: len(args)], **dict(zip(fields, values[len(args) :], strict=True)))
 
 
 def export(value: Any) -> Any:
@@ -75,9 +87,14 @@ def export(value: Any) -> Any:
     return to_dlpack(value.detach() if value.requires_grad else value)
 
 
+@functools.cache
+def _cpu_context(target: str, threads: int) -> Any:
+    return _native.Context(_native.targets[target], threads, 0, 0)
+
+
 def _context(name: str, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return _native.Context(_native.targets[cpu_target()], torch.get_num_threads(), 0, 0)
+    if device is _CPU or device.type == "cpu":
+        return _cpu_context(cpu_target(), torch.get_num_threads())
     if device.type != "cuda":
         raise InputError(f"{name} runs on the CPU and on CUDA devices, not on {device}")
     if "cuda" not in TARGETS:

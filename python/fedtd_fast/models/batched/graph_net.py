@@ -25,6 +25,16 @@ class BatchedGraphNet:
     def counters(self, clients: int) -> dict[str, Tensor]:
         return {}
 
+    def dropout_keys(self, key: int) -> list[int]:
+        """Except under GAT: for each layer but the last, the key from which `run` draws the dropout of its output."""
+        dropout, stack = Dropout(key, torch.empty(0)), self.network.stack
+        draws = (self.network.dropout and before.drops for before in stack)
+        takes_key = [
+            (layer.mixing == "gcn" and not layer.skip) or due
+            for layer, due in zip(stack, [False, *draws], strict=False)
+        ]
+        return [dropout.next_key() if takes else 0 for takes in takes_key][1:]
+
     def run(self, own: Stacked, x: Inputs, edges: Adjacency, dropout: Dropout, *, training: bool, dense: bool) -> Pass:
         network, group = self.network, x.held.group
         rate, rows, last = network.dropout if training else 0.0, group.nodes, network.stack[-1]

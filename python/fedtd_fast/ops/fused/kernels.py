@@ -12,7 +12,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops import _extension
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.buffers import Recycler
-from fedtd_fast.ops.fused.packing import packing_of, padded
+from fedtd_fast.ops.fused.packing import Packing, packing_of, padded
 from fedtd_fast.ops.fused.plan import Plan
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.perturbation import Perturbation
@@ -62,6 +62,32 @@ class Trained:
     prediction: Prediction
 
 
+@dataclass(frozen=True)
+class TrainingCall:
+    """The trainer's arguments and outputs, as `fields`. `shared` is that of `Trained`, but padded."""
+
+    fields: dict[str, Any]
+    plan: Plan
+    packing: Packing
+    shared: Tensor
+
+    def result(self) -> Trained:
+        """Once the kernel has run."""
+        fields, packing, tails = self.fields, self.packing, self.fields["tail_updates"]
+        self.plan.kept_bits["bits_are_packed"] |= not _extension.runs_cuda_sources(tails.device)
+        if fields["steps"] is not None:
+            # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
+            fields["steps"][fields["clients"]] *= tails.sum(1).isfinite()
+        return Trained(
+            packing.unpack_rows(self.shared),
+            fields["row_ptr"],
+            fields["row_ids"],
+            packing.unpack_rows(fields["row_updates"]),
+            packing.unpack_tails(tails),
+            Prediction(fields["out_logits"], fields["out_hidden"]),
+        )
+
+
 class FusedNetwork:
     """The kernels for one architecture. It keeps its largest buffers and its latest plans from call to call."""
 
@@ -80,14 +106,18 @@ class FusedNetwork:
         fields = self._common(jobs, plan, logits=True, hidden=hidden)
         found = jobs.models.new_empty(plan.samples, 1 + energies.copies) if energies else None
         fields |= {"energies": found, "perturbation": jobs.batch.perturbation_fields(energies or UNPERTURBED)}
-        self._call("predict", jobs, fields)
+        self._call("predict", fields)
         return Prediction(fields["out_logits"], fields["out_hidden"], found)
 
     def rows_held(self, jobs: Jobs, schedule: Schedule, objective: Objective) -> Tensor:
         """How many rows of W₁ each job trains and uploads, on the host."""
         return self._plan(jobs, self._rows(jobs, schedule, objective)).held
 
-    def train(
+    def run(self, call: TrainingCall) -> Trained:
+        self._call("train", call.fields)
+        return call.result()
+
+    def prepare(
         self,
         jobs: Jobs,
         labels: Tensor,
@@ -98,8 +128,8 @@ class FusedNetwork:
         logits: bool = False,
         hidden: bool = False,
         moments: Moments | None = None,
-    ) -> Trained:
-        """`labels` (int32), `roles` (uint8) and `moments` cover the whole batch."""
+    ) -> TrainingCall:
+        """A training, to `run` or to take in steps. `labels` (int32), `roles` (uint8) and `moments` cover the batch."""
         device, packing = jobs.models.device, packing_of(self.network, jobs.models.device)
         held = self._rows(jobs, schedule, objective)
         plan, moments = self._plan(jobs, held), moments if schedule.keeps_moments else None
@@ -122,19 +152,8 @@ class FusedNetwork:
         tails = jobs.models.new_empty(len(jobs.ids), packing.tail_size)
         fields |= {"labels": labels, "roles": roles, "shared": shared if held is None else None}
         fields |= {"moments": moments and moments.values, "steps": moments and moments.steps}
-        self._call("train", jobs, fields | {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails})
-        plan.kept_bits["bits_are_packed"] |= not _extension.runs_cuda_sources(device)
-        if moments:
-            # Moments that are not finite would stay so. A count of 0 starts the client's optimiser afresh.
-            moments.steps[jobs.ids] *= tails.sum(1).isfinite()
-        return Trained(
-            packing.unpack_rows(shared),
-            fields["row_ptr"],
-            row_ids,
-            packing.unpack_rows(rows),
-            packing.unpack_tails(tails),
-            Prediction(fields["out_logits"], fields["out_hidden"]),
-        )
+        fields |= {"row_ids": row_ids, "row_updates": rows, "tail_updates": tails}
+        return TrainingCall(fields, plan, packing, shared)
 
     def _rows(self, jobs: Jobs, schedule: Schedule, objective: Objective) -> int | None:
         """None if each job need hold only the rows of W₁ that it touches.
@@ -181,14 +200,14 @@ class FusedNetwork:
         # FedTGE's calibration rewires too, by no more than this.
         batch.perturbation_fields(UNPERTURBED)
 
-    def _call(self, kernel: str, jobs: Jobs, fields: dict[str, Any]) -> None:
-        device = jobs.models.device
+    def _call(self, kernel: str, fields: dict[str, Any]) -> None:
+        device = fields["tails"].device
 
         def allocate(words: int) -> Any:
             """Memory for as many teams as can work at once, or as the budget allows."""
             memory.require(4 * words, "The working memory of the largest client")
             most = MOST_GPU_TEAMS if _extension.runs_cuda_sources(device) else torch.get_num_threads()
-            teams = max(1, min(most, len(jobs.ids), memory.budget() // 4 // (4 * words)))
+            teams = max(1, min(most, len(fields["clients"]), memory.budget() // 4 // (4 * words)))
             return _extension.export(self._workspaces.empty(teams * words, device=device))
 
         _extension.call(kernel, allocate, **fields)

@@ -34,12 +34,14 @@ class Packing:
     def pack(self, models: Tensor) -> dict[str, Any]:
         """M x P as the kernels' fields. W₁ is not copied when it needs no padding."""
         first_size = self._network.features * self._network.row_width
-        tails = models.new_zeros(len(models), self.tail_size).index_copy_(1, self._tail_places, models[:, first_size:])
-        first = models[:, :first_size]
+        first, tails = models[:, :first_size], self.pack_tails(models[:, first_size:])
         # A GPU loads 16 bytes at once, from a multiple of 16.
         if self._units % LANES or first.data_ptr() % 16:
             first = functional.pad(first.unflatten(1, (-1, self._units)), (0, -self._units % LANES))
         return {"first_weights": first.contiguous(), "tails": tails}
+
+    def pack_tails(self, tails: Tensor) -> Tensor:
+        return tails.new_zeros(*tails.shape[:-1], self.tail_size).index_copy_(-1, self._tail_places, tails)
 
     def unpack_rows(self, rows: Tensor) -> Tensor:
         """Rows of W₁."""
@@ -48,7 +50,7 @@ class Packing:
         return rows.unflatten(1, (-1, padded(self._units)))[..., : self._units].flatten(1).contiguous()
 
     def unpack_tails(self, tails: Tensor) -> Tensor:
-        return tails.index_select(1, self._tail_places)
+        return tails.index_select(-1, self._tail_places)
 
 
 @functools.lru_cache(maxsize=16)

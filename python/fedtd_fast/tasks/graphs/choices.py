@@ -24,6 +24,7 @@ from fedtd_fast.ops.objectives import terms_of
 from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 from fedtd_fast.training.graphs.batching_trial import batched
 from fedtd_fast.training.graphs.native_trainer import NativeTrainer
+from fedtd_fast.training.graphs.stepped_trainer import SteppedTrainer
 from fedtd_fast.training.graphs.torch_trainer import TorchTrainer
 from fedtd_fast.training.trainer import Trainer
 
@@ -96,5 +97,7 @@ def choose_trainer(
         raise InputError(f"the {config.engine} engine cannot train this job: {reason}. Use engine=auto or torch.")
     if net is None:
         return TorchTrainer(copy.deepcopy(module), layout), reason
+    if hooks and isinstance(module, GraphNet):
+        return SteppedTrainer(module.network, layout), reason
     predictor = NativeTrainer(module.network) if isinstance(module, GraphNet) else None
     return BatchedTrainer(net, layout, predictor), reason

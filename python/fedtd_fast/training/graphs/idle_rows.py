@@ -34,6 +34,10 @@ class IdleRows:
         if not least == most == self._pulls[step]:
             raise AllRowsNeeded
 
+    @property
+    def is_pulled(self) -> bool:
+        return any(self._pulls)
+
     def squares(self, steps: int) -> Tensor:
         """Per feature, the squared distance that its rows have moved in so many steps, at least one, as float64."""
         self._take(steps)
@@ -42,7 +46,7 @@ class IdleRows:
     @cached_property
     def ends(self) -> dict[str, Tensor]:
         schedule = self._schedule
-        if schedule.decouples_decay and not any(self._pulls):
+        if schedule.decouples_decay and not self.is_pulled:
             shrink = (1 - schedule.learning_rate * schedule.weight_decay) ** schedule.steps
             return {name: start * shrink for name, start in self.starts.items()}
         self._take(schedule.steps)

@@ -2,12 +2,11 @@
 
 import weakref
 
-import torch
 from torch import Tensor
 
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.ops.fused.batch import Batch
-from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction
+from fedtd_fast.ops.fused.kernels import FusedNetwork, Jobs, Prediction, Trained, TrainingCall
 from fedtd_fast.ops.fused.reach import features_that_reach
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import terms_of
@@ -41,10 +40,14 @@ class NativeTrainer:
     def train(
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
+        return results_of(self._fused.run(self.prepare(clients, ids, models, training, numbers)), training)
+
+    def prepare(
+        self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None
+    ) -> TrainingCall:
         assert not callable(training.objective)
-        jobs = Jobs(self._batch(clients, training), ids, models, training.seed, training.round, numbers)
-        trained = self._fused.train(
-            jobs,
+        return self._fused.prepare(
+            Jobs(self._batch(clients, training), ids, models, training.seed, training.round, numbers),
             clients.labels,
             clients.roles,
             training.schedule,
@@ -53,9 +56,6 @@ class NativeTrainer:
             hidden=training.hidden,
             moments=training.moments,
         )
-        whole = torch.ones(len(ids), device=clients.device)
-        parts = trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails
-        return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if training.outputs else None
 
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
@@ -63,7 +63,9 @@ class NativeTrainer:
     def _batch(self, clients: ClientGraphs, training: Training | None = None) -> Batch:
         """For a training that reads only the outputs of labelled nodes, without the features that cannot reach them."""
         read, pools = 0, clients.member_ptr is not None
-        if training and not (training.outputs or pools or any(t.reads_all_nodes for t in terms_of(training.objective))):
+        if training and not (
+            training.outputs or training.hooks or pools or any(t.reads_all_nodes for t in terms_of(training.objective))
+        ):
             read = Role.TRAIN | (Role.VALIDATION if training.schedule.upload == "best" else 0)
         batches = self._batches.setdefault(clients, {})
         if read not in batches:
@@ -72,6 +74,12 @@ class NativeTrainer:
                 features = features_that_reach(clients.has_role(read), network, graph, features)
             batches[read] = Batch(graph, features, clients.member_ptr)
         return batches[read]
+
+
+def results_of(trained: Trained, training: Training) -> tuple[Updates, Outputs | None]:
+    whole = trained.tails.new_ones(len(trained.tails))
+    parts = trained.shared, whole, trained.row_ptr, trained.row_ids, trained.rows, trained.tails
+    return RowSparseUpdates(*parts, trusted=True), _outputs(trained.prediction) if training.outputs else None
 
 
 def _outputs(prediction: Prediction) -> Outputs:
