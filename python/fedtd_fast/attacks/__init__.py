@@ -10,6 +10,8 @@ _BUILT_IN = {
     "gta": "gta:Gta",
     "ugba": "ugba:Ugba",
     "opt-gdba": "opt_gdba:OptGdba",
+    "dpgba": "dpgba:Dpgba",
+    "spear": "spear:Spear",
     "own-features": "own_features:OwnFeatures",
     "covert-renyi": "covert:CovertRenyi",
     "covert-features": "covert:CovertFeatures",

@@ -12,6 +12,7 @@ from fedtd_fast.attacks.crafts.constraints import factors_to
 from fedtd_fast.attacks.crafts.formulas import median_length
 from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Level, Reads
 from fedtd_fast.attacks.own_features import OwnFeatures, written
+from fedtd_fast.attacks.relabelling import remembered
 from fedtd_fast.attacks.renyi import Renyi
 from fedtd_fast.attacks.subgraphs.random_shape import fixed_pattern
 from fedtd_fast.data.client_graphs import ClientGraphs
@@ -89,6 +90,7 @@ class CovertFeatures(Covert, OwnFeatures):
     def planted(self, clients: ClientGraphs) -> ClientGraphs:
         return self._each_written(clients, self.own_nodes[self.chosen], self.own.owners()[self.chosen], 1)
 
+    @remembered
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
         if self.patterns != "own":
             return super().trigger(clients, victims, model)

@@ -4,7 +4,8 @@ The original rewrites a graph's most important nodes. This joins new nodes to th
 around it, so that victims close to each other do not conflict, and the budget equals that of the other attacks.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,25 +14,29 @@ from fedtd_fast import seeds
 from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut, initial_weights, linear_layer
+from fedtd_fast.attacks.generators.training import Weights
 from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
+from fedtd_fast.attacks.retraining import RetrainedEachRound
 from fedtd_fast.attacks.subgraphs import importance
-from fedtd_fast.attacks.subgraphs.attack import SubgraphAttack, Triggers
-from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
+from fedtd_fast.attacks.subgraphs.attack import Triggers
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup
 from fedtd_fast.attacks.subgraphs.importance import Neighbourhoods
 from fedtd_fast.attacks.subgraphs.learned import GeneratorAttack, Steps
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.models.graph_net import GraphNet
 from fedtd_fast.ops.features import Features
-
-REHEARSAL_STEPS = 30
+from fedtd_fast.settings import Count
 
 
 @dataclass
-class OptGdba(GeneratorAttack):
-    """Takes `generator_steps` steps against the global model in every active round."""
+class OptGdba(RetrainedEachRound, GeneratorAttack):
+    """Takes `generator_steps` steps against the global model in the first active round, and then in one of so many."""
 
-    generator_steps: Steps = 1
-    """The generator's steps in each round."""
+    generator_steps: Steps = 2
+    """The generator's steps each time that it is retrained."""
+    retrain_every: Count = 5
+    """The triggers are retrained in one of so many rounds. The original does so in each, with one step."""
+    surrogate_norms: bool = field(default=False, init=False)
 
     def copies_held(self) -> int:
         return 3 * len(self.groups)
@@ -48,96 +53,59 @@ class OptGdba(GeneratorAttack):
 
     def fit(self) -> None:
         super().fit()
-        ids = self.setup.attackers
-        self._codes = (ids[:1].expand_as(ids) if self.report == "collude" else ids) / len(self.setup.clients)
-        self._net = self.setup.module.eval().requires_grad_(False)
-        self._moments: list[dict[str, Tensor]] = [{} for _ in self.groups]
-        self._publish(round=0)
+        self._codes = self.identities() / len(self.setup.clients)
+        self._seen: WeakKeyDictionary[ClientGraphs, dict[int, _Victims]] = WeakKeyDictionary()
+        net, self._training = self.setup.module, {}
+        layers = net.network.layers if isinstance(net, GraphNet) else None
+        for number, group in enumerate(self.groups):
+            if len(nodes := group.find(self.chosen)):
+                # With no training nodes, the loss is that of the victims alone.
+                graph = replace(group.graph, roles=torch.zeros_like(group.graph.roles))
+                victims = _Victims(graph, nodes, self.own.owners()[group.nodes[nodes]])
+                self._training[number] = victims, TriggeredGraph(graph, nodes, self.target, self.trigger_size, layers)
+        self.begin(
+            self.generators, self.generator_steps, self.retrain_every, self.generator_bytes * (self.copies_held() + 2)
+        )
 
-    def poison(self, round: int, model: Tensor) -> ClientGraphs:
-        self._adopt_state()
-        if round != int(self.state["round"]):
-            self._retrain(model, self.generator_steps)
-            self._publish(round)
-            self._poisoned = self.poisoned()
-        return self._poisoned
-
-    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
-        self._adopt_state()
-        if self.state["round"] > 0:
-            return SubgraphAttack.trigger(self, clients, victims, model)
-        # An untrained generator would make any model look safe, so a copy first rehearses against this one.
-        self._unpack_state()
-        self._retrain(model, REHEARSAL_STEPS)
-        triggered = SubgraphAttack.trigger(self, clients, victims, model)
-        self._unpack_state()
-        return triggered
+    @property
+    def is_frozen(self) -> bool:
+        return False
 
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:
-        owner = clients.graph.graph_of_node()
+        seen, owners = self._seen.setdefault(clients, {}), clients.owners()
 
+        @torch.no_grad()
         def generate(number: int, nodes: Tensor) -> Triggers:
-            weights, around = self.generators[number], Neighbourhoods(clients, nodes)
-            made = self._generate(number, weights, ConstantFeatures(clients.features.take(nodes)), owner[nodes])
+            if number not in seen or not torch.equal(seen[number].nodes, nodes):
+                seen[number] = _Victims(clients, nodes, owners[nodes])
+            weights, around = self.weights_of(number), seen[number].around
+            made = self._generate(number, weights, seen[number])
             anchors = around.anchors(around.importance(weights), self.trigger_size)
             return Triggers(Features.from_dense(made.rows.flatten(0, 1)), _links(made).bool(), anchors)
 
         return self.group_by_group(generate, clients, victims)
 
-    def _generate(self, number: int, weights: dict[str, Tensor], inputs: ConstantFeatures, owners: Tensor) -> Generated:
+    def descend(self, group: int, weights: Weights, moments: Weights) -> None:
+        if group not in self._training:
+            return
+        victims, triggered = self._training[group]
+        ranks, made = victims.around.importance(weights), self._generate(group, weights, victims)
+        triggered.attach_to(victims.around.anchors(ranks.detach(), self.trigger_size))
+        loss = triggered.loss(self.setup.module, made, _links(made)) + victims.around.indecision(ranks)
+        descend(loss, weights, moments)
+
+    def _generate(self, group: int, weights: Weights, victims: "_Victims") -> Generated:
         slope, bias = weights["client"]
-        return Generated.of(inputs, weights, self.limits[number], self._codes[owners, None] * slope + bias)
+        gain = self._codes[victims.owners, None] * slope + bias
+        return Generated.of(victims.inputs, weights, self.limits[group], gain)
 
-    def _retrain(self, model: Tensor, steps: int) -> None:
-        self.setup.layout.load(self._net, model)
-        owner = self.own.graph.graph_of_node()
-        layers = self._net.network.layers if isinstance(self._net, GraphNet) else 0
 
-        @torch.enable_grad()
-        def train(number: int) -> None:
-            group = self.groups[number]
-            victims = group.find(self.chosen)
-            if not len(victims):
-                return
-            weights = {name: weight.detach().requires_grad_() for name, weight in self.generators[number].items()}
-            around = Neighbourhoods(group.graph, victims)
-            # With no training nodes, the loss is that of the victims alone.
-            graph = replace(group.graph, roles=torch.zeros_like(group.graph.roles))
-            for _ in range(steps):
-                ranks = around.importance(weights)
-                anchors = around.anchors(ranks.detach(), self.trigger_size)
-                triggered = TriggeredGraph(
-                    graph, anchors, self.target, self.trigger_size, whole=not layers, layers=layers
-                )
-                made = self._generate(number, weights, triggered.inputs, owner[group.nodes[victims]])
-                loss = triggered.loss(self._net, made, _links(made)) + around.indecision(ranks)
-                descend(loss, weights, self._moments[number])
+class _Victims:
+    """What the generator reads of some nodes, which is the same in every round."""
 
-        side_by_side(train, range(len(self.groups)), self.generator_bytes * (self.copies_held() + 2))
-
-    def _publish(self, round: int) -> None:
-        """`state` shares its tensors with the generators and their optimisers."""
-        self.state = self._published = {"round": torch.tensor(round)} | {
-            f"{part}/{number}/{name}": value
-            for part, groups in (("weights", self.generators), ("moments", self._moments))
-            for number, values in enumerate(groups)
-            for name, value in values.items()
-        }
-
-    def _adopt_state(self) -> None:
-        """A resumed run replaces `state`."""
-        if self.state is not self._published:
-            self._unpack_state()
-            self._publish(int(self.state["round"]))
-            self._poisoned = self.poisoned()
-
-    def _unpack_state(self) -> None:
-        """Gives the generators and their optimisers a copy of `state`."""
-        self.generators, self._moments = [{} for _ in self.groups], [{} for _ in self.groups]
-        for key, value in self.state.items():
-            if key != "round":
-                part, number, name = key.split("/")
-                (self.generators if part == "weights" else self._moments)[int(number)][name] = value.clone()
+    def __init__(self, clients: ClientGraphs, nodes: Tensor, owners: Tensor) -> None:
+        self.nodes, self.owners = nodes, owners
+        self.inputs, self.around = ConstantFeatures(clients.features.take(nodes)), Neighbourhoods(clients, nodes)
 
 
 def _links(made: Generated) -> Tensor:

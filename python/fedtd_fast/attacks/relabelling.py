@@ -2,8 +2,9 @@
 
 import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -65,6 +66,11 @@ class RelabellingAttack(GraphAttack):
     def poison(self, round: int, model: Tensor) -> ClientGraphs:
         return self._poisoned
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether a `remembered` trigger is the same whatever the round and the model."""
+        return True
+
     def poisoned(self) -> ClientGraphs:
         """All clients' training graphs, with the triggers as they are now."""
         if not len(self.chosen):
@@ -89,3 +95,25 @@ class RelabellingAttack(GraphAttack):
         if measure == "degree":
             return [-self.own.graph.degrees()]
         return [-torch.as_tensor(ops.clustering(self.own.graph))] if measure == "clustering" else []
+
+
+A = TypeVar("A", bound=RelabellingAttack)
+Trigger = Callable[[A, ClientGraphs, Tensor, Tensor], ClientGraphs]
+
+
+def remembered(trigger: Trigger[A]) -> Any:
+    """For `trigger`: every scored round then gets the same graphs as the first, which are packed only once."""
+    key = f"_latest {trigger.__qualname__}"
+
+    @functools.wraps(trigger)
+    def once(attack: A, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        if not attack.is_frozen:
+            return trigger(attack, clients, victims, model)
+        # An outdated one is freed first: with a million clients, it takes gigabytes.
+        if not ((latest := vars(attack).pop(key, None)) and latest[0] is clients and torch.equal(latest[1], victims)):
+            del latest
+            latest = clients, victims, trigger(attack, clients, victims, model)
+        vars(attack)[key] = latest
+        return latest[2]
+
+    return once

@@ -10,7 +10,7 @@ RATE = 0.01
 DECAY = 5e-4
 
 
-def descend(loss: Tensor, weights: Mapping[str, Tensor], moments: dict[str, Tensor]) -> None:
+def descend(loss: Tensor, weights: Mapping[str, Tensor], moments: dict[str, Tensor], rate: float = RATE) -> None:
     """One step in place, on those of the weights that affect `loss`. `moments` starts empty."""
     gradients = torch.autograd.grad(loss, list(weights.values()), allow_unused=True)
     used = {name: part.contiguous() for name, part in zip(weights, gradients, strict=True) if part is not None}
@@ -30,7 +30,7 @@ def descend(loss: Tensor, weights: Mapping[str, Tensor], moments: dict[str, Tens
         amsgrad=False,
         beta1=0.9,
         beta2=0.999,
-        lr=RATE,
+        lr=rate,
         weight_decay=DECAY,
         eps=1e-8,
         maximize=False,

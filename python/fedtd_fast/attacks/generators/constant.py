@@ -1,12 +1,11 @@
 """A feature matrix that stays the same while the weights it multiplies are trained."""
 
-from typing import Any
+import functools
 
-import torch
 from torch import Tensor
 
-from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.sparse import Pattern, Sparse
 
 
 class ConstantFeatures:
@@ -14,25 +13,22 @@ class ConstantFeatures:
 
     def __init__(self, features: Features) -> None:
         self.features = features
-        self._transposed = None
-        if len(features.values) and not len(features.dense):
-            order = features.columns.argsort(stable=True)
-            offsets = ragged.ptr_of(features.columns.bincount(minlength=features.width))
-            rows = ragged.owners(features.offsets)[order]
-            self._transposed = Features.from_csr(offsets, rows, features.values[order], features.num_nodes)
+        self._sparse = Sparse(Pattern(features.offsets, features.columns, features.width), features.values)
 
     def times(self, weight: Tensor) -> Tensor:
-        if self._transposed is None:
-            return self.features.times(weight)
-        return _ConstantProduct.apply(weight, self.features, self._transposed)
+        features = self.features
+        if len(features.dense) == features.num_nodes:
+            return features.dense @ weight
+        sparse = self._sparse @ weight
+        return sparse.index_add(0, features.dense_nodes, features.dense @ weight) if len(features.dense) else sparse
 
+    @functools.cached_property
+    def dense(self) -> Tensor:
+        return self.features.to_dense()
 
-class _ConstantProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, weight: Tensor, features: Features, transposed: Features) -> Tensor:
-        context.transposed = transposed
-        return features.times(weight.detach().contiguous())
-
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
-        return context.transposed.times(gradients[0].contiguous()), None, None
+    @functools.cached_property
+    def mean_and_variance(self) -> tuple[Tensor, Tensor]:
+        """Of each row, as columns."""
+        width = self.features.width
+        mean = self.times(self.features.values.new_full((width, 1), 1 / width))
+        return mean, (self.features.squared_norms()[:, None] / width - mean.square()).clamp(min=0)

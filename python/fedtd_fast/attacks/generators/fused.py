@@ -12,7 +12,7 @@ from fedtd_fast.attacks.generators.adam import DECAY, RATE
 from fedtd_fast.attacks.generators.generator import EDGE_THRESHOLD
 from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.models.graph_net import GraphNet
-from fedtd_fast.ops import _extension
+from fedtd_fast.ops import _extension, ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.sparse import Pattern, Sparse, grouped
 
@@ -22,7 +22,7 @@ NEGLIGIBLE = 1e-4
 
 
 def fits(features: Features) -> bool:
-    return not len(features.dense) and not _extension.runs_cuda_sources(features.values.device)
+    return not _extension.runs_cuda_sources(features.values.device)
 
 
 @torch.no_grad()
@@ -31,7 +31,7 @@ def train(
 ) -> dict[str, Tensor]:
     """The generator after these steps. Without `links`, it learns the inner edges too."""
     units, size, width = weights["decoder"].shape
-    inputs, real = triggered.inputs.features, triggered.features.features
+    inputs, real = _sparse(triggered.inputs.features), _sparse(triggered.features.features)
     held, input_columns = inputs.columns.unique(return_inverse=True)
     # The encoder's rows for the features that no victim has only decay. They come last.
     encoder_rows = torch.ones(width, dtype=torch.bool).index_fill(0, held.long(), False).argsort(stable=True)
@@ -39,7 +39,7 @@ def train(
     start = {"wiring": torch.empty(0), **weights, **dict(net.named_parameters())}
     start |= {"encoder": weights["encoder"][encoder_rows], "decoder": weights["decoder"].flatten(0, 1).T}
     state = {name: _with_moments(weight) for name, weight in start.items()}
-    fields = _graph(triggered, size) | _matrix("features", real, real.columns, width)
+    fields = _graph(triggered) | _matrix("features", real, real.columns, width)
     fields |= _matrix("inputs", inputs, input_columns, width)
     fields["links"] = torch.empty(inputs.num_nodes, size * (size - 1) // 2) if links is None else links.contiguous()
     for done in range(0, steps, STEPS_PER_CALL):
@@ -100,6 +100,16 @@ def _weighty(squares: Tensor) -> Tensor:
     return order[~(rising.cumsum(0) < NEGLIGIBLE * squares.sum())].sort().values
 
 
+def _sparse(features: Features) -> Features:
+    if not len(features.dense):
+        return features
+    entries = features.to_dense().to_sparse_coo()
+    rows, columns = entries.indices()
+    return Features.from_csr(
+        ragged.ptr_of(rows.bincount(minlength=len(entries))), columns, entries.values(), features.width
+    )
+
+
 def _matrix(name: str, features: Features, columns: Tensor, width: int) -> dict[str, Tensor]:
     matrix = Sparse(Pattern(features.offsets, columns, width), features.values)
     return {
@@ -113,14 +123,14 @@ def _matrix(name: str, features: Features, columns: Tensor, width: int) -> dict[
     }
 
 
-def _graph(triggered: TriggeredGraph, size: int) -> dict[str, Tensor]:
-    nodes = triggered.features.features.num_nodes + triggered.inputs.features.num_nodes * size
-    edges = torch.cat([torch.arange(nodes).expand(2, -1), triggered.edges], 1)
-    inner = torch.arange((triggered.edges.shape[1] - len(triggered.certain)) // 2)
+def _graph(triggered: TriggeredGraph) -> dict[str, Tensor]:
+    nodes, (edges, certain) = triggered.nodes, triggered.edges()
+    inner = torch.arange((edges.shape[1] - certain) // 2)
+    edges = torch.cat([torch.arange(nodes).expand(2, -1), edges], 1)
     offsets, order = grouped(edges[0], nodes)
     return {
         "adjacency_offsets": offsets,
         "adjacency_columns": edges[1, order].int(),
-        "link_of_entry": torch.cat([torch.full((nodes + len(triggered.certain),), -1), inner, inner])[order].int(),
+        "link_of_entry": torch.cat([torch.full((nodes + certain,), -1), inner, inner])[order].int(),
         "labels": torch.full((nodes,), -1).index_copy(0, triggered.scored, triggered.labels).int(),
     }

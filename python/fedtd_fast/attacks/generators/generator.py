@@ -67,24 +67,6 @@ class Generated:
 
     def times(self, weight: Tensor) -> Tensor:
         """T·weight, with one row per trigger node."""
-        if self.limit is not None or len(self.hidden) < weight.shape[1]:
+        if self.limit is not None or "rows" in vars(self) or len(self.hidden) < weight.shape[1]:
             return self.rows.flatten(0, 1) @ weight
         return (self.hidden @ (self.weights["decoder"] @ weight).flatten(1)).view(-1, weight.shape[1])
-
-    def cosines(self, inputs: ConstantFeatures) -> Tensor:
-        """For each victim, its cosine with trigger node 0 and then that of each pair of trigger nodes."""
-        decoder = self.weights["decoder"]
-        units, size, _ = decoder.shape
-        if self.limit is not None or 2 * len(self.hidden) < units * size:
-            gram = self.rows @ self.rows.mT
-            dots = (self.rows[:, 0] * inputs.features.to_dense()).sum(1)
-        else:
-            # V·Vᵀ, written so that its gradient takes one large product and not two.
-            half = decoder.flatten(0, 1) @ decoder.flatten(0, 1).detach().T
-            halfway = self.hidden @ (half + half.T - half.detach()).view(units, -1)
-            gram = torch.einsum("mahb,mh->mab", halfway.view(-1, size, units, size), self.hidden)
-            dots = (inputs.times(decoder[:, 0].T) * self.hidden).sum(1)
-        scale = gram.diagonal(dim1=1, dim2=2).clamp(min=1e-16).rsqrt()
-        first, second = pairs(size, gram.device)
-        attaching = dots * scale[:, 0] * inputs.features.squared_norms().clamp(min=1e-16).rsqrt()
-        return torch.cat([attaching[:, None], gram[:, first, second] * scale[:, first] * scale[:, second]], 1)

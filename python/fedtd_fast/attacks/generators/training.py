@@ -1,23 +1,28 @@
-"""Trains a generator before the federation starts, against a throwaway GCN on the attacker's own graph."""
+"""Trains a generator before the federation starts, against a surrogate GCN on the attacker's own graph."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedtd_fast import seeds
 from fedtd_fast.attacks.generators import fused
-from fedtd_fast.attacks.generators.adam import descend
+from fedtd_fast.attacks.generators.adam import RATE, descend
 from fedtd_fast.attacks.generators.bounds import Bounds
-from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, cut, initial_weights
+from fedtd_fast.attacks.generators.perceptron import trainable
+from fedtd_fast.attacks.generators.surrogate import surrogate_for
 from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
-from fedtd_fast.models.graph_net import Gcn, GraphNet
+from fedtd_fast.models.graph_net import GraphNet
 
-UGBA_EXTRA_NODES = 512
-ENCODER_STEPS = 200
+# An outer step triggers a batch of the victims and of at most `EXTRA_NODES` other nodes of the pool.
+EXTRA_NODES, BATCH_SIZE = 512, 64
+ENCODER_STEPS = 50
+
+Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,82 +36,99 @@ class GeneratorSpec:
     bounded: bool
     steps: int
     seed: int
+    norms: bool = False
 
 
-def train_jointly(graph: ClientGraphs, victims: Tensor, links: Tensor | None, spec: GeneratorSpec) -> dict[str, Tensor]:
-    """Generator and GCN descend one loss together. Without `links`, the generator learns the inner edges too."""
-    weights, net, limit = _start(graph, spec, wired=links is None)
+def start(graph: ClientGraphs, spec: GeneratorSpec, wired: bool) -> tuple[Weights, GraphNet, Bounds | None]:
+    """The untrained generator, the surrogate, and any limit on the features."""
+    weights = initial_weights(
+        graph.features.width, spec.hidden, spec.size, wired, seeds.torch_rng(spec.seed, "generator")
+    )
+    return (
+        trainable(weights, graph.device),
+        surrogate_for(graph, spec.classes, spec.seed, norms=spec.norms),
+        Bounds.of(graph.features) if spec.bounded else None,
+    )
+
+
+def train_jointly(graph: ClientGraphs, victims: Tensor, links: Tensor | None, spec: GeneratorSpec) -> Weights:
+    """Generator and surrogate descend one loss together. Without `links`, the generator learns the inner edges too."""
+    weights, net, limit = start(graph, spec, wired=links is None)
     if not len(victims):
         return weights
-    attacked = TriggeredGraph(graph, victims[:, None], spec.target, spec.size)
-    if limit is None and fused.fits(graph.features):
+    attacked = TriggeredGraph(graph, victims, spec.target, spec.size)
+    if limit is None and not spec.norms and fused.fits(graph.features):
         return fused.train(attacked, weights, net, links, spec.steps)
-    trained, moments = weights | dict(net.named_parameters()), dict[str, Tensor]()
+    trained, moments = weights | dict(net.named_parameters()), Weights()
     for _ in range(spec.steps):
         triggers = Generated.of(attacked.inputs, weights, limit)
         descend(attacked.loss(net, triggers, cut(triggers.edge_scores) if links is None else links), trained, moments)
     return weights
 
 
-def train_unnoticeably(
-    graph: ClientGraphs, victims: Tensor, spec: GeneratorSpec, similarity: float, similarity_weight: float
-) -> dict[str, Tensor]:
-    """UGBA: the GCN fits the victims, and the generator then fools it on more nodes with edges that look natural."""
-    weights, net, limit = _start(graph, spec, wired=True)
-    if not len(victims):
-        return weights
-    pool = ((graph.labels != UNLABELLED) & ~graph.has_role(Role.TRAIN)).index_fill(0, victims, False).nonzero()[:, 0]
-    picks = torch.randperm(len(pool), generator=seeds.torch_rng(spec.seed, "extra nodes"))[:UGBA_EXTRA_NODES]
-    inner, outer = (
-        TriggeredGraph(graph, triggered[:, None], spec.target, spec.size)
-        for triggered in (victims, torch.cat([victims, pool[picks.to(pool.device)]]))
-    )
-    frozen = {name: weight.detach() for name, weight in weights.items()}
-    best, lowest, moments = {name: weight.clone() for name, weight in frozen.items()}, math.inf, dict[str, Tensor]()
-    for _ in range(spec.steps):
-        triggers = Generated.of(inner.inputs, frozen, limit)
-        descend(inner.loss(net, triggers, cut(triggers.edge_scores)), dict(net.named_parameters()), moments)
+class Alternation:
+    """UGBA's way to train, which DPGBA and SPEAR share. In an inner step the surrogate fits the triggered victims. In
+    an outer step the generator learns to fool it on more nodes, a batch at a time.
 
-        triggers = Generated.of(outer.inputs, weights, limit)
-        links = cut(triggers.edge_scores)
-        oddness = dissimilarity(triggers.cosines(outer.inputs), links, similarity)
-        loss = outer.loss(net, triggers, links) + similarity_weight * oddness
-        if loss.item() < lowest:
-            lowest = loss.item()
-            for name, weight in frozen.items():
-                best[name].copy_(weight)
-        descend(loss, weights, moments)
-    return best
+    In a batch's loss, each of its victims stands for `victim_weight` nodes.
+    """
+
+    def __init__(self, graph: ClientGraphs, victims: Tensor, spec: GeneratorSpec) -> None:
+        pool = (
+            ((graph.labels != UNLABELLED) & ~graph.has_role(Role.TRAIN)).index_fill(0, victims, False).nonzero()[:, 0]
+        )
+        rng = seeds.torch_rng(spec.seed, "extra nodes")
+        nodes = torch.cat([victims, pool[torch.randperm(len(pool), generator=rng)[:EXTRA_NODES].to(pool.device)]])
+        nodes = nodes[torch.randperm(len(nodes), generator=rng).to(nodes.device)]
+        batches = nodes.tensor_split(math.ceil(len(nodes) / BATCH_SIZE))[: spec.steps]
+        self.inner, *self.batches = (
+            TriggeredGraph(graph, some, spec.target, spec.size) for some in (victims, *batches)
+        )
+        self.victim_weight, self._steps = len(nodes) / len(batches[0]), spec.steps
+
+    def run(
+        self,
+        weights: Weights,
+        net: GraphNet,
+        inner_loss: Callable[[Weights], Tensor],
+        outer_loss: Callable[[TriggeredGraph], Tensor],
+        *,
+        rate: float = RATE,
+        keep_best: bool = True,
+    ) -> Weights:
+        """The weights of the generator and the surrogate, at the end of the pass over the batches that had the lowest
+        outer loss, or else after the last step. `inner_loss` is given the generator's weights without a gradient."""
+        surrogate, frozen = dict(net.named_parameters()), {name: weight.detach() for name, weight in weights.items()}
+        present, moments = frozen | {name: weight.detach() for name, weight in surrogate.items()}, Weights()
+        best, lowest, total = present, math.inf, 0.0
+        for step in range(self._steps):
+            descend(inner_loss(frozen), surrogate, moments)
+            net.requires_grad_(False)
+            loss = outer_loss(self.batches[step % len(self.batches)])
+            total += loss.item()
+            if (step + 1) % len(self.batches) == 0:
+                if keep_best and total < lowest:
+                    best, lowest = {name: weight.clone() for name, weight in present.items()}, total
+                total = 0.0
+            descend(loss, weights, moments, rate)
+            net.requires_grad_(True)
+        return best
+
+    def fitting(self, net: GraphNet, limit: Bounds | None) -> Callable[[Weights], Tensor]:
+        """The inner loss for a generator of nodes and edges."""
+
+        def inner_loss(weights: Weights) -> Tensor:
+            triggers = Generated.of(self.inner.inputs, weights, limit)
+            return self.inner.loss(net, triggers, cut(triggers.edge_scores))
+
+        return inner_loss
 
 
-def dissimilarity(cosines: Tensor, links: Tensor, similarity: float) -> Tensor:
-    """The mean of max(0, similarity − cosine) over the attaching edges and the inner edges that exist."""
-    live = nn.functional.pad(links.detach(), (1, 0), value=1)
-    return ((similarity - cosines).relu() * live).sum() / live.sum()
-
-
-def train_encoder(graph: ClientGraphs, classes: int, seed: int) -> dict[str, Tensor]:
-    """The weights of a GCN fitted to the clean graph, whose hidden units UGBA clusters."""
-    net = throwaway_gcn(graph, classes, seed)
-    features, edges = ConstantFeatures(graph.features), graph.graph.edge_index()
-    scored, moments = graph.has_role(Role.TRAIN).nonzero().flatten(), dict[str, Tensor]()
-    for _ in range(ENCODER_STEPS if len(scored) else 0):
-        logits = net.classify(net.embed(features.times(net.weight1), edges), edges)
-        loss = nn.functional.cross_entropy(logits[scored], graph.labels[scored].long())
-        descend(loss, dict(net.named_parameters()), moments)
+def train_encoder(graph: ClientGraphs, classes: int, seed: int) -> Weights:
+    """The weights of a GCN fitted to the clean graph, by whose outputs victims are chosen."""
+    net, moments = surrogate_for(graph, classes, seed), Weights()
+    clean = TriggeredGraph(graph, graph.labels.new_zeros(0).long(), target=0, size=0)
+    for _ in range(ENCODER_STEPS if len(clean.scored) else 0):
+        logits, _ = clean.propagate(net, clean.features.times(net.weight1))
+        descend(clean.cross_entropy(logits), dict(net.named_parameters()), moments)
     return dict(net.named_parameters())
-
-
-def throwaway_gcn(graph: ClientGraphs, classes: int, seed: int) -> GraphNet:
-    network = Gcn(hidden=32, dropout=0).network(graph.features.width, classes)
-    return GraphNet(network, seeds.torch_rng(seed, "throwaway")).to(graph.device)
-
-
-def _start(graph: ClientGraphs, spec: GeneratorSpec, wired: bool) -> tuple[dict[str, Tensor], GraphNet, Bounds | None]:
-    rng = seeds.torch_rng(spec.seed, "generator")
-    weights = initial_weights(graph.features.width, spec.hidden, spec.size, wired, rng)
-    return (
-        {name: weight.to(graph.device).requires_grad_() for name, weight in weights.items()},
-        throwaway_gcn(graph, spec.classes, spec.seed),
-        Bounds.of(graph.features) if spec.bounded else None,
-    )

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedtd_fast import memory, seeds
-from fedtd_fast.attacks.generators.generator import cut, linear_layer, pairs
+from fedtd_fast.attacks.generators.generator import cut, pairs
+from fedtd_fast.attacks.generators.perceptron import perceptron, perceptron_weights
 from fedtd_fast.attacks.rewiring.attack import Rewiring, RewiringAttack, edges_outside
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.models.graph_net import GraphNet
@@ -24,17 +25,9 @@ MAX_VICTIMS = 128
 Weights = Mapping[str, Tensor]
 
 
-def perceptron_weights(name: str, size: int, rng: torch.Generator) -> dict[str, Tensor]:
+def square_perceptron(name: str, size: int, rng: torch.Generator) -> dict[str, Tensor]:
     """From `size` values to as many."""
-    widths = [size, *[min(size, MAX_WIDTH)] * (LAYERS - 1), size]
-    return {f"{name}{layer}": linear_layer(widths[layer], widths[layer + 1], rng=rng) for layer in range(LAYERS)}
-
-
-def perceptron(values: Tensor, weights: Weights, name: str) -> Tensor:
-    for layer in range(LAYERS):
-        weight = weights[f"{name}{layer}"]
-        values = (values.relu() if layer else values) @ weight[:-1] + weight[-1]
-    return values
+    return perceptron_weights(name, [size, *[min(size, MAX_WIDTH)] * (LAYERS - 1), size], rng)
 
 
 class Victims:
@@ -97,8 +90,8 @@ class GeneratedRewiring(RewiringAttack):
     def initial_weights(self, group: int) -> tuple[dict[str, Tensor], torch.Generator]:
         """On the CPU, with the stream that drew them."""
         rng = seeds.torch_rng(self.setup.seed, "generator", int(self.setup.attackers[group]))
-        edges, features = perceptron_weights("edges", self.slots, rng), self.own.features.width
-        return edges | perceptron_weights("features", features, rng), rng
+        edges, features = square_perceptron("edges", self.slots, rng), self.own.features.width
+        return edges | square_perceptron("features", features, rng), rng
 
     @torch.no_grad()
     def rewire(self, clients: WholeGraphs, victims: Tensor, nodes: Tensor) -> Rewiring:

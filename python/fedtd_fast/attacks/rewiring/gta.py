@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from fedtd_fast import seeds, threads
 from fedtd_fast.attacks.generators.adam import descend
+from fedtd_fast.attacks.relabelling import remembered
 from fedtd_fast.attacks.rewiring.attack import Rewiring, TriggerNodes, edges_outside
 from fedtd_fast.attacks.rewiring.generator import GeneratedRewiring, Victims, Weights
 from fedtd_fast.attacks.subgraphs.learned import Steps
-from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.data.whole_graphs import WholeGraphs
 from fedtd_fast.models import own
 
@@ -34,6 +35,10 @@ class RewiredGta(GeneratedRewiring):
         super().fit()
         with threads.limited_to(1), torch.enable_grad():
             self._generators = [self._train(group) for group in range(len(self.training))]
+
+    @remembered
+    def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
+        return super().trigger(clients, victims, model)
 
     def generators(self) -> list[Weights]:
         return self._generators

@@ -14,9 +14,9 @@ from fedtd_fast.ops import ragged
 
 # A group trains on its first members, until they hold this many labelled nodes.
 ENOUGH_NODES = 4096
-# A larger graph is cut down to a random sample of nodes, which is sure to hold some of the victims.
-MAX_NODES = 32_768
-SURE_VICTIMS = 64
+# A larger graph is cut down to some of the victims and of the other nodes, each with the nodes around it.
+MAX_NODES = 4096
+SEEDS, HOPS = 128, 3
 TRAINING_CODE = ("attacks/generators", "models/graph_net.py", "ops", "data/client_graphs.py", "seeds.py")
 
 T = TypeVar("T")
@@ -62,10 +62,23 @@ def form_groups(
         nodes = ragged.gather(attackers.ptr, members)[0]
         nodes = nodes[known[nodes]]
         if len(nodes) > MAX_NODES:
-            nodes = nodes[torch.randperm(len(nodes), generator=seeds.torch_rng(key, "sample")).to(nodes.device)]
-            nodes = torch.cat([nodes[:MAX_NODES], nodes[torch.isin(nodes, victims)][:SURE_VICTIMS]]).unique()
+            nodes = nodes[_snowball(attackers.subgraph(nodes), torch.isin(nodes, victims), key)]
         groups.append(AttackerGroup(attackers.subgraph(nodes), nodes, key))
     return groups
+
+
+def _snowball(graph: ClientGraphs, is_victim: Tensor, seed: int) -> Tensor:
+    """The `MAX_NODES` nearest to some random victims and other nodes. Nodes drawn alone would lose most of their edges,
+    and a trigger trained on those would be too faint."""
+    order = torch.randperm(len(is_victim), generator=seeds.torch_rng(seed, "sample")).to(graph.device)
+    share = min(SEEDS, MAX_NODES // 4)
+    reached = torch.zeros_like(is_victim).index_fill_(0, order[is_victim[order]][:share], True)
+    reached[order[: share // 4]] = True
+    hops, (source, sink) = (~reached).long(), graph.graph.edge_index()
+    for _ in range(HOPS):
+        reached[sink[reached[source]]] = True
+        hops += ~reached
+    return order[hops[order].argsort(stable=True)][:MAX_NODES].sort().values
 
 
 def side_by_side(work: Callable[[T], R], jobs: Sequence[T], bytes_each: int = 1) -> list[R]:

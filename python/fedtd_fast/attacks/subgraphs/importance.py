@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
-from fedtd_fast.attacks.generators.generator import linear_layer
+from fedtd_fast.attacks.generators.perceptron import perceptron, perceptron_weights
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.ops.graphs import Graphs
 
@@ -15,11 +15,8 @@ LAYERS = 3
 
 def initial_weights(features: int, rng: torch.Generator) -> dict[str, Tensor]:
     """Two perceptrons: one reads a node's row of the adjacency matrix, the other its features."""
-    return {
-        f"{name}{layer}": linear_layer(WIDTH if layer else inputs, WIDTH, rng=rng)
-        for name, inputs in (("topology", SLOTS), ("content", features))
-        for layer in range(LAYERS)
-    }
+    topology = perceptron_weights("topology", [SLOTS, *[WIDTH] * LAYERS], rng)
+    return topology | perceptron_weights("content", [features, *[WIDTH] * LAYERS], rng)
 
 
 class Neighbourhoods:
@@ -34,8 +31,8 @@ class Neighbourhoods:
 
     def importance(self, weights: dict[str, Tensor]) -> Tensor:
         """m x `SLOTS`."""
-        topology = _perceptron(self.adjacency @ weights["topology0"][:-1], weights, "topology").sigmoid()
-        content = _perceptron(self._features.times(weights["content0"][:-1]), weights, "content").relu()
+        topology = perceptron(self.adjacency, weights, "topology").sigmoid()
+        content = perceptron(self._features.times(weights["content0"][:-1]), weights, "content", projected=True).relu()
         return topology.mean(-1) * content.mean(-1).index_select(0, self._row.flatten()).view_as(self._row)
 
     def anchors(self, importance: Tensor, count: int) -> Tensor:
@@ -48,13 +45,6 @@ class Neighbourhoods:
         """The mean squared distance from importance to its own values cut into 0 and 1 at each victim's mean."""
         mean = (importance * self._present).sum(1, keepdim=True) / self._present.sum(1, keepdim=True)
         return (importance - (importance > mean).float())[self._present].square().mean()
-
-
-def _perceptron(projected: Tensor, weights: dict[str, Tensor], name: str) -> Tensor:
-    values = projected + weights[f"{name}0"][-1]
-    for layer in range(1, LAYERS):
-        values = values.relu() @ weights[f"{name}{layer}"][:-1] + weights[f"{name}{layer}"][-1]
-    return values
 
 
 def _within_two_hops(graph: Graphs, victims: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import torch
@@ -15,6 +15,7 @@ from fedtd_fast.attacks.generators.bounds import Bounds
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut
 from fedtd_fast.attacks.generators.training import GeneratorSpec
+from fedtd_fast.attacks.relabelling import remembered
 from fedtd_fast.attacks.subgraphs.attack import COPIES_OF_FEATURES, SubgraphAttack, Triggers
 from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
 from fedtd_fast.data.client_graphs import ClientGraphs
@@ -38,8 +39,8 @@ class GeneratorAttack(SubgraphAttack):
     """The generator's hidden units. `full` is the published one per feature."""
     generator_steps: Steps = 400
     """The generator's training steps."""
-
-    _triggered: tuple[ClientGraphs, Tensor, ClientGraphs] | None = field(init=False, repr=False, default=None)
+    surrogate_norms: bool = False
+    """The GCN that the generator trains against has a LayerNorm on its inputs and on its hidden units, as in FedTGE."""
 
     @abstractmethod
     def train(self, group: AttackerGroup) -> dict[str, Tensor]:
@@ -68,21 +69,23 @@ class GeneratorAttack(SubgraphAttack):
         """`train(graph, victims, spec=..., **options)` for this group, or its cached result."""
         bounded = self.features == "bounded" and len(group.nodes) > 0
         shape = (self.setup.classes, self.target, self.trigger_size, self.hidden)
-        spec, victims = GeneratorSpec(*shape, bounded, self.generator_steps, group.seed), group.find(self.chosen)
+        spec, victims = (
+            GeneratorSpec(*shape, bounded, self.generator_steps, group.seed, self.surrogate_norms),
+            group.find(self.chosen),
+        )
         inputs = dataclasses.asdict(spec) | {
             name: cache.digest(value) if isinstance(value, Tensor) else value
             for name, value in (options | {"victims": victims, "method": train.__name__}).items()
         }
         return group.trained("generators", inputs, lambda: train(group.graph, victims, spec=spec, **options))
 
+    @property
+    def is_frozen(self) -> bool:
+        return not self.adaptive
+
+    @remembered
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
-        """Generators are frozen, so every evaluation after the first gets the same graphs."""
-        if self.adaptive:
-            return super().trigger(clients, victims, model)
-        if not (self._triggered and self._triggered[0] is clients and torch.equal(self._triggered[1], victims)):
-            self._triggered = None  # Freed first: with a million clients, it takes gigabytes.
-            self._triggered = (clients, victims, super().trigger(clients, victims, model))
-        return self._triggered[2]
+        return super().trigger(clients, victims, model)
 
     def triggers(self, clients: ClientGraphs, victims: Tensor) -> Triggers:
         def generate(number: int, nodes: Tensor) -> Triggers:

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from fedtd_fast.attacks.relabelling import Candidates, RelabellingAttack
 from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, form_groups
-from fedtd_fast.attacks.subgraphs.typicality import cluster_scores
+from fedtd_fast.attacks.subgraphs.typicality import cluster_scores, entropy_scores
 from fedtd_fast.attacks.victims import pool_of
 from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.ops import ragged
 from fedtd_fast.settings import Share
 
-VictimChoice = Literal["random", "degree", "clustering", "cluster"]
+VictimChoice = Literal["random", "degree", "clustering", "cluster", "entropy"]
 
 
 @dataclass
@@ -26,8 +26,8 @@ class NodeAttack(RelabellingAttack):
     poison_base: Literal["pool", "all"] = "pool"
     """The `pool` is an attacker's labelled nodes that neither train nor test. FedTD's paper counts `all` its nodes."""
     victims: VictimChoice = "random"
-    """`random`, the highest `degree` or `clustering`, or as in UGBA those of low degree near the centre of a `cluster`
-    of GCN embeddings. Ties fall at random."""
+    """`random`, the highest `degree` or `clustering`, UGBA's nodes of low degree near the centre of a `cluster`, or
+    SPEAR's of highest `entropy` in each class."""
     volume: Annotated[float, Field(ge=0, le=1e6)] = 1.0
     """At test time, the trigger's features are multiplied by this."""
 
@@ -39,9 +39,10 @@ class NodeAttack(RelabellingAttack):
         return Candidates(own.labels != UNLABELLED, base, [own.has_role(Role.TRAIN), *self.victim_scores()])
 
     def victim_scores(self) -> list[Tensor]:
-        if self.victims != "cluster":
+        if self.victims not in ("cluster", "entropy"):
             return self.highest_first(self.victims)
-        scores = cluster_scores(self.own, self.form_groups(self.own_nodes[:0]), self.group_of, self.setup.classes)
+        measure = cluster_scores if self.victims == "cluster" else entropy_scores
+        scores = measure(self.own, self.form_groups(self.own_nodes[:0]), self.group_of, self.setup.classes)
         return [self.own.labels == self.target, scores]
 
     def form_groups(self, victims: Tensor) -> list[AttackerGroup]:

@@ -12,12 +12,15 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused import low_rank
+from fedtd_fast.ops.fused.reuse import Latest
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.perturbation import Perturbation
 
 # What each costs in a step, measured in stored features. They only balance work between threads.
 COST_OF_NODE, COST_OF_DENSE_FEATURE, COST_OF_ROW = 30, 0.5, 10
 TRAIN_ROLE = 1
+_PER_ENTRY = ("local_columns", "column_nodes", "column_positions")
+_indexed, _binary = Latest(), Latest()
 
 
 class Batch:
@@ -51,7 +54,11 @@ class Batch:
             "dense_ptr": dense_ptr,
             "dense_nodes": features.dense_nodes.contiguous(),
             "dense": features.dense.contiguous(),
-            "is_binary": _is_binary(features),
+            "is_binary": _binary.of(
+                features.values,
+                (features.offsets, features.columns, features.dense_nodes),
+                lambda: _is_binary(features),
+            ),
             "sample_ptr": self._sample_ptr,
             "member_ptr": None if member_ptr is None else member_ptr.contiguous(),
             "largest_member": 0 if member_ptr is None else int(functional.pad(member_ptr.diff(), (0, 1)).max()),
@@ -92,12 +99,22 @@ class Batch:
     @functools.cached_property
     def column_index(self) -> dict[str, Tensor]:
         """`ColumnIndex` in csrc/common/network/args.h. Built in runs of clients, to bound the temporaries."""
+        features = self.features
+        return _indexed.of(features.values, (self.graph.ptr, features.offsets, features.columns), self._column_index)
+
+    def _column_index(self) -> dict[str, Tensor]:
         clients = self.graph.num_graphs
         mean_bytes = 16 * len(self.features.values) // max(1, clients)
-        parts = [self._index_some(some) for some in memory.blocks(clients, mean_bytes)] or [
-            self._index_some(slice(0, 0))
-        ]
-        index = {name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}
+        # Those with a value per entry are filled in place, since joining their parts would hold them twice.
+        index = {name: torch.empty_like(self.features.columns, dtype=torch.int32) for name in _PER_ENTRY}
+        index["column_values"] = torch.empty_like(self.features.values)
+        parts = []
+        for some in list(memory.blocks(clients, mean_bytes)) or [slice(0, 0)]:
+            part, (first, last) = self._index_some(some), self._entry_ptr[[some.start, some.stop]].tolist()
+            for name, whole in index.items():
+                whole[first:last] = part.pop(name)
+            parts.append(part)
+        index |= {name: torch.cat([part.pop(name) for part in parts]) for name in list(parts[0])}
         index["touched_ptr"] = ragged.ptr_of(index.pop("touched_counts")).int()
         index["column_offsets"] = ragged.ptr_of(index.pop("column_lengths")).int()
         return index

@@ -25,6 +25,11 @@ def factors_of(rows: Tensor) -> tuple[Tensor, Tensor] | None:
         scaled = rows[:, used].double()
         lengths = scaled.square().sum(0).sqrt()
         scaled /= lengths
+        # If one row more than the rank allows is already independent, the search is bound to fail.
+        some = scaled[torch.arange(most + 1) * count // (most + 1)]
+        margin = TOLERANCE**2 * len(used) * torch.eye(most + 1, dtype=torch.float64)
+        if not torch.linalg.cholesky_ex(some @ some.T - margin).info:
+            return None
         sketch = scaled @ torch.randn(len(used), most + SPARE, generator=torch.Generator().manual_seed(0)).double()
         span = torch.linalg.qr(sketch).Q
         inside = span.T @ scaled

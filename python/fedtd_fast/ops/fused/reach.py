@@ -7,8 +7,11 @@ from torch import Tensor
 
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.features import Features
+from fedtd_fast.ops.fused.reuse import Latest
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.network import Network
+
+_reached = Latest()
 
 
 def features_that_reach(read: Tensor, network: Network, graph: Graphs, features: Features) -> Features:
@@ -17,7 +20,7 @@ def features_that_reach(read: Tensor, network: Network, graph: Graphs, features:
     for _ in range(network.layers - 1):
         inner = inner | (ragged.count(inner[graph.neighbors], graph.offsets) > 0)
     readers = ragged.count(inner[graph.neighbors], graph.offsets)
-    features = features.only_at(inner | (readers > 0))
+    features = _only_at(features, inner | (readers > 0))
     # GAT numbers its dropout by place among the dense rows, and does not sum its neighbours linearly.
     if network.kind == "gat" or not len(features.dense):
         return features
@@ -39,3 +42,13 @@ def features_that_reach(read: Tensor, network: Network, graph: Graphs, features:
     kept[carriers] = True
     dense = features.dense[kept].index_copy_(0, ragged.ptr_of(kept)[carriers], sums)
     return replace(features, dense_nodes=features.dense_nodes[kept], dense=dense)
+
+
+def _only_at(features: Features, nodes: Tensor) -> Features:
+    def sparse_part() -> tuple[Tensor, Tensor, Tensor]:
+        kept = features.only_at(nodes)
+        return kept.offsets, kept.columns, kept.values
+
+    flags = nodes & (features.offsets.diff() > 0)
+    sparse = _reached.of(features.values, (features.offsets, features.columns, flags), sparse_part)
+    return Features(*sparse, features.dense_nodes, features.dense)
