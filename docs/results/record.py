@@ -4,8 +4,7 @@ fedtd study docs/results/runs.toml --out results/runs
 python docs/results/record.py runs results/runs
 python -m docs.generate
 
-`times` takes `fedtd-time` from an idle machine, `guard` takes `guard-results` and `guard-attackers`, and `noniid` takes
-`noniid-cpu` and `noniid-loan`.
+`guard` takes `guard-results` and `guard-attackers`, and `noniid` takes `noniid-cpu` and `noniid-loan`.
 """
 
 import argparse
@@ -21,13 +20,6 @@ from fedtd_fast.studies.results import SavedCell, SavedStudy, open_study
 
 Row = dict[str, Any]
 FOLDER = Path(__file__).parent
-EARLY_ROUNDS = (10, 30)
-
-
-def early_scores(study: SavedStudy, cell: SavedCell) -> Row:
-    history = {record["round"]: record for record in study.details(cell)["history"]}
-    scores = ("accuracy", "failure_rate")
-    return {f"{name}_{number}": history[number].get(name) for number in EARLY_ROUNDS for name in scores}
 
 
 def published_partition(_: SavedStudy, cell: SavedCell) -> Row:
@@ -44,7 +36,6 @@ class Records:
     key: tuple[str, ...]
     scores: tuple[str, ...]
     derived: Callable[[SavedStudy, SavedCell], Row] = lambda *_: {}
-    digits: int = 2
 
     def row(self, study: SavedStudy, cell: SavedCell) -> Row:
         assert cell.result
@@ -56,16 +47,13 @@ class Records:
         new = pandas.DataFrame(self.row(study, cell) for study in studies for cell in study.cells if cell.result)
         old = pandas.read_csv(path) if path.exists() else None
         runs = pandas.concat([old, new]).drop_duplicates([*self.key], keep="last").sort_values([*self.key])
-        runs.to_csv(path, index=False, float_format=f"%.{self.digits}f", lineterminator="\n")
+        runs.to_csv(path, index=False, float_format="%.2f", lineterminator="\n")
 
 
 RECORDS = {
     "runs": Records(
-        ("change", "dataset", "partition", "defense", "seed"),
-        ("accuracy", "failure_rate", "attacker_weight", "target_recall"),
-        early_scores,
+        ("change", "dataset", "partition", "defense", "seed"), ("accuracy", "failure_rate", "attacker_weight")
     ),
-    "times": Records(("dataset", "defense", "seed"), ("seconds_per_round",), digits=4),
     "guard": Records(
         ("threat", "dataset", "partition", "defense", "rounds", "seed"),
         ("accuracy", "failure_rate", "certified_failure_rate", "target_recall", "tpr", "tnr"),

@@ -11,24 +11,32 @@ from pathlib import Path
 import pandas
 
 import fedtd_fast
-from docs.results.record import EARLY_ROUNDS, FOLDER, recorded
+from docs.results.record import FOLDER, recorded
 
 Rows = Iterator[list[str]]
 GRAPHS = {"cora": "Cora", "pubmed": "PubMed", "cs": "CS", "physics": "Physics", "photo": "Photo"}
 PARTITIONS = {"iid": "IID", "louvain": "Louvain"}
-NAMES = {"fedavg": "FedAvg", "fedtge": "FedTGE", "fedtd": "FedTD", "oracle": "Oracle"}
+NAMES = {"fedavg": "FedAvg", "fedtd": "FedTD", "oracle": "Oracle"}
 UNCHANGED = "nothing"
 GRIDS = tomllib.loads((FOLDER / "runs.toml").read_text(encoding="utf-8"))["grid"]
-DEFENSES = GRIDS[0]["defense"]
+RIVALS = max((grid.get("defense", []) for grid in GRIDS), key=len)
+# The rows of the main tables and of the figure, each with its change and its defense.
+MAIN = {
+    "FedAvg": (UNCHANGED, "fedavg"),
+    "FedTD": (UNCHANGED, "fedtd"),
+    "FedTD, γ = 8 (our departure)": ("γ = 8", "fedtd"),
+    "Oracle": (UNCHANGED, "oracle"),
+    "FedAvg, no LayerNorm": ("no norm", "fedavg"),
+    "FedTD, no LayerNorm": ("no norm", "fedtd"),
+}
+PAIR = ["accuracy", "failure_rate"]
 PUBLISHED = Path(fedtd_fast.__file__).parent / "report" / "papers" / "fedtd.csv"
 
 
 @functools.cache
 def _runs() -> pandas.DataFrame:
     runs = recorded("runs")
-    for when in ("", *(f"_{number}" for number in EARLY_ROUNDS)):
-        runs[f"B{when}"] = (runs[f"accuracy{when}"] + runs[f"failure_rate{when}"]) / 2
-    return runs
+    return runs.assign(B=runs[PAIR].mean(axis=1, skipna=False))
 
 
 def matched(changes: Sequence[str], defenses: Sequence[str], **fixed: str) -> pandas.DataFrame:
@@ -36,7 +44,7 @@ def matched(changes: Sequence[str], defenses: Sequence[str], **fixed: str) -> pa
     runs = _runs()[_runs().change.isin(changes) & _runs().defense.isin(defenses)]
     for name, value in fixed.items():
         runs = runs[runs[name] == value]
-    planned = next(grid for grid in GRIDS if changes[0] in (level["label"] for level in grid["change"]))
+    planned = next(grid for grid in GRIDS if changes[0] in (level["label"] for level in grid.get("change", ())))
     partitions = 1 if "partition" in fixed else len((GRIDS[0] | planned)["partition"])
     needed = len(changes) * len(defenses) * partitions
     return runs[runs.groupby(["dataset", "seed"]).change.transform("size") == needed]
@@ -49,21 +57,18 @@ def means(runs: pandas.DataFrame, *by: str) -> pandas.DataFrame:
 
 
 def trade() -> Rows:
-    yield [
-        *("", "One client", "FedAvg", "FedTD"),
-        *("FedTD's gain in B", "The oracle's", "Attackers' weight", "Change in recall"),
-    ]
-    attacked = means(matched([UNCHANGED], ["fedavg", "fedtd", "oracle"]), "dataset", "partition", "defense")
-    clean = means(matched(["no attack"], ["fedavg", "fedtd"]), "dataset", "partition", "defense")
-    alone = means(matched(["one client"], ["fedavg"]), "dataset").accuracy
+    yield ["", "No attack: FedAvg", "No attack: FedTD", "Gain in B", "With γ = 8", "Attackers' weight"]
+    attacked = means(matched([UNCHANGED], ["fedavg", "fedtd"]), "dataset", "partition", "defense")
+    sharp = means(matched(["γ = 8"], ["fedtd"]), "dataset", "partition").B
+    clean = means(matched(["no attack"], ["fedavg", "fedtd"]), "dataset", "partition", "defense").accuracy
     rows = {}
     for dataset, graph in GRAPHS.items():
         for partition, split in PARTITIONS.items():
-            under, without = attacked.loc[dataset, partition], clean.loc[dataset, partition]
+            under = attacked.loc[dataset, partition]
             rows[f"{graph}, {split}"] = [
-                *(alone[dataset], without.accuracy.fedavg, without.accuracy.fedtd),
-                *(under.B.fedtd - under.B.fedavg, under.B.oracle - under.B.fedavg, under.attacker_weight.fedtd),
-                under.target_recall.fedtd - without.target_recall.fedavg,
+                *clean[dataset, partition][["fedavg", "fedtd"]],
+                *(score - under.B.fedavg for score in (under.B.fedtd, sharp[dataset, partition])),
+                under.attacker_weight.fedtd,
             ]
     rows["**Mean**"] = list(pandas.DataFrame(rows).mean(axis=1))
     yield from ([label, *map(shown, row)] for label, row in rows.items())
@@ -80,26 +85,34 @@ def clean(*first: str) -> Rows:
 
 
 def main(partition: str) -> Rows:
-    runs = matched([UNCHANGED], DEFENSES, partition=partition)
-    cells, overall = means(runs, "defense", "dataset"), means(runs, "defense")
-    graphs = [dataset for dataset in GRAPHS if dataset in set(runs.dataset)]
-    paper = pandas.read_csv(PUBLISHED).query("table in (1, 2) and partition == @partition and dataset in @graphs")
-    published = paper.groupby("defense").balanced.mean()
-    yield ["Defense", *(GRAPHS[dataset] for dataset in graphs), "Mean B", "Published"]
-    for name in DEFENSES:
-        pairs = [joined(cells.loc[name, dataset][["accuracy", "failure_rate"]]) for dataset in graphs]
-        yield [f"`{name}`", *pairs, shown(overall.B[name]), shown(published[name]) if name in published else ""]
-    yield ["Seeds", *(str(runs[runs.dataset == dataset].seed.nunique()) for dataset in graphs), "", ""]
+    published = _published().query("partition == @partition").groupby("defense").balanced.mean()
+    yield ["", *GRAPHS.values(), "Mean B", "Published", "Seeds"]
+    for label, (change, defense) in MAIN.items():
+        runs = matched([change], [defense], partition=partition)
+        cells = means(runs, "dataset")
+        paper = shown(published[defense]) if change == UNCHANGED and defense in published else ""
+        pairs = (joined(cells.loc[dataset, PAIR]) for dataset in GRAPHS)
+        yield [label, *pairs, shown(cells.B.mean()), paper, _seeds(runs)]
+
+
+def rivals() -> Rows:
+    """On Cora, from the best mean B to the worst."""
+    runs = matched([UNCHANGED], [*NAMES, *RIVALS])
+    cells, published = means(runs, "defense", "partition"), _published().query("dataset == 'cora'")
+    yield ["Defense", *PARTITIONS.values(), "Mean B", "Published", "Seeds"]
+    for name, score in means(runs, "defense").B.sort_values(ascending=False).items():
+        paper = published[published.defense == name].balanced
+        pairs = (joined(cells.loc[name, partition][PAIR]) for partition in PARTITIONS)
+        yield [f"`{name}`", *pairs, shown(score), shown(paper.mean()) if len(paper) else "", _seeds(runs)]
 
 
 def variants() -> Rows:
-    yield ["Change", "Graphs", "Seeds", *NAMES.values()]
-    for change in (level["label"] for grid in GRIDS if grid["defense"] == [*NAMES] for level in grid["change"]):
-        if (runs := matched([change], [*NAMES])).empty:
-            yield [change, "Not run", *[""] * (1 + len(NAMES))]
-            continue
-        score = means(runs, "defense", "partition").B
-        yield [change, _graphs(runs), _seeds(runs), *(joined(score[name]) for name in NAMES)]
+    yield ["Change", "Graphs", "Seeds", *NAMES.values(), "Attackers' weight"]
+    for change in _changes(["10% attackers"]):
+        runs = matched([change], [*NAMES])
+        found = means(runs, "defense", "partition")
+        scores = (joined(found.B[name]) for name in NAMES)
+        yield [change, _graphs(runs), _seeds(runs), *scores, joined(found.attacker_weight["fedtd"])]
 
 
 def own(*first: str) -> Rows:
@@ -107,31 +120,18 @@ def own(*first: str) -> Rows:
     scores = {"accuracy": "Accuracy", "failure_rate": "Failure rate", "attacker_weight": "Attackers' weight"}
     yield ["Change", "Graphs", "Seeds", *scores.values()]
     for change in _changes(first):
-        if (runs := matched([change, UNCHANGED], ["fedtd"])).empty:
-            yield [change, "Not run", *[""] * (1 + len(scores))]
-            continue
+        runs = matched([change, UNCHANGED], ["fedtd"])
         found = means(runs, "change", "partition")
         gaps = found.loc[change] - found.loc[UNCHANGED]
         yield [change, _graphs(runs), _seeds(runs), *(joined(gaps[name], "+") for name in scores)]
 
 
-def curves(dataset: str) -> Rows:
-    defenses = ["fedavg", "dnc", "sageflow", "fedtge", "fedtd", "oracle"]
-    found = means(matched([UNCHANGED], defenses, dataset=dataset), "defense", "partition")
-    yield ["Round", *(f"`{name}`" for name in defenses)]
-    for number, column in [*((number, f"B_{number}") for number in EARLY_ROUNDS), (100, "B")]:
-        yield [str(number), *(joined(found[column][name]) for name in defenses)]
-
-
-def times() -> Rows:
-    """Milliseconds a round."""
-    found = 1000 * recorded("times").pivot_table("seconds_per_round", "dataset", "defense")
-    yield ["", *(f"`{name}`" for name in found)]
-    yield from ([GRAPHS[dataset], *(f"{value:,.0f}" for value in row)] for dataset, row in found.iterrows())
+def _published() -> pandas.DataFrame:
+    return pandas.read_csv(PUBLISHED).query("table in (1, 2)")
 
 
 def _changes(starts: Sequence[str]) -> Iterator[str]:
-    labels = [[level["label"] for level in grid["change"]] for grid in GRIDS]
+    labels = [[level["label"] for level in grid["change"]] for grid in GRIDS if "change" in grid]
     for start in starts:
         yield from next(of_grid for of_grid in labels if of_grid[0].startswith(start))
 
