@@ -22,7 +22,8 @@ def test_the_pair_gives_a_result(attack, defense, quick_settings):
     options = TINY | {f"attack.{name}": value for name, value in quick.items() if hasattr(ATTACKS.load(attack), name)}
     result = fedtd_fast.run(attack=attack, defense=defense, set={"defense": quick_settings.get(defense, {})}, **options)
     assert len(result.attackers) == 1 and result.non_finite == 0
-    assert 0 <= result.accuracy <= 100 and 0 <= result.attack_success <= 100
+    assert 0 <= result.accuracy <= 100
+    assert 0 <= result.attack_success <= 100 if ATTACKS.load(attack).has_target else result.attack_success is None
     assert all(values.isfinite().all() for values in result.model.values())
 
 
