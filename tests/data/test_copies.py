@@ -9,7 +9,9 @@ from PIL import Image
 from torch_geometric.data import Data
 
 import fedtd_fast
+from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
+from fedtd_fast.importers.federate import read_graph
 
 
 @pytest.fixture
@@ -84,3 +86,11 @@ def test_a_nodes_gap_is_filled_without_the_test_nodes(build):
     clients = build(Data(values[:, None], y=torch.arange(50) % 2), clients=1, data__fill_gaps="mean").clients
     visible = values[~clients.has_role(Role.CLEAN_TEST)]
     assert len(visible) == 40 and clients.features.to_dense()[0].item() == pytest.approx(visible.nanmean().item())
+
+
+@pytest.mark.parametrize(("filling", "is_said"), [("mean", True), (0, False)])
+def test_a_graph_that_is_only_labelled_says_where_its_filling_comes_from(build, filling, is_said):
+    data = Data(torch.tensor([[torch.nan], *[[1.0]] * 19]), y=torch.arange(20) % 2)
+    notes = read_graph(Config(dataset=data, set={"data.fill_gaps": filling})).notes
+    assert any("come from this graph" in note for note in notes) == is_said
+    assert not any("come from this graph" in note for note in build(data, clients=1, data__fill_gaps=filling).notes)

@@ -255,7 +255,7 @@ class GraphSource(ABC):
     def read(self, config: Config) -> Graph: ...
 
     def features_for_training(self, graph: Graph, visible: np.ndarray) -> scipy.sparse.csr_array:
-        """Whatever a reader derives from many nodes comes from the `visible` ones alone, which are not tested on."""
+        """What a reader derives from other nodes' features comes from the `visible` ones, which are not tested on."""
         return graph.features
 
 

@@ -16,7 +16,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import bookkeeping, folders, formats, table_names
 from fedtd_fast.importers.bookkeeping import SPLIT_WORDS, part_of
 from fedtd_fast.importers.labels import in_order, places_of
-from fedtd_fast.importers.tables import Header, NoHeader, Table, open_table
+from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Table, is_text, open_table
 from fedtd_fast.importers.tables.numbers import number_blocks
 from fedtd_fast.settings import Index
 
@@ -204,7 +204,8 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
                 return values
             table = Table(path, ["id"], pa.table({"id": values}))
         elif table_names.is_table(path):
-            table = open_table(path, None)
+            table = _list_of_numbers(path) if ids is None and is_text(path) else None
+            table = open_table(path, None) if table is None else table
             if _starts_with_header(table):
                 table.use_first_row_as_header()
         else:
@@ -215,6 +216,12 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
         if len(table) == count and bookkeeping.are_flags(table, column):
             return np.concatenate(list(number_blocks(table, [column], None))).ravel()
         return _places(table, column, count, ids)
+
+
+def _list_of_numbers(path: Path) -> Table | None:
+    """Under any title. Of several columns, only a header can say which lists the items."""
+    table = Delimited.of_numbers(path)
+    return table.numbered() if len(table.header) == 1 else None
 
 
 def _starts_with_header(table: Table) -> bool:

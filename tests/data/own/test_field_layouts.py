@@ -136,6 +136,30 @@ def test_ogbs_split_is_used(build, tmp_path):
         assert build(path, clients=1).clients.roles.tolist() == [Role.TRAIN] * 40 + [Role.VALIDATION] * 10 + [12] * 10
 
 
+@pytest.mark.parametrize("title", ["Town of 2024\n", "first,second\n", '"Town, saved",\r\n,\r\n'])
+def test_ogbs_files_may_have_a_title(read, tmp_path, title):
+    clean = read(ogb_nodes(tmp_path))
+    for path in tmp_path.rglob("*.gz"):
+        path.write_bytes(gzip.compress(title.encode() + gzip.decompress(path.read_bytes())))
+    assert read(tmp_path).fingerprint() == clean.fingerprint()
+
+
+def test_ogbs_first_label_may_be_a_word_or_a_gap(read, tmp_path):
+    for labels, first in ((["cat", "7", "dog"] * 20, 1), (["unknown", *NODES[1:] % 3], -1)):
+        assert read(ogb(ogb_nodes(tmp_path), {"node-label": labels}, {})).labels[0] == first
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_only_the_empty_rows_after_ogbs_last_node_are_left_out(read, tmp_path, is_counted):
+    rows = [f"{node},1" for node in range(59)] + [","] * 4
+    ogb(ogb_nodes(tmp_path), {"node-feat": rows}, {})
+    if not is_counted:
+        (tmp_path / "raw/num-node-list.csv.gz").unlink()
+    assert read(tmp_path, fill_gaps=7).features.toarray()[58:].tolist() == [[58, 1], [7, 7]]
+    with pytest.raises(InputError, match="60 rows"):
+        read(ogb(tmp_path, {"node-feat": [*rows, "1,1"]}, {}), fill_gaps=7)
+
+
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_arxiv_has_a_random_split_unless_asked(build, tmp_path, is_packed):
     folder = ogb_nodes(tmp_path / ("packed" if is_packed else "ogbn_arxiv"))

@@ -20,6 +20,10 @@ from fedtd_fast.importers.tables import Table
 
 # Past this, features are probably in their raw units.
 LARGE_FEATURE = 1000
+REFILLED = (
+    "Those values come from this graph, since a saved model does not hold the ones that it was trained with. If the "
+    "two differ much, fill the gaps in the file yourself."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +68,7 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
         featureless = parts.features is None or parts.features.shape == (parts.nodes, 0)
         features = np.zeros((parts.nodes, 1)) if featureless else parts.features
         features, gap_notes = self.filled(unfilled := self.checked(features, parts.nodes))
+        is_estimated = bool(gap_notes) and isinstance(self.fill_gaps, str)
         graph = Graph.from_arrays(parts.edges, features, labels.numbers)
         self._binarized(graph.features)
         edgeless = () if graph.adjacency.nnz else ("The graph has no edges.",)
@@ -72,7 +77,7 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
             class_names=labels.names,
             feature_names=parts.feature_names,
             ids=parts.ids,
-            unfilled=unfilled if gap_notes and isinstance(self.fill_gaps, str) else None,
+            unfilled=unfilled if is_estimated else None,
             split=parts.split.roles,
             groups=parts.clients.numbers if parts.clients else None,
             group_names=parts.clients.names if parts.clients else (),
@@ -82,6 +87,7 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
                 *parts.notes,
                 *parts.split.notes,
                 *gap_notes,
+                *[REFILLED] * (is_estimated and not self.for_training),
                 *self._scale_notes(graph),
                 *edgeless,
             ),
@@ -104,6 +110,8 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
 
     def _with_made_up_features(self, graph: Graph) -> Graph:
         if self.featureless == "degree":
+            # A degree is the node's own attribute, and holds no label or feature of a neighbour. Counting it without
+            # the test nodes would train on smaller degrees than the model meets afterwards.
             (features, names), what = degree_codes(graph.adjacency), "its degree in the whole graph"
         else:
             features = scipy.sparse.eye_array(len(graph.labels), dtype=np.float32, format="csr")

@@ -29,7 +29,8 @@ class Ogb(OwnGraph):
         with formats.reading(files.raw):
             if len(counts := files.counts("node")) > 1:
                 raise InputError(f"it lists {len(counts):,} graphs, but has no graph-label.csv.gz.")
-            table, features = files.table("node-label", 1), files.features(self.keeps_gaps)
+            table, values = files.node_tables(counts, {"node-label": 1, "node-feat": None})
+            features = _features(values, self.keeps_gaps)
             labels = None if table is None else self.classes_of_texts(table.text(0))
             if features is None and labels is None:
                 raise InputError("it has neither node-feat.csv.gz nor node-label.csv.gz.")
@@ -46,7 +47,8 @@ class OgbGraphs(OwnGraphSet):
     def read(self, config: Config) -> GraphSet:
         files = _Files(folders.path_of(config.dataset))
         with formats.reading(files.raw):
-            sizes, table, features = files.counts("node"), files.table("graph-label", 1), files.features(None)
+            sizes, table = files.counts("node"), files.table("graph-label", 1)
+            features = _features(files.node_tables(sizes, {"node-feat": None})[0], None)
             assert table is not None
             if len(table) != len(sizes):
                 raise InputError(f"it has {len(table):,} labels, but num-node-list gives {len(sizes):,} graphs.")
@@ -59,15 +61,16 @@ class OgbGraphs(OwnGraphSet):
 
 class _Files:
     def __init__(self, folder: Path) -> None:
-        self.raw, self._read = folders.graph_folder(folder), list[Path]()
+        self.raw, self._read, self._dropped = folders.graph_folder(folder), list[Path](), list[str]()
         self.top = self.raw.resolve().parent if self.raw.resolve().name == "raw" else self.raw
 
-    def table(self, stem: str, width: int | None) -> Table | None:
+    def table(self, stem: str, width: int | None) -> Delimited | None:
         if not (path := folders.optional_file(self.raw, f"{stem}.csv.gz", f"{stem}.csv")):
             return None
         self._read.append(path)
         # A row of empty cells is a node whose values are missing.
-        table = Delimited.headless(path, width=width or 1, keep_empty=stem.startswith("node"))
+        table = Delimited.of_numbers(path, width=width or 1, keep_empty=stem.startswith("node"))
+        self._dropped += table.dropped
         return table.with_width(width) if width else table
 
     def counts(self, item: str) -> np.ndarray:
@@ -75,9 +78,13 @@ class _Files:
         table = self.table(f"num-{item}-list", 1)
         return np.zeros(0, int) if table is None else integers(table, 0, max(MAX_NODES, MAX_EDGES))
 
-    def features(self, gaps: bool | None) -> Any:
-        table = self.table("node-feat", None)
-        return None if table is None else sparse_numbers(table, list(range(len(table.header))), None, gaps=gaps)
+    def node_tables(self, counts: np.ndarray, widths: dict[str, int | None]) -> list[Delimited | None]:
+        """Empty rows after the last node are left out. Without `counts`, the shortest table says where that is."""
+        tables = [self.table(stem, width) for stem, width in widths.items()]
+        found = [table for table in tables if table is not None]
+        for table in found:
+            table.end_after(int(counts.sum()) if len(counts) else min(map(len, found)))
+        return tables
 
     def edges(self, sizes: np.ndarray) -> np.ndarray:
         """Between the nodes of all graphs together."""
@@ -90,7 +97,11 @@ class _Files:
         return np.stack([integers(table, end, limits) for end in (0, 1)]) + np.repeat(sizes.cumsum() - sizes, counts)
 
     def unused(self) -> tuple[str, ...]:
-        return folders.unused(self.raw, self._read)
+        return (*self._dropped, *folders.unused(self.raw, self._read))
+
+
+def _features(table: Table | None, gaps: bool | None) -> Any:
+    return None if table is None else sparse_numbers(table, list(range(len(table.header))), None, gaps=gaps)
 
 
 def _check_total(item: str, counts: np.ndarray, found: int) -> None:

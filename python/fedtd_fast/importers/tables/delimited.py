@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
-from fedtd_fast.importers.tables.table import Header, Table, check_width, filled, folded, holds
+from fedtd_fast.importers.tables.numbers import GAP, NUMBER
+from fedtd_fast.importers.tables.table import MAX_TITLE_ROWS, Header, Table, check_width, filled, folded, holds
 from fedtd_fast.importers.tables.text import MAX_ROW_BYTES, Text
 
 SEPARATORS = ",;\t| "
@@ -84,6 +85,21 @@ class Delimited(Table):
             table.rename(table.header[:-1])
         return table
 
+    @classmethod
+    def of_numbers(cls, path: Path, *, width: int = 1, keep_empty: bool = False) -> "Delimited":
+        """As `headless`, but lines of words above the numbers are a title or a header, and are left out."""
+        with formats.reading(path):
+            if count := _title_lines(text := Text(path)):
+                text = text.rewritten(("", rf"\A(.*\n){{{count}}}", "\n" * count))
+        table = cls.headless(text, width=width, keep_empty=keep_empty)
+        table.dropped += [f"The words above the numbers in {path.name} were left out."] * bool(count)
+        return table
+
+    def end_after(self, rows: int) -> None:
+        """Leaves out any further rows, if they are all empty. A spreadsheet often saves some."""
+        if len(self) > rows and _empty_rows(self.cells.slice(rows)).all():
+            self.leave_out(np.arange(len(self)) >= rows)
+
     def row_in_file(self, row: int) -> int:
         parsed = (number for number, cells in self._data_rows() if len(cells) == self._width)
         place = super().row_in_file(row)
@@ -153,6 +169,18 @@ def _top(text: Text) -> list[str]:
     lines = (line for line in text.lines() if line.strip() and not line.startswith(("# ", "% ")))
     top = (re.sub('"[^"]*"?|\0', "a", line[:SNIFFED_WIDTH]).strip(" \r\n") for line in lines)
     return [re.sub("  +", " ", line) for line in itertools.islice(top, SNIFFED_LINES)]
+
+
+def _title_lines(text: Text) -> int:
+    """0 unless all the words at the top come before the first number, since labels may be words too."""
+
+    def is_word(cell: str) -> bool:
+        return not (re.match(NUMBER, cell) or re.match(GAP, cell) or cell.lower() in ("true", "false"))
+
+    lines = itertools.islice(text.lines(), MAX_TITLE_ROWS + 1)
+    top = [re.findall(rf'[^{SEPARATORS}"\s]+', line[:SNIFFED_WIDTH])[:1] for line in lines]
+    count = next((at for at, first in enumerate(top) if first and not is_word(first[0])), 0)
+    return count * (any(top[:count]) and not any(is_word(first[0]) for first in top[count:] if first))
 
 
 def _is_aligned(text: Text) -> bool:
