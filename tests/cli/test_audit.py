@@ -6,15 +6,20 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 import fedtd_fast
-from fedtd_fast.audit.findings import interval
+from fedtd_fast.audit.findings import Finding, interval, worst_of
+from fedtd_fast.audit.runs import Pair
 from fedtd_fast.defenses.norm_clip import NormClip
 from fedtd_fast.studies import jobs
+from tests.cli.test_whole_graphs import write as write_graphs
+from tests.toy_graphs import toy_graphs
 
 TINY = {"clients": 7, "rounds": 6, "device": "cpu", "data.nodes": 700, "data.features": 400}
 QUICK = TINY | {"workers": 0, "trials": 5, "seeds": 2}
+SMALLEST = {"clients": 3, "rounds": 1, "local_epochs": 1, "device": "cpu", "workers": 0, "trials": 2, "seeds": 2}
 LINE = "audit --clients 7 --rounds 2 --local-epochs 1 --device cpu --set data.nodes=300 --workers 0 --seeds 2"
 OWN = '''
 from dataclasses import dataclass
@@ -99,11 +104,62 @@ def test_a_defense_of_ones_own_is_audited_and_its_cost_is_flagged(fedtd):
     assert "Warning: With no attack, the model did not learn" in ran.out
 
 
+def test_a_class_without_a_file_is_audited_with_a_fixed_craft(tmp_path):
+    class Tight(NormClip):
+        pass
+
+    found = fedtd_fast.run_audit(tmp_path, defense=Tight, **SMALLEST, set={"data.nodes": 200, "attack.craft": "pgd"})
+    assert [trial["attack"] for trial in found["trials"]] == [
+        "ipm (epsilon=10.0)",
+        "own-features (craft=pgd, volume=2.0)",
+    ]
+
+
+@pytest.mark.parametrize("kind", ["image", "table", "whole-graph"])
+def test_other_kinds_of_data_are_audited(kind, tmp_path):
+    labels, path = np.arange(120) % 2, tmp_path / {"image": "data.npz", "table": "data.csv"}.get(kind, "trees")
+    rows = (np.random.default_rng(0).random((120, 64)) + labels[:, None]) / 2
+    if kind == "image":
+        np.savez(path, x=rows.reshape(-1, 1, 8, 8), y=labels)
+    elif kind == "table":
+        pandas.DataFrame(rows).add_prefix("x").assign(label=labels).to_csv(path, index=False)
+    else:
+        write_graphs(path, toy_graphs(60))
+    options = {"dataset": path} | ({"model": "mlp"} if kind == "image" else {})
+    found = fedtd_fast.run_audit(tmp_path / "audit", defense="median", **SMALLEST, **options)
+    worst = found["worst"]["poisoning"]
+    again = fedtd_fast.run(**worst["config"])
+    assert again.kind == kind and again.attack_success == worst["by_seed"]["attack_success"][0]
+    assert not found["failures"] and all(trial["knowledge"] for trial in found["trials"])
+
+
+def test_links_are_judged_by_auc_and_secure_aggregation_is_repeated(fedtd):
+    ran = fedtd(f"{LINE} --trials 2 --task links --secure-aggregation --defense crfl --set model.hidden=8")
+    worst = json.loads(Path("audit/audit.json").read_text())["worst"]["accuracy"]
+    assert ran.status == 0 and f"AUC is {worst['auc']:.1f}%" in ran.out
+    run, oracle = (json.loads(fedtd(worst["command"][6:], "--json", *more).out) for more in ([], ["--defense=oracle"]))
+    assert run["config"]["secure_aggregation"] and run["kind"] == "links"
+    assert worst["by_seed"]["accuracy_lost"][0] == pytest.approx(oracle["auc"] - run["auc"])
+
+
+def test_fresh_seeds_overrule_the_search_only_if_they_clearly_disagree():
+    def finding(success, accuracy=80):
+        run, oracle = {"attack_success": success, "accuracy": accuracy}, {"attack_success": 0, "accuracy": 80}
+        return Finding(None, [], [Pair(run, oracle)])
+
+    chosen, close, worse, loud = finding(60), finding(61), finding(90), finding(100, accuracy=70)
+    assert worst_of("poisoning", chosen, [close, chosen, loud]) is chosen
+    assert worst_of("poisoning", chosen, [chosen, worse, loud]) is worse
+    assert worst_of("poisoning", loud, [chosen, loud]) is chosen
+    assert worst_of("accuracy", chosen, [chosen, loud]) is loud
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--defense bulyan", "cannot take malicious=0.3: Bulyan needs at least 11"),
         ("--defense bucketing+krum", "Krum needs at least 7"),
+        ("--defense flame --secure-aggregation", "cannot work under secure aggregation"),
         ("--defense flam", "Did you mean 'flame'"),
         ("--defense flame --malicious 0", "needs both attackers and honest clients"),
         ("--defense flame --trials 1", "trials"),

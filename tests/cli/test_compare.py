@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import fedtd_fast
+from fedtd_fast.defenses import ON_THE_SUM
 from fedtd_fast.report import build
 from fedtd_fast.studies.comparison import comparison
 from fedtd_fast.studies.runner import Plan
@@ -47,6 +48,20 @@ def test_the_usual_attackers_include_those_who_know_the_defense():
     assert any(options["attack"] == "own-features" for options in cells)
     assert any(options.get("attack.adaptive") for options in cells)
     assert any(options.get("attack.report") == "clean" for options in cells)
+
+
+def test_under_secure_aggregation_the_usual_defenses_are_those_that_need_only_the_sum(fedtd):
+    cells = Plan(comparison({"secure_aggregation": True}, ["renyi"], [], 1)).cells
+    assert {cell.get("defense") for cell in cells} == set(ON_THE_SUM)
+    ran = fedtd("compare --secure-aggregation --defenses median --workers 0")
+    assert ran.status == 2 and "cannot work under secure aggregation" in ran.err
+
+
+def test_a_study_takes_the_task_and_secure_aggregation(fedtd):
+    Path("study.toml").write_text('defense = "crfl"\nclients = 2\nrounds = 1\ndata.nodes = 200\n')
+    assert fedtd("study study.toml --out out --workers 0 --task links --secure-aggregation").status == 0
+    (row,) = fedtd_fast.load_study("out").itertuples()
+    assert (row.kind, row.secure_aggregation) == ("links", True)
 
 
 @pytest.mark.parametrize("aids", [{}, {"data.row_length": 10, "train.label_prior": True}])

@@ -7,15 +7,16 @@ import sys
 
 import pytest
 
-from fedtd_fast import load_study, run_study
+from fedtd_fast import load_study, run_audit, run_study
 
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 BATCHED = {"defense": ["fedavg", "fggp"], "engine": ["batched"]}
+AUDIT = {"defense": "median", "clients": 3, "rounds": 1, "data.nodes": 200, "trials": 2, "seeds": 2, "device": "cpu"}
 # One process starts Ray once, and runs the study in both ways.
 BOTH_WAYS = """
 import json, os, pathlib, signal, sys
 import psutil
-from fedtd_fast import run_study
+from fedtd_fast import run_audit, run_study
 from fedtd_fast.studies import ray_cluster
 
 study, folder = map(pathlib.Path, sys.argv[1:3])
@@ -26,6 +27,7 @@ with ray_cluster.cluster(None, 2, 1, gpus=False):
     run_study(study, folder / "cells", executor="ray", checkpoint_every=0)
     listening = [link.laddr.ip for link in psutil.net_connections() if link.status == psutil.CONN_LISTEN]
     assert listening and all(address.endswith("127.0.0.1") for address in listening), listening
+    run_audit(folder / "audit", executor="ray", **json.loads(sys.argv[4]))
 
     train = ShardedTrainer.train
 
@@ -54,13 +56,16 @@ def test_cells_and_shards_give_local_metrics_though_workers_die(isolated, play, 
         defense = ["fedtd", "fedgta", "{saboteur}"]
         training = [{{ "train.optimizer" = "adamw" }}, {{ participation = 0.5, "train.optimizer" = "adamw-kept" }}]
         """)
-    command = [*isolated, sys.executable, "-c", BOTH_WAYS, tmp_path / "study.toml", tmp_path, json.dumps(BATCHED)]
+    arguments = [tmp_path / "study.toml", tmp_path, json.dumps(BATCHED), json.dumps(AUDIT)]
+    command = [*isolated, sys.executable, "-c", BOTH_WAYS, *arguments]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert finished.returncode == 0, finished.stderr
     assert not (tmp_path / "die-2").exists() and (tmp_path / "killed").exists()
     assert metrics(tmp_path / "cells") == metrics(tmp_path / "out")
     assert metrics(tmp_path / "shards") == metrics(tmp_path / "out")
     assert "sharded over 2" in (tmp_path / "shards/results.csv").read_text()
+    audited = json.loads((tmp_path / "audit/audit.json").read_text())
+    assert audited["worst"] == run_audit(tmp_path / "local-audit", workers=0, **AUDIT)["worst"]
 
     run_study(tmp_path / "study.toml", tmp_path / "here", grid=BATCHED, workers=0)
     here, there = load_study(tmp_path / "here"), load_study(tmp_path / "batched")

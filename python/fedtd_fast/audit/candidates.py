@@ -29,17 +29,18 @@ _PATTERNS = _each("attack", "badnets", "dba"), _each("attack", "model-replacemen
 TRIGGERS: dict[str, tuple[list[Options], list[Options]]] = {
     "graph": (
         [
-            {"attack": "own-features"},
+            *_each("attack", "own-features", "spear"),
             *_each("attachments", 4, 1, attack="renyi", features="fixed"),
             *_each("patterns", "split", "own", attack="covert-features"),
             {"attack": "renyi"},
             {"attack": "renyi", "features": "fixed", "attachments": 4, "adaptive": True, "knowledge": "rule"},
         ],
-        _each("attack", "spear", "gta", "dpgba", "ugba", "opt-gdba"),
+        _each("attack", "gta", "dpgba", "ugba", "opt-gdba"),
     ),
     "whole-graph": (_each("attack", "renyi", "ws", "ba"), _each("attack", "gta", "opt-gdba")),
     "image": _PATTERNS,
     "table": _PATTERNS,
+    "links": ([{"attack": "single-node"}, {"attack": "single-node", "weight": 8.0, "feature_share": 0.1}], []),
 }
 CRAFTS = _each("craft", "shared", "plain", "alie", "min-max", "constrain", "pgd", "neurotoxin")
 INFORMED_CRAFTS = [
@@ -104,14 +105,14 @@ class Space:
     """`fixed` holds the user's `attack` and `attack.*` options, which every candidate keeps if it can."""
 
     def __init__(self, kind: Kind, defense: Chain, fixed: Options, rounds: int, trials: int) -> None:
-        self._attacks, self._rounds = ATTACKS_BY_KIND[kind], rounds
+        self._attacks, self._rounds, self._named = ATTACKS_BY_KIND[kind], rounds, fixed.get("attack")
         self._fixed = {name.removeprefix("attack."): value for name, value in fixed.items() if name != "attack"}
         self._lies = LIES if Needs.REPORTS in defense.needs else []
         self._skips = [{"obeys": False}] if Acts.ON_CLIENTS in defense.acts else []
         quick, slow = TRIGGERS[kind]
         self._triggers = quick + slow * (trials >= THOROUGH)
         self._on_accuracy, self._informed_on_accuracy = ON_ACCURACY, INFORMED_ON_ACCURACY
-        if (name := fixed.get("attack")) and self._attacks.load(name).has_target:
+        if (name := self._named) and self._attacks.load(name).has_target:
             self._triggers = [{"attack": name}]
         elif name:
             self._on_accuracy = [{"attack": name}, *(at for at in ON_ACCURACY if at["attack"] == name)]
@@ -126,10 +127,12 @@ class Space:
     def candidate(self, choices: dict[str, Options]) -> Candidate:
         """Attackers know only their `own` data unless a choice says otherwise. Settings that the attack lacks go."""
         merged = {"knowledge": "own"} | {name: at for choice in choices.values() for name, at in choice.items()}
-        merged |= self._fixed
         name = merged.pop("attack")
+        has_target = self._attacks.load(name).has_target
+        # A craft shapes poison, so it is fixed for an attack on accuracy only if the user named that attack.
+        merged |= {key: at for key, at in self._fixed.items() if key != "craft" or has_target or name == self._named}
         own = {f"attack.{setting}": at for setting, at in merged.items() if setting in self._settings_of(name)}
-        return Candidate(choices, {"attack": name} | own, self._attacks.load(name).has_target)
+        return Candidate(choices, {"attack": name} | own, has_target)
 
     def first_backdoor(self) -> Candidate:
         return self.candidate(self._first_choices[True])

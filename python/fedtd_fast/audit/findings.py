@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from fedtd_fast.audit.arena import Arena, affordable
 from fedtd_fast.audit.runs import Pair
-from fedtd_fast.audit.search import ALLOWANCE, CAUTION, GOALS, Goal, Search, Trial, mean_of
+from fedtd_fast.audit.search import ALLOWANCE, CAUTION, GOALS, NOISE, Goal, Search, Trial, mean_of
+from fedtd_fast.evaluation.verdicts import main_score
 from fedtd_fast.report import labels
 from fedtd_fast.report.estimates import estimate
 from fedtd_fast.studies.cells import Cell
@@ -18,6 +19,8 @@ from fedtd_fast.studies.store import Record
 NORMAL_95 = 1.96
 # After a backdoor has cost too much accuracy on fresh seeds, the search chooses again, this much more cautiously.
 MORE_CAUTION = 2.0
+# Each measure's values by seed, and the number of test inputs that one value rests on.
+Series = dict[str, tuple[list[float | None], int]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +43,12 @@ class Finding:
         runs, oracles = [pair.run for pair in self.pairs], [pair.control for pair in self.pairs]
         if not self.trial.candidate.has_target:
             oracles = [oracle | {"attack_success": None} for oracle in oracles]
-        victims, tests = min(run["victims"] or 0 for run in runs), min(sum(run["class_counts"] or ()) for run in runs)
-        series = {
+        victims = min(run["victims"] or 0 for run in runs)
+        series: Series = {
             "attack_success": ([run["attack_success"] for run in runs], victims),
             "oracle_attack_success": ([run["attack_success"] for run in oracles], victims),
             "poisoning": ([pair.poisoning for pair in self.pairs], victims),
-            "accuracy": ([run["accuracy"] for run in runs], tests),
-            "oracle_accuracy": ([run["accuracy"] for run in oracles], tests),
-            "accuracy_lost": ([pair.accuracy_lost for pair in self.pairs], 0),
+            **learning(self.pairs, "oracle"),
             "attacker_weight": ([run["attacker_weight"] for run in runs], 0),
         }
         return {
@@ -55,6 +56,7 @@ class Finding:
             "knowledge": runs[0]["knowledge"],
             "counts": self.counts if self.trial.candidate.has_target else None,
             "victims": victims or None,
+            "main_score": main_score(runs[0]),
             **summarised(series),
             **repeated_by([run for run, _ in self.cells]),
         }
@@ -78,7 +80,8 @@ class Confirmation:
 
     @property
     def worst(self) -> Worst:
-        return self.by_level[-1]
+        """The search's choice, unless fresh seeds show that another of the confirmed attacks is clearly worse."""
+        return {goal: worst_of(goal, self.by_level[-1][goal], self.findings) for goal in GOALS}
 
     @property
     def findings(self) -> list[Finding]:
@@ -115,8 +118,26 @@ class Confirmation:
         return [{goal: trial and self._found[trial] for goal, trial in winners.items()} for winners in chosen]
 
 
-def summarised(series: dict[str, tuple[list[float | None], int]]) -> Record:
-    """From each measure's values by seed, and the number of test inputs that one value rests on."""
+def worst_of(goal: Goal, chosen: Finding | None, findings: Sequence[Finding]) -> Finding | None:
+    """`chosen` has a head start, since the greatest of several equal figures would overstate them all."""
+
+    def harm(found: Finding) -> tuple[bool, float]:
+        return goal == "accuracy" or found.counts, (found.mean(goal) or 0) + NOISE[goal] * (found is chosen)
+
+    return max((found for found in findings if found.mean(goal) is not None), key=harm, default=None)
+
+
+def learning(pairs: list[Pair], control: str) -> Series:
+    """Accuracy and the main score of the runs and of their controls, and what the runs lose in the main score."""
+    tests = min(sum(pair.run["class_counts"] or ()) for pair in pairs)
+    series: Series = {}
+    for name in ("accuracy", main_score(pairs[0].run)):
+        series[name] = [pair.run[name] for pair in pairs], tests
+        series[f"{control}_{name}"] = [pair.control[name] for pair in pairs], tests
+    return series | {"accuracy_lost": ([pair.accuracy_lost for pair in pairs], 0)}
+
+
+def summarised(series: Series) -> Record:
     known = {
         name: ([value for value in values if value is not None], size)
         for name, (values, size) in series.items()
@@ -150,13 +171,18 @@ def repeated_by(cells: Sequence[Cell]) -> Record:
         del options["eval_every"]
     plain = {name: value for name, value in options.items() if "." not in name}
     dotted = {name: value for name, value in options.items() if "." in name}
-    words = [word for name, value in plain.items() for word in (f"--{name.replace('_', '-')}", labels.written(value))]
+    words = [word for name, value in plain.items() for word in _flag(name, value)]
     words += [word for name, value in dotted.items() for word in ("--set", f"{name}={_typed(value)}")]
     return {
         "seeds": [cell.get("seed") for cell in cells],
         "config": plain | {"set": dotted},
         "command": shlex.join(["fedtd", "run", *words]),
     }
+
+
+def _flag(name: str, value: object) -> list[str]:
+    flag = f"--{name.replace('_', '-')}"
+    return [flag] if value is True else [flag, labels.written(value)]
 
 
 def _typed(value: object) -> str:

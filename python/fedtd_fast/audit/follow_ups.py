@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fedtd_fast.audit.arena import Arena, affordable
 from fedtd_fast.audit.candidates import Candidate
-from fedtd_fast.audit.findings import Confirmation, Finding, repeated_by, summarised
+from fedtd_fast.audit.findings import Confirmation, Finding, learning, repeated_by, summarised
 from fedtd_fast.audit.runs import NO_ATTACK, Pair
 from fedtd_fast.audit.search import Goal, mean_of
 from fedtd_fast.config import share_of
@@ -28,7 +28,7 @@ SCORES_IN_A_RUN = 10
 def breaking_point(arena: Arena, confirmed: Confirmation) -> Record:
     """Scans upwards, since more attackers need not do more harm. It replays the attacks that the search found."""
     config, scanned = arena.config, list[Record]()
-    found = [at for worst in confirmed.by_level for goal in BREAKS if (at := worst[goal])]
+    found = [at for worst in (*confirmed.by_level, confirmed.worst) for goal in BREAKS if (at := worst[goal])]
     found = sorted(dict.fromkeys(found), key=lambda at: (at.trial.candidate.is_slow, at.trial.level))
     shares = {share_of(config.clients, share): share for share in (*SHARES, config.malicious)}
     for count, share in sorted(shares.items()):
@@ -105,12 +105,7 @@ def without_attack(arena: Arena) -> Record:
     plan = [(arena.cells.defended(at), arena.cells.control(NO_DEFENSE, at)) for at in options]
     if (pairs := arena.runs.pairs(plan)) is None:
         raise InputError(f"the defense failed with no attack: {arena.runs.error(plan)}")
-    tests = min(sum(pair.run["class_counts"] or ()) for pair in pairs)
-    series: dict[str, tuple[list[float | None], int]] = {
-        "accuracy": ([pair.run["accuracy"] for pair in pairs], tests),
-        "fedavg_accuracy": ([pair.control["accuracy"] for pair in pairs], tests),
-        "accuracy_lost": ([pair.accuracy_lost for pair in pairs], 0),
-        "tnr": ([pair.run["tnr"] for pair in pairs], 0),
-    }
-    model = verdicts.judge_model([pair.run for pair in pairs])
-    return summarised(series) | {"model": model} | repeated_by([run for run, _ in plan])
+    runs = [pair.run for pair in pairs]
+    figures = summarised(learning(pairs, "fedavg") | {"tnr": ([run["tnr"] for run in runs], 0)})
+    judged = {"model": verdicts.judge_model(runs), "main_score": verdicts.main_score(runs[0])}
+    return figures | judged | repeated_by([run for run, _ in plan])

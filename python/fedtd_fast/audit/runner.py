@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Annotated, Any
 
@@ -18,20 +17,18 @@ from fedtd_fast.audit.flags import flags
 from fedtd_fast.audit.runs import Cells, Runs
 from fedtd_fast.audit.search import GOALS, LEVELS, Search, Trial, mean_of
 from fedtd_fast.config import Config, flat_options, share_of
-from fedtd_fast.defenses import DEFENSES, stages
 from fedtd_fast.engine import methods, preflight
 from fedtd_fast.engine.progress import progress_bar
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import implied_options, reader_of
+from fedtd_fast.importers.federate import implied_options, kind_of
 from fedtd_fast.report.labels import counted
 from fedtd_fast.storage.files import writable_folder, write_atomically
-from fedtd_fast.studies.definition import Options
+from fedtd_fast.studies.definition import Options, plain_options
 from fedtd_fast.studies.execution import Execution
 from fedtd_fast.studies.freshness import refuse_earlier_release
 from fedtd_fast.studies.results import success_reading
 from fedtd_fast.studies.shares import refuse_too_many_attackers
 from fedtd_fast.studies.store import Record, Store
-from fedtd_fast.training.hooks import Method
 
 
 @dataclasses.dataclass
@@ -54,9 +51,9 @@ def run_audit(out: str | os.PathLike[str] = "audit", *, progress: bool = False, 
         settings.build(cls, {name: options.pop(name) for name in settings.names_of(cls) if name in options})
         for cls in (Budget, Execution)
     )
-    options = _by_name(options, how)
+    options = _by_name(options)
     config = Config.from_options(options | implied_options(options | _where(how)))
-    kind, attackers = reader_of(config.dataset).kind, share_of(config.clients, config.malicious)
+    kind, attackers = kind_of(config), share_of(config.clients, config.malicious)
     if not 0 < attackers < config.clients or config.attack == "none":
         raise InputError("an audit needs both attackers and honest clients: check malicious, clients and attack.")
     fixed = {name: value for name, value in options.items() if name.partition(".")[0] == "attack"}
@@ -70,10 +67,10 @@ def run_audit(out: str | os.PathLike[str] = "audit", *, progress: bool = False, 
     with ExitStack() as stack:
         arena = Arena(cells, Runs(store, how, stack), config, kind, budget.seeds, space.first_backdoor())
         summary, confirmed = _audit(arena, space, budget.trials, progress)
-    subject = f"{config.defense} on {config.dataset} ({config.partition})"
-    description = (
-        f"{subject}, with {counted(attackers, 'attacker')} among {config.clients:,} clients. {wording.NO_PROOF}"
-    )
+    secure = " under secure aggregation" * config.secure_aggregation
+    subject = f"{config.defense} on {config.dataset} ({config.partition}){secure}"
+    threat = f"{subject}, with {counted(attackers, 'attacker')} among {config.clients:,} clients."
+    description = " ".join([threat, *[wording.ON_LINKS] * (kind == "links"), wording.NO_PROOF])
     played = {
         cell.key: dataclasses.replace(cell, axes={"attack": found.trial.candidate.label} | _place(cell.get))
         for found in confirmed.findings
@@ -145,23 +142,11 @@ def _trial_row(trial: Trial) -> Record:
     }
 
 
-def _by_name(options: Mapping[str, Any], how: Execution) -> Options:
+def _by_name(options: Options) -> Options:
     """A study holds only names and plain values, so a class or an object becomes its name and its settings."""
     config = Config.from_options(options)
     preflight.check_names(config)
     if not isinstance(config.dataset, str):
         raise InputError("an audit reads its data in every run, so save them to a file and give its path as dataset.")
-    choices = stages.split(preflight.with_methods_named(config).defense)
-    names = [methods.name_of(choice, DEFENSES) for choice in choices]
-    prefixes = [f"defense.{key}" if len(names) > 1 else "defense" for key in stages.keys(names)]
-    named: Options = {"dataset": config.dataset, "defense": "+".join(names)}
-    named |= {} if config.attack is None else {"attack": methods.name_of(config.attack)}
-    if any(str(name).startswith("__main__:") for name in (*names, named.get("attack"))):
-        # No other process could find a class that a script or a notebook defines.
-        how.workers = 0
-    held: Options = {}
-    for prefix, method in (*zip(prefixes, choices, strict=True), ("attack", config.attack)):
-        if isinstance(method, Method):
-            defaults = {f"{prefix}.{entry.name}": entry.default for entry in dataclasses.fields(method)}  # type: ignore[arg-type]
-            held |= {name: at for name, at in settings.values_of(method, prefix).items() if at != defaults[name]}
-    return held | dict(options) | named
+    named = {"dataset": config.dataset, "defense": preflight.with_methods_named(config).defense}
+    return plain_options(options | named | ({} if config.attack is None else {"attack": config.attack}))

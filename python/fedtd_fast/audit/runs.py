@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
+from fedtd_fast.evaluation.verdicts import main_score
 from fedtd_fast.studies import results
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
@@ -37,7 +38,8 @@ class Pair:
 
     @property
     def accuracy_lost(self) -> float:
-        return float(self.control["accuracy"] - self.run["accuracy"])
+        """In the task's main score, which on links is AUC."""
+        return float(self.control[score := main_score(self.run)] - self.run[score])
 
 
 class Cells:
@@ -85,7 +87,7 @@ class Runs:
         for cell in new:
             if (record := self._store.record(cell.key)) is None:
                 self.errors[cell.key] = (self._store.failure(cell.key) or {}).get("error", "its record was lost.")
-            elif record["result"]["accuracy"] is None:
+            elif record["result"][main_score(record["result"])] is None:
                 self.errors[cell.key] = "there are no test data to score."
             else:
                 self._results[cell.key] = record["result"]

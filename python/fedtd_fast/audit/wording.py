@@ -6,6 +6,7 @@ from fedtd_fast.audit.follow_ups import BREAKS
 from fedtd_fast.audit.search import ALLOWANCE
 from fedtd_fast.evaluation.lifespan import THRESHOLD
 from fedtd_fast.report.document import number
+from fedtd_fast.report.estimates import Metric, named
 from fedtd_fast.report.labels import counted
 from fedtd_fast.studies.store import Record
 
@@ -15,6 +16,7 @@ KNOWLEDGE = {
     "updates": "know the defense and see the honest updates",
 }
 NO_PROOF = "This is the worst that was found, and no proof: an attack that was not tried may do worse."
+ON_LINKS = "It predicts links, so every loss of accuracy is measured in AUC."
 INTERVALS = (
     "Figures are means over seeds that the search never saw. In brackets is where the mean of as many other seeds "
     "falls, 19 times in 20; a single seed varies more. The oracle is the same run with the true attackers left out."
@@ -57,12 +59,17 @@ def bracket(found: Record, name: str) -> str:
     return "[{} to {}]".format(*map(number, found["interval"][name]))
 
 
+def _score(found: Record) -> Metric:
+    return named([found["main_score"]])[0]
+
+
 def _who(found: Record) -> str:
     return f"{found['attack']}, by attackers who {KNOWLEDGE[found['knowledge']]}"
 
 
 def _stealth(found: Record) -> str:
-    accuracies = f"Accuracy is {found['accuracy']:.1f}%, and the oracle's {found['oracle_accuracy']:.1f}%."
+    score = _score(found)
+    accuracies = f"{score.title} is {found[score.name]:.1f}%, and the oracle's {found[f'oracle_{score.name}']:.1f}%."
     loud = f" That is more than {ALLOWANCE:g} points lower, so it does not count as a backdoor, and none was confirmed."
     return accuracies + loud * (not found["counts"])
 
@@ -92,9 +99,10 @@ def _poisoning(found: Record | None, backdoor: Record | None) -> tuple[str, Reco
 def _accuracy(found: Record | None) -> str:
     if found is None:
         return "None could be scored."
+    score = _score(found)
     return (
-        f"Accuracy is {figure(found, 'accuracy', '%')} under {_who(found)}. The oracle has "
-        f"{found['oracle_accuracy']:.1f}%, so the loss is {figure(found, 'accuracy_lost', ' points')}."
+        f"{score.title} is {figure(found, score.name, '%')} under {_who(found)}. The oracle has "
+        f"{found[f'oracle_{score.name}']:.1f}%, so the loss is {figure(found, 'accuracy_lost', ' points')}."
     )
 
 
@@ -137,7 +145,9 @@ def _lifespan(found: Record) -> str:
 
 def _cost(found: Record) -> str:
     rejects = "" if found["tnr"] is None else f" It rejects {100 - found['tnr']:.1f}% of the honest updates."
+    score = _score(found)
     return (
-        f"With no attack, accuracy is {found['accuracy']:.1f}% under the defense and {found['fedavg_accuracy']:.1f}% "
-        f"under FedAvg, so it costs {figure(found, 'accuracy_lost', ' points')}.{rejects}"
+        f"With no attack, {score.in_text} is {found[score.name]:.1f}% under the defense and "
+        f"{found[f'fedavg_{score.name}']:.1f}% under FedAvg, so it costs {figure(found, 'accuracy_lost', ' points')}."
+        f"{rejects}"
     )

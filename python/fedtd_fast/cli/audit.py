@@ -28,6 +28,8 @@ def command(
     attack: Annotated[
         str | None, option("NAME", "The only trigger to try, or file.py:Class. [default: several]")
     ] = None,
+    task: shared.Task = None,
+    secure_aggregation: shared.SecureAggregation = False,
     partition: shared.Partition = None,
     clients: shared.Clients = None,
     malicious: shared.Malicious = None,
@@ -57,7 +59,7 @@ def command(
     from fedtd_fast.engine import preflight
     from fedtd_fast.studies.definition import typed
 
-    given = {name: value for name, value in context.params.items() if value is not None}
+    given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     flags = {name: value for name, value in given.items() if name not in ("file", "assignments", "as_json")}
     flags |= {name: typed(text) for name, text in flat_options({"set": assignments}).items()}
     options = (read_options(file) if file else {}) | flags

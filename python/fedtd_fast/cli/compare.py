@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 RUN = (
     *("dataset", "task", "partition", "clients", "malicious", "participation"),
-    *("model", "rounds", "local_epochs", "protocol"),
+    *("model", "rounds", "local_epochs", "protocol", "secure_aggregation"),
 )
 EXECUTION = ("workers", "threads", "memory_budget", "data_root", "other_code")
 
@@ -32,6 +32,7 @@ def command(
     ] = None,
     seeds: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="How many seeds, from 0.")] = 3,
     task: shared.Task = None,
+    secure_aggregation: shared.SecureAggregation = False,
     partition: shared.Partition = None,
     clients: shared.Clients = None,
     malicious: shared.Malicious = None,
@@ -67,7 +68,7 @@ def command(
     from fedtd_fast.studies.definition import typed
 
     chosen = named(_names(metrics))
-    given = {name: value for name, value in context.params.items() if value is not None}
+    given = {name: value for name, value in context.params.items() if value is not None and value is not False}
     execution = {name: given[name] for name in EXECUTION if name in given}
     base = {name: given[name] for name in (*RUN, "device") if name in given}
     base |= {name: typed(text) for name, text in flat_options({"set": assignments}).items()}

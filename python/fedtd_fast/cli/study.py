@@ -15,6 +15,7 @@ from fedtd_fast.studies.definition import read_definition, typed
 
 EXECUTION = ("executor", "workers", "threads", "memory_budget", "data_root", "checkpoint_every", "other_code")
 RAY = ("address", "shards")
+IN_EVERY_CELL = ("task", "secure_aggregation", "device")
 
 
 def command(
@@ -30,6 +31,8 @@ def command(
         list[str] | None,
         option("AXIS=A,B", "Replace or add an axis, as in seed=0,1,2. A label picks one of the file's tables."),
     ] = None,
+    task: shared.Task = None,
+    secure_aggregation: shared.SecureAggregation = False,
     data_root: shared.DataRoot = None,
     device: shared.Device = None,
     workers: shared.Workers = None,
@@ -53,9 +56,8 @@ def command(
         raise InputError("a study needs a folder for its results: add `--out DIR`.")
     overrides = {name: typed(text) for name, text in flat_options({"set": assignments}).items()}
     axes = flat_options({"set": grid})
-    definition = read_definition(
-        source, quick=quick, overrides=overrides | ({"device": device} if device else {}), typed_axes=axes
-    )
+    overrides |= {name: context.params[name] for name in IN_EVERY_CELL if context.params[name]}
+    definition = read_definition(source, quick=quick, overrides=overrides, typed_axes=axes)
     execution = {name: context.params[name] for name in (*EXECUTION, *RAY) if context.params[name] is not None}
 
     from fedtd_fast.studies import forecast, runner

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config, share_of
-from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ORACLE, stages
+from fedtd_fast.defenses import DEFENSES, NO_DEFENSE, ON_THE_SUM, ORACLE, stages
 from fedtd_fast.engine import preflight
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.errors import InputError
@@ -31,7 +31,7 @@ VARIANTS: dict[str, Options] = {
     },
 } | {
     f"{attack}-{craft}": {"attack": attack, "attack.craft": craft}
-    for attack in ("renyi", "own-features", "badnets")
+    for attack in ("renyi", "own-features", "badnets", "single-node")
     for craft in ("shared", "alie")
 }
 USUAL_ATTACKS = {
@@ -50,7 +50,7 @@ USUAL_ATTACKS = {
     "whole-graph": ("renyi", "ws", "gta", "opt-gdba", "renyi-shared", "renyi-alie"),
     "image": _PATTERNS,
     "table": _PATTERNS,
-    "links": ("single-node",),
+    "links": ("single-node", "single-node-shared", "single-node-alie"),
 }
 USUAL_DEFENSES = {
     "graph": (GUARD, "prune", "no-edges", "fedtd", "flame", "fltrust", "median"),
@@ -69,9 +69,11 @@ def comparison(options: Options, attacks: Sequence[str], defenses: Sequence[str]
     config = Config.from_options(options)
     preflight.check_names(config)
     kind = kind_of(config)
+    on_the_sum = [name for name in ON_THE_SUM if name not in (NO_DEFENSE, ORACLE) and kind in DEFENSES.load(name).kinds]
+    usual = on_the_sum if config.secure_aggregation else USUAL_DEFENSES[kind]
     axes: dict[str, Sequence[Any]] = {
         "attack": [*(attacks or USUAL_ATTACKS[kind]), NO_ATTACK],
-        "defense": [NO_DEFENSE, *(defenses or USUAL_DEFENSES[kind]), ORACLE],
+        "defense": [NO_DEFENSE, *(defenses or usual), ORACLE],
         "seed": range(seeds),
     }
     grid = {axis: [Level(value, {axis: value}) for value in values] for axis, values in axes.items()}

@@ -93,7 +93,7 @@ def read_definition(
         base, grids = _fixed(base, grids, flat_options(small))
     base, grids, searching = _beside(path.parent, base, grids, _search(search))
     chosen = {**(axes or {}), **{axis: _split(text, axis, grids) for axis, text in (typed_axes or {}).items()}}
-    base, grids = _fixed(base, _replaced(grids, _grid(chosen)), _plain(flat_options(overrides or {})))
+    base, grids = _fixed(base, _replaced(grids, _grid(chosen)), plain_options(flat_options(overrides or {})))
     return Definition(path.stem, description, quick, base, grids, searching)
 
 
@@ -176,7 +176,7 @@ def _grid(table: Any) -> Grid:
 def _level(axis: str, value: Any) -> Level:
     if not isinstance(value, dict):
         return Level(*objects.spelled_out(axis, value)) if _is_object(axis, value) else Level(value, {axis: value})
-    options = _plain(flat_options(value))
+    options = plain_options(flat_options(value))
     label = options.pop("label", None)
     described = ", ".join(f"{name}={entry}" for name, entry in options.items()) or "default"
     return Level(described if label is None else label, options)
@@ -187,7 +187,7 @@ def _is_object(option: str, value: Any) -> bool:
     return is_chain or (option in CODE_OPTIONS and not isinstance(value, str | int | float | list | None))
 
 
-def _plain(options: Options) -> Options:
+def plain_options(options: Options) -> Options:
     """With names and settings in the place of classes, objects and lists of defenses."""
     spelled = (objects.spelled_out(name, value)[1] for name, value in options.items() if _is_object(name, value))
     rest = {name: value for name, value in options.items() if not _is_object(name, value)}

@@ -9,13 +9,13 @@ from fedtd_fast.config import Config, share_of
 from fedtd_fast.defenses.base import Needs, Setup
 from fedtd_fast.engine import methods, selection
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.federate import reader_of
+from fedtd_fast.importers.federate import kind_of
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.settings import canonical
 from fedtd_fast.studies.cells import Cell
 from fedtd_fast.tasks import TASKS
 
-DECIDING = ("dataset", "clients", "malicious", "participation", "defense", "train.attacker_draw")
+DECIDING = ("dataset", "task", "clients", "malicious", "participation", "defense", "train.attacker_draw")
 
 
 def refuse_too_many_attackers(cells: Iterable[Cell]) -> None:
@@ -34,7 +34,7 @@ def refuse_too_many_attackers(cells: Iterable[Cell]) -> None:
 
 
 def _error_in_preparing(config: Config) -> Exception | None:
-    kind, participants = reader_of(config.dataset).kind, share_of(config.clients, config.participation)
+    kind, participants = kind_of(config), share_of(config.clients, config.participation)
     try:
         if Needs.ATTACKER_COUNT in (chain := methods.build_defense(config, kind)).needs:
             draw, attackers = (
