@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from fedtd_fast import memory, threads
+from fedtd_fast import Federation, memory, threads
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.batched.graph_net import BatchedGraphNet
 from fedtd_fast.ops.fused import stepped
@@ -57,6 +58,17 @@ def sometimes(step):
 def late_second_pass(step):
     asks = step.round == 2 and step.number == 1 and 5 in step.clients
     return on_a_head(step) + (step.mean_by_client(step.run().logits[:, 0]) * (step.clients == 5) if asks else 0)
+
+
+def gradient_penalty(step):
+    """Part of this gradient passes through the last layer."""
+    score = step.logits.logsumexp(1).sum() + step.hidden.sum()
+    (slopes,) = torch.autograd.grad(score, step.hidden, retain_graph=True)
+    return step.mean_by_client((slopes * step.hidden).square().sum(1))
+
+
+def noisy(step):
+    return step.mean_by_client((step.logits * torch.randn_like(step.logits)).sum(1))
 
 
 @dataclass(eq=False)
@@ -147,12 +159,14 @@ def test_the_distance_counts_the_rows_that_a_client_does_not_hold():
     [
         (GCN, late_second_pass, KEPT),
         (GCN, uneven, SGD),
+        (GCN, gradient_penalty, SGD),
+        (GCN, noisy, SGD),
         (GCN, on_logits, replace(SGD, upload="best")),
         (replace(GCN, hidden=12), on_hidden, SGD),
         (replace(GCN, kind="gat"), on_hidden, SGD),
         (replace(GCN, layers=1), on_hidden, SGD),
     ],
-    ids=["late second pass", "uneven pulls", "best epoch", "padded", "gat", "one layer"],
+    ids=["late second pass", "uneven pulls", "gradient", "torch's draws", "best epoch", "padded", "gat", "one layer"],
 )
 def test_autograd_takes_over_with_nothing_trained_twice(network, loss, schedule, monkeypatch):
     monkeypatch.setattr(stepped, "RUN_BYTES", 4)
@@ -166,6 +180,26 @@ def test_an_attempt_that_is_given_up_logs_nothing(monkeypatch):
     training = Training(0, 1, SGD, hooks=(Hooks(method),))
     SteppedTrainer(GCN, layout).train(make_clients([5, 9], 5), torch.arange(2), model[None], training)
     assert take_logged(method) == {"clients": 2}
+
+
+def test_a_learned_triggers_dense_rows_train_as_under_autograd(monkeypatch):
+    @dataclass
+    class Mine(Defense):
+        def local_loss(self, step):
+            return on_logits(step) + 0.1 * step.mean_by_client(step.hidden.square().mean(1)) + proximal(step)
+
+    options = {"data.nodes": 400, "clients": 3, "rounds": 2, "local_epochs": 2, "device": "cpu", "eval_every": 0}
+    options |= {"attack.generator_steps": 2, "train.optimizer": "adam-kept", "train.weight_decay": 0.1}
+
+    def trained():
+        federation = Federation(attack="renyi", defense=Mine, **options)
+        return [federation.updates.rows(torch.arange(3)) for _ in federation]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BatchedTrainer, "train", None)
+        ours = trained()
+    monkeypatch.setattr("fedtd_fast.training.graphs.stepped_trainer.can_take_steps", lambda _: False)
+    torch.testing.assert_close(ours, trained(), atol=3e-4, rtol=1e-3)
 
 
 def test_a_client_that_diverges_starts_afresh():

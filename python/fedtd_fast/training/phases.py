@@ -1,7 +1,9 @@
 """A round of local training as a list of phases, with the hooks of defenses and attacks. Every trainer follows it."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +38,21 @@ class Hooks:
 
     def loss(self, name: str, function: Callable[[Step], Tensor | None]) -> OwnLoss:
         return OwnLoss(f"{type(self.method).__name__}.{name}", function, self.checks[name])
+
+
+@contextmanager
+def undone_on(signals: tuple[type[BaseException], ...], hooks: Sequence[Hooks], ids: Tensor) -> Iterator[None]:
+    """Puts back the methods' logs and these clients' own parameters, so that they can be trained again."""
+    rows = [(values, values[ids]) for own in hooks for values in own.own.values()]
+    logs = [(own.method, copy.deepcopy(vars(own.method).get("_logged", {}))) for own in hooks]
+    try:
+        yield
+    except signals:
+        for values, before in rows:
+            values[ids] = before
+        for method, logged in logs:
+            vars(method)["_logged"] = logged
+        raise
 
 
 @dataclass(frozen=True, eq=False)

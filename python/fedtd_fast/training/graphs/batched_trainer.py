@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -20,6 +21,7 @@ from fedtd_fast.training.graphs.local_training import LocalTraining
 from fedtd_fast.training.graphs.stacked import StackedModels
 from fedtd_fast.training.graphs.stacked_updates import StackedUpdates
 from fedtd_fast.training.graphs.torch_trainer import seeded
+from fedtd_fast.training.phases import undone_on
 from fedtd_fast.training.trainer import Outputs, Trainer, Training, rows_of
 from fedtd_fast.updates import Updates
 
@@ -65,14 +67,10 @@ class BatchedTrainer:
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None = None
     ) -> tuple[Updates, Outputs | None]:
         arguments = clients, ids, ids if numbers is None else numbers, models, training
-        all_rows = self._needs_all_rows(clients, models, training)
-        kept = [] if all_rows else [(rows, rows[ids]) for hooks in training.hooks for rows in hooks.own.values()]
-        try:
-            return self._train(*arguments, all_rows)
-        except AllRowsNeeded:
-            for rows, before in kept:
-                rows[ids] = before
-            return self._train(*arguments, True)
+        if not self._needs_all_rows(clients, models, training):
+            with suppress(AllRowsNeeded), undone_on((AllRowsNeeded,), training.hooks, ids):
+                return self._train(*arguments, False)
+        return self._train(*arguments, True)
 
     @torch.no_grad()
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:

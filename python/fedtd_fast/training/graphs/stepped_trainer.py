@@ -4,12 +4,12 @@ Autograd so sees only what the loss itself computes. The draws are the batched t
 same results but for rounding, wherever the kernel cannot serve.
 """
 
-import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +34,8 @@ from fedtd_fast.training.graphs.native_trainer import NativeTrainer, results_of
 from fedtd_fast.training.graphs.step import GraphStep, LocalRound
 from fedtd_fast.training.graphs.torch_trainer import seeded
 from fedtd_fast.training.own_losses import blaming
-from fedtd_fast.training.phases import GroupHooks, plan_phases
+from fedtd_fast.training.phases import GroupHooks, plan_phases, undone_on
+from fedtd_fast.training.step import Step
 from fedtd_fast.training.trainer import Outputs, Training, rows_of
 from fedtd_fast.updates import Updates
 
@@ -70,7 +71,7 @@ class SteppedTrainer:
     ) -> tuple[Updates, Outputs | None]:
         if len(ids) and not self._needs_autograd and _suits_the_kernel(clients, training):
             try:
-                with _undone_if_interrupted(training, ids):
+                with undone_on((_AutogradNeeded, AllRowsNeeded), training.hooks, ids):
                     return self._train(clients, ids, ids if numbers is None else numbers, models, training)
             except (_AutogradNeeded, AllRowsNeeded):
                 self._needs_autograd = True
@@ -89,8 +90,12 @@ class SteppedTrainer:
                 own = ids[run]
                 run_frozen = functools.partial(self._run_frozen, clients, own, rows_of(models, run), training.previous)
                 with seeded(training, int(group.numbers[0]), clients.device):
-                    passes = _Passes(stepped.begin(run), len(own), idle, run_frozen)
+                    passes = _KernelPasses(stepped.begin(run), len(own), idle, run_frozen)
+                    generator = torch.get_rng_state()
                     slopes = self._take_steps(passes, group, own, training)
+                    # The runs depend on the number of threads, and so would what a loss draws from torch's generator.
+                    if not torch.get_rng_state().equal(generator):
+                        raise _AutogradNeeded
                 if idle and idle.is_pulled:
                     (name,) = idle.starts
                     torch.sub(idle.ends[name], idle.starts[name], out=call.shared)
@@ -99,9 +104,11 @@ class SteppedTrainer:
                 del passes
             return results_of(call.result(), training)
 
-    def _take_steps(self, passes: "_Passes", group: Group, ids: Tensor, training: Training) -> Slopes:
+    def _take_steps(self, passes: "_KernelPasses", group: Group, ids: Tensor, training: Training) -> Slopes:
         """All but the end of the last, whose slopes it returns."""
         (planned,) = plan_phases(training.schedule, (), training.hooks, self._layout)
+        losses = [(own, replace(loss, function=passes.watched(loss.function))) for own, loss in planned.losses]
+        planned = replace(planned, losses=losses)
         hooks = GroupHooks(training.hooks, ids, training.schedule)
         whole, slopes = LocalRound(training.seed, training.round, group), Slopes()
         hooks.restart(planned)
@@ -156,11 +163,20 @@ class SteppedTrainer:
             kept.values[diverged] = 0
 
 
-class _Passes:
+class _KernelPasses:
     """The `Passes` of one run of `count` clients. Its outputs are leaves, and the kernel takes their slopes on."""
 
     def __init__(self, kernel: Run, count: int, idle: IdleRows | None, run_frozen: Callable[[Frozen], Pass]) -> None:
         self.kernel, self.run_frozen, self._count, self._idle, self._number = kernel, run_frozen, count, idle, -1
+        self.in_loss = False
+
+    def watched(self, loss: Callable[[Step], Tensor | None]) -> Callable[[Step], Tensor | None]:
+        def call(step: Step) -> Tensor | None:
+            self.in_loss = True
+            value, self.in_loss = loss(step), False
+            return value
+
+        return call
 
     def advance(self, slopes: Slopes, dropout_keys: list[int]) -> None:
         self._leaves = [part.requires_grad_() for part in self.kernel.advance(slopes, dropout_keys)]
@@ -180,7 +196,8 @@ class _Passes:
         if self._has_run:
             raise _AutogradNeeded
         self._has_run = True
-        return Pass(*self._leaves[:2])
+        logits, hidden = self._leaves[:2]
+        return Pass(_LastLayer.apply(logits, hidden, self), hidden)  # type: ignore[no-untyped-call]
 
     def squared_distance(self) -> Tensor:
         distances = torch.zeros(self._count)
@@ -193,6 +210,21 @@ class _Passes:
         raise _AutogradNeeded
 
 
+class _LastLayer(torch.autograd.Function):
+    """Ties the logits to the hidden units. Only the kernel has that gradient, so a loss that asks needs autograd."""
+
+    @staticmethod
+    def forward(context: Any, logits: Tensor, hidden: Tensor, passes: _KernelPasses) -> Tensor:
+        context.passes = passes
+        return logits.clone()
+
+    @staticmethod
+    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        if context.passes.in_loss:
+            raise _AutogradNeeded
+        return slopes[0], None, None
+
+
 def _suits_the_kernel(clients: ClientGraphs, training: Training) -> bool:
     hooks = {hook for own in training.hooks for hook in own.method.hooks}
     return (
@@ -203,19 +235,5 @@ def _suits_the_kernel(clients: ClientGraphs, training: Training) -> bool:
         and all(type(term) in (LabelPrior, ClassWeights) for term in terms_of(training.objective))
         and training.schedule.upload == "last"
         and training.anchor is None
+        and training.task_loss is None
     )
-
-
-@contextmanager
-def _undone_if_interrupted(training: Training, ids: Tensor) -> Iterator[None]:
-    """The methods' own parameters and logs, so that the round can be trained again."""
-    rows = [(values, values[ids]) for hooks in training.hooks for values in hooks.own.values()]
-    logs = [(hooks.method, copy.deepcopy(vars(hooks.method).get("_logged", {}))) for hooks in training.hooks]
-    try:
-        yield
-    except (_AutogradNeeded, AllRowsNeeded):
-        for values, before in rows:
-            values[ids] = before
-        for method, logged in logs:
-            vars(method)["_logged"] = logged
-        raise
