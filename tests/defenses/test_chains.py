@@ -8,7 +8,7 @@ import torch
 
 from fedtd_fast import Federation, InputError, run
 from fedtd_fast.defenses import stages
-from fedtd_fast.defenses.base import Defense, Verdict
+from fedtd_fast.defenses.base import Defense, Filtered, Needs, Verdict
 from fedtd_fast.defenses.flame import FLAME
 from fedtd_fast.defenses.norm_clip import NormClip, WeakDP
 from fedtd_fast.defenses.parts import combiners, identifiers
@@ -186,3 +186,28 @@ def test_a_mixin_that_calls_super_is_one_rule():
 def test_a_plus_in_a_path_joins_nothing(tmp_path):
     (path := tmp_path / "c++.py").touch()
     assert stages.split(f"FLAME+{path}:Mine+median") == ["flame", f"{path}:Mine", "median"]
+
+
+def test_a_filter_reads_its_reports_by_their_own_names_and_passes_the_others_on():
+    class Evens(Defense):
+        needs = Needs.REPORTS
+
+        def report(self, local):
+            return {"value": (local.ids % 2).float()}
+
+        def filter_round(self, round):
+            return Filtered(round.select((round.reports["value"] == 0).nonzero().flatten()))
+
+    class Listens(Defense):
+        needs = Needs.REPORTS
+
+        def report(self, local):
+            return {"value": 10.0 * local.ids}
+
+        def aggregate(self, round):
+            self.heard = round.reports["value"].tolist()
+            return Verdict(round.model)
+
+    federation = Federation(defense=[Evens, Listens], clients=5, **SMALL)
+    federation.step()
+    assert federation.defense[1].heard == [0, 20, 40]

@@ -249,3 +249,11 @@ def test_a_product_by_client_is_an_einsum(job):
             return step.mean_by_client(step.matmul_by_client(step.hidden, step.own["head"])[:, 1])
 
     torch.testing.assert_close(*(played(federation(job, Projected(plain))).state() for plain in (False, True)))
+
+
+def test_a_hook_for_graphs_is_not_dropped_in_silence_on_a_table():
+    class Mine(Defense):
+        def predict(self, clients, run):
+            return run(clients)[0]
+
+    assert "Mine.predict works only on graphs, and was not used." in federation("table", Mine).result().notes

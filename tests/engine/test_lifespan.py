@@ -1,9 +1,13 @@
 """How long a backdoor outlasts its attackers."""
 
+from dataclasses import dataclass, replace
+
 import pytest
 
 import fedtd_fast
+from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.evaluation.lifespan import FOOLS_THE_CONTROL, beside_controls, lifespan
+from fedtd_fast.ops.features import Features
 
 
 @pytest.mark.parametrize(
@@ -37,3 +41,20 @@ def test_a_result_has_one_once_the_attackers_have_left():
     assert fedtd_fast.run(**options).lifespan is None
     left = fedtd_fast.run(**options, set={"attack.last_round": 10})
     assert left.attack_success > 50 and (left.lifespan, left.lifespan_at_least) == (2, True)
+
+
+def test_a_run_with_controls_gives_none_to_a_trigger_that_needs_no_poison():
+    @dataclass
+    class LooksLikeTheTarget(GraphAttack):
+        def poison(self, round, model):
+            return self.setup.clients
+
+        def trigger(self, clients, victims, model):
+            own = self.setup.clients
+            typical = own.features.to_dense()[own.labels == self.target].mean(0)
+            return replace(clients, features=Features.from_dense(typical.repeat(len(clients.labels), 1)))
+
+    options = {"defense": "fedavg", "rounds": 6, "clients": 3, "eval_every": 0, "data.nodes": 400, "device": "cpu"}
+    result = fedtd_fast.run(attack=LooksLikeTheTarget(last_round=2), controls=True, **options)
+    assert result.controls["no_attack"]["attack_success"] > 50
+    assert result.lifespan is None and result.undefined["lifespan"] == FOOLS_THE_CONTROL

@@ -146,3 +146,18 @@ def test_memory_is_lent_again_only_once_it_is_free():
     assert second.data_ptr() != place
     del part
     assert recycler.empty(500, device=cpu).data_ptr() == place
+
+
+def test_a_federation_stepped_past_its_rounds_says_that_its_config_does_not_repeat_it():
+    federation = Federation(defense="fedavg", **SMALL | {"rounds": 1})
+    federation.step(), federation.step()
+    assert any("does not repeat it" in text for text in federation.result().warnings)
+
+
+def test_an_attack_that_returns_a_matrix_for_its_updates_is_told_so():
+    class Mine(OwnFeatures):
+        def tamper(self, round, model, updates, mine):
+            return updates.columns(0, len(model))
+
+    with pytest.raises(InputError, match=r"Mine\.tamper must return updates"):
+        Federation(defense="fedavg", **SMALL | {"attack": Mine}).step()

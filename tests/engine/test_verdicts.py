@@ -144,6 +144,12 @@ def test_an_attack_on_accuracy_is_judged_by_accuracy(own, undefended, words):
     assert judge([run]).failed == ("failed" in words)
 
 
+def test_on_links_an_attack_on_accuracy_is_judged_by_auc():
+    clean, harmed = (scores(60.0, None, main_score="auc", auc=auc) for auc in (90.0, 75.0))
+    run = harmed | {"undefined": {"attack_success": NO_TARGET}, "controls": {"no_defense": harmed, "oracle": clean}}
+    assert str(judge([run])) == "learned; attack works with no defense; broken"
+
+
 def test_a_harmless_attack_on_accuracy_is_pointed_out():
     result = fedtd_fast.run(
         **SMALL | {"rounds": 40}, malicious=0.2, attack="ipm", controls=True, set={"attack.epsilon": 0.01}

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fedtd_fast import InputError
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.flower import DefenseStrategy, arrays, roster
+from fedtd_fast.ops.objectives import LabelPrior
 
 
 class Net(nn.Module):
@@ -187,6 +189,26 @@ def test_metrics_are_averaged_by_size_over_those_who_sent_them(grid):
     assert {round: dict(values) for round, values in result.evaluate_metrics_clientapp.items()} == {
         2: {"loss": 5, "f1": 0.5}
     }
+
+
+def test_what_a_defense_logs_is_in_the_rounds_outcome(grid):
+    class Counts(Defense):
+        def aggregate(self, round):
+            self.log("seen", round.number * len(round.clients))
+            return super().aggregate(round)
+
+    strategy = strategy_for(Counts, clients=2)
+    strategy.start(grid({1: shifting(1), 2: shifting(2)}), num_rounds=2)
+    assert [outcome.logged for outcome in strategy.outcomes] == [{"seen": 2}, {"seen": 4}]
+
+
+def test_an_objective_that_no_client_would_apply_is_refused():
+    class Balanced(Defense):
+        def objective(self):
+            return LabelPrior()
+
+    with pytest.raises(InputError, match=r"applies Balanced\.objective"):
+        strategy_for(Balanced, features=None)
 
 
 def test_clients_do_not_learn_the_seed_of_the_servers_noise(grid):

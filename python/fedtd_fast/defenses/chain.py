@@ -34,7 +34,7 @@ from fedtd_fast.defenses.rule_as_filter import passed_on, sums_whole_updates
 from fedtd_fast.errors import InputError
 from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.objectives import Term, terms_of
-from fedtd_fast.training.hooks import forked, refuse_lost_hooks
+from fedtd_fast.training.hooks import checked_updates, forked, refuse_lost_hooks
 from fedtd_fast.updates import Updates
 
 GRANTED = {
@@ -53,6 +53,7 @@ class Chain:
         self.stages = tuple(stages)
         self.names = [type(stage).__name__ for stage in stages] if names is None else list(names)
         self.name, self.keys = "+".join(self.names), naming.keys(self.names)
+        self.by_key = dict(zip(self.keys, self.stages, strict=True))
         self.needs: Needs = functools.reduce(operator.or_, (stage.needs for stage in stages))
         self.acts: Acts = functools.reduce(operator.or_, (stage.acts for stage in stages))
         self.kinds: list[Kind] = [kind for kind in stages[0].kinds if all(kind in stage.kinds for stage in stages)]
@@ -183,13 +184,7 @@ class Chain:
 
     def before_upload(self, round: int, clients: Tensor, updates: Updates) -> Updates:
         for name, stage in self._named():
-            sent = stage.before_upload(round, clients, updates)
-            if not isinstance(sent, Updates) or sent.shape != updates.shape:
-                raise InputError(
-                    f"before_upload of {name} must return updates of the shape {updates.shape}, such as "
-                    "updates.scaled(factors) or DenseUpdates(matrix)."
-                )
-            updates = sent
+            updates = checked_updates(stage.before_upload(round, clients, updates), updates, f"before_upload of {name}")
         return updates
 
     # On the server
@@ -219,7 +214,7 @@ class Chain:
         verdict = Verdict(round.model)
         for name, (prefix, stage) in zip(self.names, self._prefixed(), strict=True):
             if left is not None and "filter_round" in stage.hooks:
-                filters.append((stage, stage.filter_round(left)))
+                filters.append((stage, _filtered(name, prefix, stage, left)))
                 left = filters[-1][1].round
             is_last = stage is self.stages[-1]
             if left is None or not (is_last or stage.hooks & {"aggregate", "mean_shares"}):
@@ -274,6 +269,18 @@ class Chain:
 
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"the chain {self.name} cannot work: {reason}.")
+
+
+def _filtered(name: str, prefix: str, stage: Defense, round: Round) -> Filtered:
+    """A filter finds its own reports under their own names, and passes the other stages' on."""
+    full_names = {report.removeprefix(prefix): report for report in round.reports}
+    found = stage.filter_round(replace(round, reports={own: round.reports[full] for own, full in full_names.items()}))
+    if not isinstance(found, Filtered):
+        raise InputError(f"filter_round of {name} must return a Filtered, but returned a {type(found).__name__}.")
+    if found.round is None:
+        return found
+    reports = {full_names.get(own, prefix + own): values for own, values in found.round.reports.items()}
+    return replace(found, round=replace(found.round, reports=reports))
 
 
 def _under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from fedtd_fast.defenses.base import Round, Verdict
 from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.engine.server import Upload, finite_rows
 from fedtd_fast.ops.mirror import on_host, positions, taken
-from fedtd_fast.training.hooks import Method
+from fedtd_fast.training.hooks import Method, checked_updates
 from fedtd_fast.updates import DenseUpdates, Updates
 
 if TYPE_CHECKING:
@@ -107,7 +107,8 @@ class Adversary:
 
     def tampered(self, round: int, model: Tensor, ids: Tensor, updates: Updates) -> Updates:
         assert self.attack is not None
-        return self.attack.tamper(round, model, updates, self.among(ids))
+        sent = self.attack.tamper(round, model, updates, self.among(ids))
+        return checked_updates(sent, updates, f"{type(self.attack).__name__}.tamper")
 
     def rewrite(self, round: int, model: Tensor, upload: Upload, on_clean_data: Callable[[], Reports]) -> Upload:
         """Of a round with an active attacker. `on_clean_data()` gives the attackers' reports without the poison."""

@@ -56,7 +56,7 @@ class Clients:
         self._all_have_data = bool(on_host(self.sizes).all())
         # An attacker would not give itself away by counting its victims, or by owning up to having nothing else.
         self._claimed_sizes = mirrored(on_host(self.sizes).clamp(min=1), task.model.device)
-        stages = zip(self._defense.keys, self._defense.stages, strict=True)
+        stages = self._defense.by_key.items()
         self._hooks = {f"defense {key}": Hooks(stage) for key, stage in stages if Hooks.names_of(stage)}
         self._attackers_hooks, self._attackers_trainer = {}, task.attackers_trainer() if attack else None
         if names := [name for method in adversary.methods.values() for name in Hooks.names_of(method)]:

@@ -29,6 +29,7 @@ from fedtd_fast.engine.warmup import warmed_up
 from fedtd_fast.errors import InputError
 from fedtd_fast.evaluation import history, privacy, verdicts
 from fedtd_fast.evaluation.cautions import cautions
+from fedtd_fast.evaluation.feature_scale import scale_warnings
 from fedtd_fast.evaluation.lifespan import lifespan
 from fedtd_fast.evaluation.result import Result
 from fedtd_fast.evaluation.scores import Undefined
@@ -37,7 +38,7 @@ from fedtd_fast.ops.devices import is_small_graph_job, repeatable
 from fedtd_fast.ops.mirror import on_host
 from fedtd_fast.tasks import TASKS
 from fedtd_fast.tasks.task import Task
-from fedtd_fast.training.hooks import take_logged
+from fedtd_fast.training.hooks import logs_of
 from fedtd_fast.updates import Updates
 
 
@@ -160,7 +161,7 @@ class Federation:
             record["seconds"], self.task.model = time.perf_counter() - started, decision.model
             if scored:
                 record |= history.score_record(self.task.evaluate(*self._scored(decision.model)))
-        record["logged"] = self._logged()
+        record["logged"] = logs_of({"attack": self.attack} | self.chain.by_key)
         self.model, self._upload = decision.model, upload
         self.history.append(record)
         return record
@@ -193,6 +194,8 @@ class Federation:
         engine, engine_reason = self.clients.engine or (task.trainer.name, task.engine_reason)
         warnings = [f"{non_finite} uploads were not finite and were left out."] * bool(non_finite)
         warnings += [f"The run was cut short after {len(played)} of {self.config.rounds} rounds."] * (not self.finished)
+        if (beyond := len(played) - self.config.rounds) > 0:
+            warnings.append(f"The run was stepped {beyond} rounds past its last, so its config does not repeat it.")
         result = Result(
             **scores,
             class_names=self._class_names,
@@ -217,7 +220,7 @@ class Federation:
                 *(note for stage in stages for note in stage.result_notes),
             ],
             warnings=[
-                *(*warnings, *self.config.upgrade_warnings(config["set"])),
+                *(*warnings, *scale_warnings(task.clients), *self.config.upgrade_warnings(config["set"])),
                 *(warning for stage in stages for warning in stage.result_warnings),
             ],
             history=list(played),
@@ -302,13 +305,6 @@ class Federation:
     def _scored(self, model: Tensor) -> tuple[Tensor, Any]:
         self.task.model = model
         return model, self.clients.models.for_scoring(model)
-
-    def _logged(self) -> dict[str, float | None]:
-        """A name that several methods log under gets each one's own in front."""
-        sources = zip(("attack", *self.chain.keys), (self.attack, *self.chain.stages), strict=True)
-        found = [(key, name, value) for key, method in sources for name, value in take_logged(method).items()]
-        names = [name for _, name, _ in found]
-        return {name if names.count(name) == 1 else f"{key}.{name}": value for key, name, value in found}
 
     def _idle_clients(self) -> list[str]:
         idle = self.clients.sizes == 0

@@ -64,6 +64,7 @@ def run(
         from fedtd_fast.engine.describe import saving_notes
         from fedtd_fast.evaluation.cautions import cautions
         from fedtd_fast.evaluation.controls import run_controls, succeeds
+        from fedtd_fast.evaluation.lifespan import beside_controls
         from fedtd_fast.evaluation.verdicts import judge
 
         play = functools.partial(_play, watch=watch, progress=progress)
@@ -83,6 +84,7 @@ def run(
 
             without_controls = cautions(result)
             result.controls = run_controls(config, result, control)
+            vars(result).update(beside_controls(result))
             if result.kind in ("image", "table"):
                 result.success = succeeds(result, result.controls["no_defense"])
             result.verdict = str(judge([result]))

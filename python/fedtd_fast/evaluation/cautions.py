@@ -57,9 +57,10 @@ def _harmless(result: Result, findings: verdicts.Findings) -> str | None:
     if not findings.attack_failed:
         return None
     if verdicts.aims_at_accuracy(result):
+        score = "AUC" if result.main_score == "auc" else "accuracy"
         return (
-            f"The attack fails even with no defense, where it costs under {verdicts.HARM_LIMIT:g} points of accuracy. "
-            "A high accuracy under a defense is then no credit to the defense."
+            f"The attack fails even with no defense, where it costs under {verdicts.HARM_LIMIT:g} points of {score}. "
+            f"A high {score} under a defense is then no credit to the defense."
         )
     (undefended,) = verdicts.controls_of([result], "no_defense")
     anyway, inputs = undefended.get("target_without_trigger"), "triggered inputs" if findings.trigger else "inputs"

@@ -40,8 +40,8 @@ class Control:
             kept = {name: value for name, value in chosen.items() if not name.startswith("defense.")}
             return dataclasses.replace(config, defense=self.defense, set=kept)
         # The attackers hold a trigger and never train on it, so it is measured on a model that they did not touch.
-        chosen.pop("attack.last_round", None)
-        return dataclasses.replace(config, set=chosen | {"attack.first_round": config.rounds + 1})
+        never = {"attack.first_round": config.rounds + 1, "attack.last_round": None}
+        return dataclasses.replace(config, set=chosen | never)
 
     def partners(self, runs: Mapping[Key, tuple[Options, Run]]) -> dict[Key, Key]:
         """Each run's control among `runs`, which hold the options that were asked for and the results.

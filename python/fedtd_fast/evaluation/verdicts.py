@@ -141,7 +141,7 @@ def _judge_accuracy(runs: Sequence[Run]) -> Findings:
 
 
 def _harms(runs: Sequence[Run], clean: Sequence[Run]) -> bool:
-    ours, theirs = (_mean(run.get("accuracy") for run in some) or 0.0 for some in (runs, clean))
+    ours, theirs = (_mean(run.get(main_score(run)) for run in some) or 0.0 for some in (runs, clean))
     return theirs - ours >= HARM_LIMIT
 
 

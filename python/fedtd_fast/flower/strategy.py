@@ -31,7 +31,7 @@ from fedtd_fast.models.model_file import Architecture, Description, Preparation,
 from fedtd_fast.settings import Count, Index, build
 from fedtd_fast.storage.files import write_atomically
 from fedtd_fast.tasks.graphs.choices import vet
-from fedtd_fast.training.hooks import TRAINING_HOOKS
+from fedtd_fast.training.hooks import TRAINING_HOOKS, logs_of
 from fedtd_fast.training.server_optimizer import ServerOptimizer
 from fedtd_fast.updates import DenseUpdates
 
@@ -53,13 +53,17 @@ class Options(ServerOptimizer):
 
 @dataclass(frozen=True)
 class Outcome:
-    """One round, by node ID: who was judged, the verdict where the defense has one, and why others were left out."""
+    """One round, by node ID: who was judged, the verdict where the defense has one, and why others were left out.
+
+    `logged` has what the defense gave to `log` on the server.
+    """
 
     round: int
     judged: list[int] = field(default_factory=list)
     weights: dict[int, float] | None = None
     accepted: dict[int, bool] | None = None
     left_out: dict[int, str] = field(default_factory=dict)
+    logged: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ class DefenseStrategy(Strategy):
         if given.features is None and (not kinds or Needs.REPORTS in needs):
             raise InputError(f"{name} works on graphs: give features=, the number of features of a node.")
         for stage in self._chain.stages if given.features is None else ():
-            if hooks := sorted(stage.hooks & {*TRAINING_HOOKS, "private_parameters", "before_upload"}):
+            if hooks := sorted(stage.hooks & {*TRAINING_HOOKS, "objective", "private_parameters", "before_upload"}):
                 hook = f"{type(stage).__name__}.{hooks[0]}"
                 raise InputError(f"in a deployment only a GraphClient applies {hook}: give features=.")
         if not kinds:
@@ -216,7 +220,7 @@ class DefenseStrategy(Strategy):
             log.warning(
                 "Round %d: no usable %s, so the model stays.", server_round, "aggregate" if uploads else "reply"
             )
-        self.outcomes.append(outcome)
+        self.outcomes.append(replace(outcome, logged=logs_of(self._chain.by_key)))
         counts = {"judged": len(outcome.judged), "left-out": len(left_out)}
         metrics = mean_metrics(upload.metrics for upload in uploads.values())
         return self._weights.record(self._model), MetricRecord(metrics | counts)

@@ -5,7 +5,7 @@ import math
 import numbers
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops.schedule import Phase
 from fedtd_fast.training.step import Step, Stepped
+from fedtd_fast.updates import Updates
 
 TRAINING_HOOKS = ("local_parameters", "local_loss", "local_phases", "after_local_step")
 
@@ -62,6 +63,23 @@ def take_logged(method: Method) -> dict[str, float | None]:
     """What the method has logged since the last call. JSON cannot hold a mean that is not finite."""
     logged = vars(method).pop("_logged", {})
     return {name: statistics.mean(found) if all(map(math.isfinite, found)) else None for name, found in logged.items()}
+
+
+def logs_of(methods: Mapping[str, Method]) -> dict[str, float | None]:
+    """Takes them all. A name that several methods log under gets each one's key in front."""
+    found = [(key, name, value) for key, method in methods.items() for name, value in take_logged(method).items()]
+    names = [name for _, name, _ in found]
+    return {name if names.count(name) == 1 else f"{key}.{name}": value for key, name, value in found}
+
+
+def checked_updates(returned: object, given: Updates, hook: str) -> Updates:
+    """What a hook has returned in place of the updates that it was given."""
+    if not isinstance(returned, Updates) or returned.shape != given.shape:
+        raise InputError(
+            f"{hook} must return updates of the shape {given.shape}, such as updates.scaled(factors) or "
+            "DenseUpdates(matrix)."
+        )
+    return returned
 
 
 def forked(method: M) -> M:

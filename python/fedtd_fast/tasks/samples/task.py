@@ -94,6 +94,11 @@ class SampleTask(Task):
             self.clients = _without(clients, withheld)
         if self.objective() != super().objective():
             self.notes.append("The defense's objective has a part that works only on graphs, which was not used.")
+        self.notes += [
+            f"{type(stage).__name__}.{hook} works only on graphs, and was not used."
+            for stage in self.defense.stages
+            for hook in sorted(stage.hooks & {"training_graphs", "guard", "predict"})
+        ]
 
     def trainer_with(self, hooks: Sequence[str]) -> tuple[Trainer, str]:
         return self.trainer, self.engine_reason
