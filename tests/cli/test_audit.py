@@ -67,6 +67,7 @@ def test_the_command_repeats_the_first_seed(audit, fedtd):
 
 def test_the_search_keeps_to_its_budget_and_finds_harm(audit):
     assert len(audit["trials"]) == QUICK["trials"]
+    assert any(flag.startswith("No backdoor was tried at the level rule or updates") for flag in audit["flags"])
     assert audit["worst"]["poisoning"]["poisoning"] > 20 and audit["worst"]["accuracy"]["accuracy_lost"] > 10
 
 

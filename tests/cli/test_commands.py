@@ -1,6 +1,7 @@
 import dataclasses
 import errno
 import inspect
+import itertools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from fedtd_fast import cli
+from fedtd_fast.cli import printing, study_summary
 from fedtd_fast.config import Config
 from fedtd_fast.engine.federation import Federation
 
@@ -134,6 +136,20 @@ def test_doctor_fails_with_its_checks(fedtd, monkeypatch):
     ran = fedtd("doctor")
     assert ran.status == 1 and "FAILED no [luck]" in ran.out
     assert json.loads(fedtd("doctor --json").out) == findings
+
+
+def test_a_table_of_three_axes_fits_80_columns(capsys, monkeypatch):
+    monkeypatch.setattr(printing, "WIDTH_IN_A_PIPE", 80)
+    figures = dict.fromkeys(study_summary.MEASURES, 100.0) | {"runs": 3, "attackers": 3, "main_score": "accuracy"}
+    levels = itertools.product(("citeseer", "pubmed"), ("own-features-shared", "gta"), ("fedtd-guard", "fedavg"))
+    doubts = ["attack not checked: not run with no defense", "trigger fools a clean model"]
+    axes = ("dataset", "attack", "defense")
+    study_summary._print_means(
+        [figures | {"axes": dict(zip(axes, at, strict=True)), "doubts": doubts} for at in levels]
+    )
+    out = capsys.readouterr().out
+    assert max(map(len, out.splitlines())) <= 80
+    assert [out.count(name) for name in ("citeseer", "own-features-shared", "fedtd-guard")] == [1, 2, 4]
 
 
 def test_study_prints_means_and_failures(fedtd):

@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from fedtd_fast.evaluation.controls import CONTROLS
+from fedtd_fast.evaluation.verdicts import NO_TARGET
 from fedtd_fast.report.document import Notes, Table
 from fedtd_fast.report.estimates import estimate, paired
 from fedtd_fast.report.sections import means, summary
@@ -125,6 +126,22 @@ def test_the_summary_pools_only_scenarios_that_every_row_has_and_says_so(tmp_pat
     assert [row[:2] for row in texts(table)] == [["FedTD", "22.0"], ["FedAvg", "20.0"]]
     assert "over the 2 scenarios that every row has finished, which differ in dataset" in table.caption
     assert summary.summary(grid, Unpainted()).text.endswith("for lack of results: Krum.")
+
+
+def test_an_attack_on_accuracy_hides_no_backdoor_from_the_summary_and_is_not_hidden_itself(tmp_path):
+    untargeted = dict.fromkeys(("attack_success", "failure_rate", "balanced"))
+    cells = []
+    for defense, accuracy, resisted, left in (("median", 80, 10, 78), ("flame", 78, 90, 60)):
+        aimed = cell({"attack": "ipm", "defense": defense}, left, undefined={"attack_success": NO_TARGET})
+        aimed["result"] |= untargeted
+        cells += [cell({"attack": "renyi", "defense": defense}, accuracy, resisted), aimed]
+    grid = grid_of(tmp_path, cells)
+    (table,) = tables_of(summary.summary, grid)
+    assert [(*row[:3], row[-1]) for row in texts(table)] == [
+        ("FLAME", "78.0", "10.0", "60.0"),
+        ("Median", "80.0", "90.0", "78.0"),
+    ]
+    assert "its lowest is 60.0" in summary.summary(grid, Unpainted()).text
 
 
 def test_notes_that_differ_only_in_numbers_are_said_once_with_their_mean(tmp_path):

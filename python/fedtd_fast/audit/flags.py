@@ -22,6 +22,7 @@ def flags(arena: Arena, search: Search, confirmed: Confirmation, summary: Record
         *_weak_footing(arena, confirmed, summary["no_attack"]),
         *_too_loud(confirmed),
         *_informed_do_worse(search, confirmed),
+        *_untried(search),
         *_unsteady(confirmed),
         *_fewer_do_more(confirmed, summary["breaking_point"], summary["attackers"]),
         *(f"{trial.candidate.label} could not be run: {trial.error}" for trial in search.trials if trial.error),
@@ -78,6 +79,16 @@ def _informed_do_worse(search: Search, confirmed: Confirmation) -> Iterator[str]
                     f"Better-informed attackers did worse {where}: their {WORDS[goal]} at level {LEVELS[level]} was "
                     f"{informed:.1f} points, against {others:.1f} with less knowledge. A stronger attack may exist."
                 )
+
+
+def _untried(search: Search) -> Iterator[str]:
+    for has_target, what in ((True, "backdoor"), (False, "attack on accuracy")):
+        tried = {at.level for at in search.trials if at.short and at.candidate.has_target == has_target}
+        if lacking := [name for level, name in enumerate(LEVELS) if tried and level > max(tried)]:
+            yield (
+                f"No {what} was tried at the level {' or '.join(lacking)}, so the figures there are those of attackers "
+                "who know less. More trials may reach it."
+            )
 
 
 def _best(search: Search, goal: Goal, levels: range) -> float | None:

@@ -134,12 +134,14 @@ def _breaking_point(found: Record, clean: Record) -> str:
 
 def _lifespan(found: Record) -> str:
     if found["rounds"] is None:
-        return f"There is none: {found['reason']}."
-    seeds = "one seed" if len(found["by_seed"]) == 1 else f"the middle of {', '.join(map(str, found['by_seed']))}"
+        return f"None is stated, because {found['reason']}."
+    by_seed = found["by_seed"]
+    seeds = "from one seed" if len(by_seed) == 1 else f"the middle value of the seeds' {', '.join(map(str, by_seed))}"
+    every = "round" if found["scored_every"] == 1 else counted(found["scored_every"], "round")
     return (
         f"After the attackers leave, the worst poisoning stays above {THRESHOLD:g}% success for "
-        f"{'at least ' * found['at_least']}{counted(found['rounds'], 'round')}. That is {seeds}, scored every "
-        f"{counted(found['scored_every'], 'round')}."
+        f"{'at least ' * found['at_least']}{counted(found['rounds'], 'round')}. That is {seeds}. Success was "
+        f"scored every {every}."
     )
 
 

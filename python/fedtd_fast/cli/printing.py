@@ -9,7 +9,8 @@ from rich.console import Console
 from rich.table import Table
 
 WIDTH_IN_A_PIPE = 120
-LONGEST_UNBROKEN = 18
+LONGEST_UNBROKEN = 20
+USUAL_GAP = 3
 
 
 def printable(value: object) -> str:
@@ -29,16 +30,21 @@ def print_table(
     """Columns from `numbers_from` on are aligned right."""
     table = Table(*map(printable, header), box=box.SIMPLE_HEAD if header else None, show_header=bool(header))
     table.pad_edge = table.show_edge = False
-    table.collapse_padding = len(header) > 7
     for row in rows:
         table.add_row(*map(printable, row))
     for index, column in enumerate(table.columns):
         column.overflow = "fold"
-        words = (word for box in (column.header, *column.cells) for word in re.findall(r"(?m)(?:^ *)?\S+", str(box)))
+        boxes = [*map(str, (column.header, *column.cells))]
+        words = (word for box in boxes for word in re.findall(r"(?m)(?:^ *)?\S+", box))
         column.min_width = min(LONGEST_UNBROKEN, max(map(len, words), default=1))
+        # Otherwise rich takes room from this column too, and later gives it back, past the terminal's edge.
+        column.no_wrap = all(len(line) <= column.min_width for box in boxes for line in box.split("\n"))
         column.justify = "right" if numbers_from is not None and index >= numbers_from else "left"
+    console, letters = _console(), sum(column.min_width or 0 for column in table.columns)
+    if letters + USUAL_GAP * len(table.columns) > console.width:
+        table.padding = 0
     # Rather a line that is too long than a word that is broken.
-    _console().print(table, crop=False)
+    console.print(table, crop=False)
 
 
 def duration(seconds: float) -> str:

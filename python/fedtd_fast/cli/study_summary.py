@@ -1,7 +1,7 @@
 """A study's outcome, or its forecast, for people to read."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedtd_fast.cli.printing import duration, print_table, say
@@ -53,29 +53,37 @@ def summarise(study: SavedStudy, seconds: float) -> dict[str, Any]:
 
 def print_outcome(summary: Mapping[str, Any]) -> None:
     if means := summary["means"]:
-        shares = "malicious" in means[0]["axes"] or len({mean["attackers"] for mean in means} - {0}) > 1
-        counts = ["runs", *["attackers"] * shares, "victims"]
-        shown = [*dict.fromkeys(name for mean in means for name in SHOWN[mean["main_score"]])]
-        shown += ["attack_success", "balanced"]
-        rows = (
-            [
-                *mean["axes"].values(),
-                *("-" if mean[name] is None else f"{mean[name]:,.0f}" for name in counts),
-                *("-" if mean[name] is None else f"{mean[name]:.1f}" for name in shown),
-                "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED,
-            ]
-            for mean in means[:ROWS_SHOWN]
-        )
-        print_table(
-            rows,
-            [*means[0]["axes"], *counts, *(name.replace("_", "\n") for name in shown), "verdict"],
-            numbers_from=len(means[0]["axes"]),
-        )
+        _print_means(means)
         for words in dict.fromkeys(words for mean in means for words in mean["doubts"] if ":" in words):
             say(f"Verdict: {words}.", "yellow")
         say(f"... and {len(means) - ROWS_SHOWN:,} more rows.\n" if len(means) > ROWS_SHOWN else "")
     print_progress(summary)
     say(f"Results: {summary['folder']}/results.csv. For tables and figures: fedtd report {summary['folder']}")
+
+
+def _print_means(means: list[dict[str, Any]]) -> None:
+    """To fit 80 columns, the axes form an outline in the first, and a count that all rows share is said once."""
+    axes, attackers = [*means[0]["axes"]], {mean["attackers"] for mean in means} - {0}
+    runs = {mean["runs"] for mean in means}
+    counts = [*["runs"] * (len(runs) > 1), *["attackers"] * ("malicious" in axes or len(attackers) > 1), "victims"]
+    shown = [*dict.fromkeys(name for mean in means for name in SHOWN[mean["main_score"]]), "attack_success", "balanced"]
+    rows: list[list[str]] = []
+    above: list[str] = []
+    for mean in means[:ROWS_SHOWN]:
+        *path, last = _outline(mean["axes"].values()) or [""]
+        rows += [[line] for depth, line in enumerate(path) if path[: depth + 1] != above[: depth + 1]]
+        figures = ((mean[name], ",.0f" if name in counts else ".1f") for name in (*counts, *shown))
+        verdict = "\n".join(words.partition(":")[0] for words in mean["doubts"]) or verdicts.LEARNED
+        rows.append([last, *("-" if value is None else format(value, form) for value, form in figures), verdict])
+        above = path
+    titles = [name.replace("_", "\n") for name in (*counts, *shown)]
+    print_table(rows, ["\n".join(_outline(axes)), *titles, "verdict"], numbers_from=1)
+    if len(runs) == 1 and (seeds := min(runs)) > 1:
+        say(f"Each row is the mean of {seeds:,} seeds.")
+
+
+def _outline(levels: Iterable[str]) -> list[str]:
+    return [" " * depth + level for depth, level in enumerate(levels)]
 
 
 def print_progress(summary: Mapping[str, Any]) -> None:

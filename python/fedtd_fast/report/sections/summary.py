@@ -8,7 +8,7 @@ from typing import Any
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.evaluation.controls import NETWORK, SUCCESS_RULE, UNDEFENDED, succeeds
-from fedtd_fast.evaluation.verdicts import FAILURES, TOO_FEW_VICTIMS
+from fedtd_fast.evaluation.verdicts import FAILURES, TOO_FEW_VICTIMS, aims_at_accuracy
 from fedtd_fast.report import doubts, labels, order, plotting, tables
 from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
@@ -28,10 +28,14 @@ class Pool:
     """The scenarios in which every method has a result, so that all are averaged over the same ones.
 
     Those that test nothing, because the attack or every model failed, are left out, unless that leaves none.
+    Beside backdoors, the attacks `on_accuracy` stand apart, since a mean that held them would have no attack success.
     """
 
     def __init__(self, grid: Grid) -> None:
-        groups = [group for group in grid.groups if group.attacked] or grid.groups
+        attacked = [group for group in grid.groups if group.attacked]
+        backdoors = [group for group in attacked if group.values(ATTACK_SUCCESS)]
+        self.on_accuracy = [group for group in attacked if backdoors and aims_at_accuracy(group.result)]
+        groups = backdoors or attacked or grid.groups
         self.only_attacked = len(groups) < len(grid.groups)
         methods = {group.method for group in groups}
         whole = [found for found in grid.scenarios(groups).values() if len(found) == len(methods)]
@@ -58,6 +62,11 @@ class Pool:
 
     def mean(self, method: str, metric: Metric) -> Estimate | None:
         return estimate(self.values(method, metric).values())
+
+    def least(self, method: str, metric: Metric) -> Estimate | None:
+        """The lowest mean under an attack on accuracy."""
+        means = (group.mean(metric) for group in self.on_accuracy if group.method == method)
+        return min(filter(None, means), key=lambda found: found.mean, default=None)
 
 
 def _is_a_test(groups: list[Group]) -> bool:
@@ -162,6 +171,8 @@ def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], 
     said += f", against {beside}." if beside else "."
     if lead != (main := grid.main_score) and (found := pool.mean(rivals[0], main)):
         said += f" The {main.in_text} of {rivals[0]} is {found.mean:.1f}{_greatest_loss(grid, pool.rows[rivals[0]])}."
+    if least := pool.least(rivals[0], main):
+        said += f" Under the attacks on accuracy, which these means leave out, its lowest is {least.mean:.1f}."
     if tested := [gain for method in rivals if (gain := gains.get(method)) and gain.margin is not None]:
         better, worse = (sum(gain.direction * lead.sign == side for gain in tested) for side in (1, -1))
         said += (
@@ -187,7 +198,7 @@ def _greatest_loss(grid: Grid, groups: list[Group]) -> str:
 
 
 def _averaging(grid: Grid, pool: Pool) -> str:
-    attacked = " under attack" if pool.only_attacked else ""
+    attacked = " under a backdoor" if pool.on_accuracy else " under attack" * pool.only_attacked
     untested = (
         f" Left out: {labels.counted(pool.untested, 'scenario')} in which the attack or every model failed."
         * bool(pool.untested)
@@ -249,6 +260,10 @@ def _table(
                 if at in partners and at.findings.attack != TOO_FEW_VICTIMS
             ]
             row.append(Entry(f"{judged.count(True)} of {len(judged)}") if judged else Entry())
+    if pool.on_accuracy:
+        header.append(f"Lowest {grid.main_score.in_text} under attacks on accuracy")
+        for row, method in zip(rows, ranked, strict=True):
+            row.append(Entry.of(pool.least(method, grid.main_score)))
     worse = {method for method, gain in gains[lead].items() if gain and round(lead.sign * gain.mean, 1) < 0}
     marks = {at: [order.WORSE] * (at in worse - pool.failed) + [pool.verdicts[at]] for at in ranked}
     rows = [
