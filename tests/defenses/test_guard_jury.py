@@ -111,6 +111,20 @@ def test_liars_cannot_move_a_tolerance_past_the_honest_ones():
         assert jurors.tolerances(moments, torch.arange(5), 1.0).item() == pytest.approx(expected)
 
 
+def test_a_liar_in_every_shared_seat_cannot_have_a_class_vetoed_on_its_own_nodes():
+    # The jury falls short by 4 ± 1 on class 0, and each seat's first client claims otherwise for countless nodes.
+    moments = torch.tensor([[10.0, 40, 170], [10, -90, 820]]).repeat(150, 1, 1)
+    moments[:15] = torch.tensor([1e9, -1e9, 1e9])
+    assert jurors.tolerances(moments, torch.arange(150) % 15, 1.0)[0] == pytest.approx(5)
+
+
+def test_clients_who_share_a_pattern_sit_together_though_common_features_vary_more():
+    drafts = torch.randn(300, 2, 100, generator=torch.Generator().manual_seed(0))
+    drafts[:, :, :3] *= 10
+    drafts[:90, 0, 50:] += 2
+    assert len(jurors.seated(drafts)[0][:90].unique()) == 5
+
+
 def test_a_jury_that_is_mostly_wrong_does_not_sit():
     federation = Federation(**TEN | {"attack": "none", "rounds": 2})
     federation.step()
@@ -139,3 +153,9 @@ def test_a_damaged_jury_is_refused(text):
 def test_the_result_says_when_there_is_no_jury():
     notes = fedtd_fast.run(**TEN | {"clients": 2, "rounds": 1, "attack": "none", "data.nodes": 100}).notes
     assert any("no jury" in note and "3 clients" in note for note in notes)
+
+
+@pytest.mark.parametrize("clients", [15, 16])
+def test_the_result_says_when_clients_share_seats(clients):
+    notes = fedtd_fast.run(**TEN | {"clients": clients, "rounds": 1, "attack": "none", "data.nodes": 200}).notes
+    assert any("switch the jury off" in note for note in notes) == (clients > 15)

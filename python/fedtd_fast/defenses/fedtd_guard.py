@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
-from fedtd_fast.defenses.parts import combiners, numerics, survey
+from fedtd_fast.defenses.parts import combiners, jurors, numerics, survey
 from fedtd_fast.defenses.parts.court import Court, why_no_jury
 from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
 from fedtd_fast.ops.features import MAX_LENGTH
@@ -33,6 +33,10 @@ MARGIN = 4
 USUAL_SKILL = 0.8
 # Twice, since attackers deny the surplus and honest clients see only what passes their sampling error.
 SURPLUS_TAKEN = 2
+SHARED_SEATS = (
+    f"With more than {jurors.SEATS} clients, each of the guard's jurors is the mean of several clients' classifiers. "
+    "A few liars who reach most jurors can then switch the jury off."
+)
 
 
 @dataclass
@@ -82,6 +86,7 @@ class FedTDGuard(Defense):
             self.result_notes = (f"The guard has no jury against triggers in nodes' own features: {reason}.",)
         elif self.jury:
             self._court = Court(setup)
+            self.result_notes = (SHARED_SEATS,) if setup.clients > jurors.SEATS else ()
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
         if clients not in self._alone:

@@ -46,7 +46,7 @@ class Court:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._shape = setup, (setup.layout.classes, setup.features or 0)
-        memory.require(3 * 4 * setup.clients * math.prod(self._shape), "defense.jury")
+        memory.require(4 * 4 * setup.clients * math.prod(self._shape), "defense.jury")
         self._shortfalls: MutableMapping[ClientGraphs, tuple[Tensor, Tensor]] = weakref.WeakKeyDictionary()
         self._packed: tuple[Tensor, str] | None = None
 

@@ -58,14 +58,17 @@ def seated(drafts: Tensor) -> tuple[Tensor, Tensor]:
     """Each client's seat, and each seat's juror, which is the mean of its clients' `drafts`.
 
     Where clients must share, they sit in order along the direction in which their drafts differ most.
-    Attackers who agree then spoil few seats, and not all.
+    Attackers who agree then spoil few seats. Attackers who spread themselves over the seats can still spoil all.
     """
     count = len(drafts)
     if count <= SEATS:
         return torch.arange(count, device=drafts.device), drafts
     rows = drafts.flatten(1)
+    # Small clients' weights on common features are noisy enough to hide a pattern, so those are scaled down.
+    variances = rows.var(0)
+    scaled = rows / (variances + variances.mean()).sqrt().clamp(min=torch.finfo().tiny)
     with own.seeded(0):
-        places = torch.pca_lowrank(rows, q=min(SEATS, rows.shape[1]), niter=3)[0][:, 0]
+        places = torch.pca_lowrank(scaled, q=min(SEATS, rows.shape[1]), niter=3)[0][:, 0]
     # A client with one class has a draft of zeros. Those are dealt out evenly, or they would fill the middle seats.
     seats, is_fitted = torch.arange(count, device=rows.device) % SEATS, rows.any(1)
     seats[is_fitted] = places[is_fitted].argsort(stable=True).argsort() * SEATS // is_fitted.sum()
@@ -84,11 +87,22 @@ def tolerances(moments: Tensor, seats: Tensor, deviations: float) -> Tensor:
     """For each class, the shortfall past which it is vetoed: the median over the seats of the mean plus so many
     `deviations`. It is infinite for a class that most seats lack, and for all if the jury is of little use."""
     pooled = moments.new_zeros(int(seats.max()) + 1, *moments.shape[1:]).double().index_add_(0, seats, moments.double())
-    counts, sums, squares = pooled.unbind(2)
+    bounds, deviation = _bounds(pooled, deviations)
+    bounds = bounds.maximum(CLOSE_CALL * deviation)
+    is_of_use = pooled[..., 1].sum(1, keepdim=True) < 0
+    bounds = bounds.where((pooled[..., 0] >= FEWEST_MEASURED) & is_of_use, torch.inf)
+    medians = bounds.sort(0).values[len(bounds) // 2]
+    if len(seats) > SEATS:
+        # One liar decides a shared seat's moments, so a few could have a class vetoed on its own nodes. Its median
+        # holder therefore sets a floor.
+        by_client = _bounds(moments.double(), deviations)[0].where(moments[..., 0] >= 1, torch.nan)
+        medians = medians.fmax(by_client.cpu().nanmedian(0).values.to(medians.device))
+    return medians.where(medians.isfinite().sum() >= LEAST_JUDGED * len(medians), torch.inf)
+
+
+def _bounds(moments: Tensor, deviations: float) -> tuple[Tensor, Tensor]:
+    """The mean plus so many `deviations`, and one deviation."""
+    counts, sums, squares = moments.unbind(-1)
     mean = sums / counts
     deviation = (squares / counts - mean.square()).clamp(min=0).sqrt()
-    bounds = (mean + deviations * deviation).maximum(CLOSE_CALL * deviation)
-    is_of_use = sums.sum(1, keepdim=True) < 0
-    bounds = bounds.where((counts >= FEWEST_MEASURED) & is_of_use, torch.inf)
-    medians = bounds.sort(0).values[len(bounds) // 2]
-    return medians.where(medians.isfinite().sum() >= LEAST_JUDGED * len(medians), torch.inf)
+    return mean + deviations * deviation, deviation
