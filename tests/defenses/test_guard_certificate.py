@@ -12,6 +12,7 @@ import torch
 import fedtd_fast
 from fedtd_fast import InputError
 from fedtd_fast.defenses.fedtd_guard import FedTDGuard
+from fedtd_fast.models import jury
 from fedtd_fast.models.guards import NeighbourVotes
 from fedtd_fast.models.premises import NoCertificate
 from fedtd_fast.tasks.graphs.additions import edges_gained
@@ -22,43 +23,62 @@ NODES, CLASSES = 5, 3
 VOTES = np.vstack([np.eye(CLASSES), (1 - np.eye(CLASSES)) / 2, np.full(CLASSES, 1 / CLASSES), np.zeros(CLASSES)])
 
 
-def small_case(seed, edges):
+def small_case(seed, edges, limited=False):
     rng, graph = np.random.default_rng(seed), nx.gnm_random_graph(NODES, 2 + seed % 6, seed=seed)
     own = rng.normal(size=(NODES, CLASSES)) * rng.uniform(1, 5) * edges
     by_class = [tuple(rng.uniform(-1, 0, CLASSES).tolist()) for _ in range(2)]
     guard = NeighbourVotes(rng.uniform(1, 6), (1, 2, 8)[seed % 3], 0, by_class[0], 1.5, by_class[1], edges)
+    if limited:
+        panel = jury.packed(-torch.eye(CLASSES)[None])
+        guard = replace(guard, trust=guard.trust + 2, own_votes=2 + seed % 3, jury=panel, tolerance=(1.0, 1.5, 2.0))
     clients = graph_of(torch.tensor(own), torch.tensor(list(graph.edges)).T)
     return guard, nx.to_numpy_array(graph), own, clients
 
 
+def own_scores(guard, rows, share):
+    """With the veto of a jury that scores each class by its feature, negated, and with the cap."""
+
+    def best(scores):
+        return np.minimum(scores.max(1)[:, None], (scores + guard.log_prior).max(1)[:, None] - guard.log_prior)
+
+    own = rows / guard.temperature - guard.surplus
+    if guard.jury:
+        said = -rows * abs(rows).sum(1)[:, None] / (rows**2).sum(1)[:, None]
+        vetoed = said.max(1)[:, None] - said > guard.tolerance
+        own = np.where(vetoed, np.minimum(own, best(np.where(vetoed, -np.inf, own)) - 2), own)
+    return np.maximum(own, best(own) - np.maximum(guard.own_votes * share, 2)) if guard.own_votes else own
+
+
 def labels_reached(guard, adjacency, own, gained, votes):
     """Nodes x classes. In attack i, node v gains `gained[i, v]` neighbours whose votes add up to `votes[i, v]`."""
-    own = own / guard.temperature - guard.surplus
-    scores, share = own, guard.trust / (adjacency.sum(-1) + gained + 2)[..., None]
+    share = guard.trust / (adjacency.sum(-1) + gained + 2)[..., None]
+    scores = own = own_scores(guard, own, share)
     for _ in range(guard.hops):
         scores = own + share * (adjacency @ scipy.special.softmax(2 * scores, axis=-1) + votes)
     return np.eye(CLASSES, dtype=bool)[(scores + guard.log_prior).argmax(-1)].any(0)
 
 
-@pytest.mark.parametrize("edges", [1, 2])
-def test_no_way_of_giving_every_node_new_neighbours_reaches_a_label_that_was_ruled_out(edges):
+@pytest.mark.parametrize(("edges", "limited"), [(1, False), (2, False), (1, True)])
+def test_no_way_of_giving_every_node_new_neighbours_reaches_a_label_that_was_ruled_out(edges, limited):
     kinds = VOTES[[0, 1, 2, -1]] if edges == 1 else VOTES[:CLASSES]
     crowds = [crowd for size in range(edges + 1) for crowd in itertools.combinations_with_replacement(kinds, size)]
     sizes, sums = np.array([len(crowd) for crowd in crowds]), np.array([sum(c, np.zeros(CLASSES)) for c in crowds])
     attacks = np.indices((len(crowds),) * NODES).reshape(NODES, -1).T
     certified = steady = 0
     for seed in range(30 if edges == 1 else 2):
-        guard, adjacency, own, clients = small_case(seed, edges)
+        guard, adjacency, own, clients = small_case(seed, edges, limited)
         proof = guard.certify(clients, features_as_logits)
+        unattacked = labels_reached(guard, adjacency, own, np.zeros((1, NODES)), 0).argmax(1)
+        assert guard.predict(clients, features_as_logits).argmax(1).tolist() == unattacked.tolist()
         reached = labels_reached(guard, adjacency, own, sizes[attacks], sums[attacks])
         assert not (reached & ~proof.possible.numpy()).any()
         certified, steady = certified + int(proof.certified.sum()), steady + (reached.sum(1) == 1).sum()
     assert certified >= 0.85 * steady > 0
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_no_new_edge_to_an_old_or_a_new_node_changes_the_guards_own_certified_labels(seed):
-    guard, adjacency, own, clients = small_case(seed, 1)
+@pytest.mark.parametrize(("seed", "limited"), [(seed, seed > 5) for seed in range(9)])
+def test_no_new_edge_to_an_old_or_a_new_node_changes_the_guards_own_certified_labels(seed, limited):
+    guard, adjacency, own, clients = small_case(seed, 1, limited)
     possible = guard.certify(clients, features_as_logits).possible
     rows = torch.tensor(np.vstack([own, 1e30 * VOTES, 0.3 * VOTES[:CLASSES]]))
     for pair in itertools.product(range(NODES), range(len(rows))):
