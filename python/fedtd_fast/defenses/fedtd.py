@@ -32,7 +32,7 @@ UNKNOWN = -1.0
 LEAST_SPREAD = 1e-4
 ESTIMATE_SIZE = 32
 PATTERNS = 4093
-# The summaries' weights in the estimate, beside 1 for the repeated patterns. docs/fedtd.md says how they were chosen.
+# The summaries' weights in the estimate, beside 1 for the repeated patterns.
 CROWDING_WEIGHT, SKEWNESS_WEIGHT = 0.09, 0.005
 ADAPTED = (
     "FedTD's paper classifies only nodes, so this is our adaptation: an energy for each graph, and homophily measured "

@@ -1,4 +1,4 @@
-"""Summaries of values per node, with one row per client. None of them tells how many nodes a client has.
+"""Summaries of values per node, with one row per client. A row is as long for any number of nodes.
 
 A trigger is one small subgraph planted many times. Its nodes need not be extreme, but they are alike, so they crowd the
 energies at one value and repeat one pattern of links.
