@@ -18,7 +18,7 @@ from fedtd_fast.defenses import DEFENSES, ON_THE_SUM
 from fedtd_fast.defenses.base import Defense, Mechanism
 from fedtd_fast.defenses.dp import DP
 from fedtd_fast.errors import InputError
-from fedtd_fast.evaluation.privacy import Exposure, epsilon
+from fedtd_fast.evaluation.privacy import Exposure, epsilon, statement
 from tests.toy_graphs import toy_graphs
 
 accounting = pytest.importorskip("dp_accounting")
@@ -115,6 +115,31 @@ def test_secure_aggregation_changes_no_honest_run(defense):
     plain, secure = (run(defense=defense, secure_aggregation=flag) for flag in (False, True))
     torch.testing.assert_close(plain.model, secure.model)
     assert plain.epsilon == secure.epsilon and (plain.epsilon is None) == (defense == "fedavg")
+
+
+def test_a_client_that_adds_its_own_noise_hides_that_its_training_diverged():
+    chosen = {"defense.where": "client", "defense.noise": 3, "train.optimizer": "sgd", "train.learning_rate": 1e30}
+    played = federation(local_epochs=3, set=chosen)
+    played.step()
+    rows, result = played.updates.columns(0, len(played.model)), played.result()
+    assert rows.std(1).tolist() == pytest.approx([3] * 10, rel=0.1)
+    assert any("sent noise alone" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("where", ["server", "client"])
+@pytest.mark.parametrize(("name", "values"), [("noise", [0.1, 1]), ("noise", [1, 50]), ("bound", [0.5, 0.5])])
+def test_settings_that_change_between_rounds_leave_no_epsilon(where, name, values):
+    played = federation(set={"defense.where": where})
+    for _, value in zip(played, values, strict=True):
+        setattr(played.defense, name, value)
+    result = played.result()
+    assert result.epsilon is None and "during the run" in result.undefined["epsilon"]
+
+
+def test_the_statement_rounds_epsilon_up_and_says_what_it_covers():
+    central, local = (statement(1.00001, Mechanism(1, 1e-5, flag), Exposure(1)) for flag in (False, True))
+    assert central.startswith("ε is 1.001 at") and "adding or removing" in central and "replacing" in local
+    assert "standardise" in central
 
 
 class BySize(DP):

@@ -20,6 +20,7 @@ ON_SERVER = {"filter_round", "mean_shares", "after_aggregate"}
 CLIPPING_ON_CLIENTS = {"before_upload", "mean_shares", "after_aggregate"}
 ON_CLIENTS = {"before_upload"}
 STEPS = ON_SERVER | ON_CLIENTS | {"aggregate"}
+NOT_FINITE = "Some updates were not finite, so their clients sent noise alone. Try a lower train.learning_rate."
 
 
 @dataclass
@@ -27,6 +28,8 @@ class DP(Defense):
     """Each update is clipped to `bound`, and noise of deviation `noise` · `bound` is added to the sum, or to each."""
 
     feature_names = ("length",)
+    # Each pair of `bound` and `noise` that a round has used. ε is worked out for one.
+    _used = frozenset[tuple[float, float]]()
 
     bound: Positive = 1.0
     """The longest update. It is fixed, since a bound taken from the updates would make ε false."""
@@ -47,6 +50,7 @@ class DP(Defense):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
+        self._used = frozenset()
         self._expected = setup.participants if setup.chance is None else setup.chance * setup.clients
         if self.delta * setup.clients >= 1:
             self.result_warnings = (
@@ -55,18 +59,24 @@ class DP(Defense):
             )
 
     def mechanism(self) -> Mechanism:
-        return Mechanism(self.noise, self.delta, self.where == "client", tuple(sorted(self._overridden())))
+        varied = ["its bound or noise during the run"] * bool(self._used - {(self.bound, self.noise)})
+        return Mechanism(self.noise, self.delta, self.where == "client", (*sorted(self._overridden()), *varied))
 
     def before_upload(self, round: int, clients: Tensor, updates: Updates) -> Updates:
         if "before_upload" not in self.hooks:
             return updates
-        clipped = updates.scaled(self._factors(updates.norms()))
+        clipped = updates.scaled(self._factors(norms := updates.norms()))
         if self.where == "server":
             return clipped
-        rows = torch.empty(updates.shape, device=updates.device)
+        # An upload that is not finite would tell the server something of the client's data, whatever the noise.
+        rows, finite = torch.empty(updates.shape, device=updates.device), norms.isfinite().tolist()
+        if not all(finite) and NOT_FINITE not in self.result_warnings:
+            self.result_warnings += (NOT_FINITE,)
         for block, values in clipped.row_blocks():
-            for row, own, client in zip(rows[block], values, clients[block].tolist(), strict=True):
-                torch.add(own, self._noise(own, round, client), out=row)
+            for row, own, client, sound in zip(
+                rows[block], values, clients[block].tolist(), finite[block], strict=True
+            ):
+                torch.add(self._noise(own, round, client), own if sound else 0, out=row)
         return DenseUpdates(rows)
 
     def filter_round(self, round: Round) -> Filtered:
@@ -83,11 +93,12 @@ class DP(Defense):
         return after + self._noise(after, round) / self._expected if self.where == "server" else after
 
     def _factors(self, norms: Tensor) -> Tensor:
-        """An update that is not finite stays so, and is left out."""
+        """An update that is not finite stays so, and adds nothing to the sum."""
         return clip_factors(norms, self.bound).where(norms.isfinite(), 1)
 
     def _noise(self, like: Tensor, *counters: int) -> Tensor:
         """NumPy draws it, since torch's generator keeps only 32 bits of a seed, and those could be searched."""
+        self._used |= {(self.bound, self.noise)}
         deployed, seed = self.setup.deployed, self.setup.seed
         rng = np.random.default_rng(secrets.randbits(128)) if deployed else seeds.numpy_rng(seed, "dp", *counters)
         draws = torch.from_numpy(rng.standard_normal(len(like), np.float32))

@@ -1,9 +1,11 @@
 """The ε of a run, for the sampling that really ran, or the reason why any figure would be false.
 
-It protects one honest client's data as a whole from whoever sees every global model. Where clients add the noise, it
-protects them from the server too.
+It protects one honest client's data as a whole from whoever sees every global model. Under the server's noise, a run is
+compared with one in which that client sends zeros, so the sensitivity is the bound. Where clients add the noise, it is
+compared with one in which the client has any other data, and the data are protected from the server too.
 """
 
+import decimal
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +24,10 @@ UNPROTECTED = {
     Needs.VALIDATORS: "has clients judge models on their data, without noise",
 }
 SEEDED = "The simulator's noise is seeded, so ε describes the mechanism, and does not protect what is saved."
+SCOPE = (
+    "ε covers the global models, and not the scores or the history. It takes as public what was worked out from all "
+    "clients' data before training, such as the means that standardise inputs or fill gaps in them."
+)
 SHARED_DATA = "ε covers one client, and not data that several clients hold, as they do under this partition."
 SECURE_AGGREGATION = "Secure aggregation is only simulated: the defense got only the sum, but no cryptography ran."
 
@@ -63,7 +69,13 @@ def statement(value: float, mechanism: Mechanism, exposure: Exposure) -> str:
         rounds = f"the most that a client was drawn for, {rounds}"
     elif exposure.chance < 1:
         rounds += f", for each of which it was drawn with a chance of {exposure.chance:g}"
-    return f"ε is {value:.4g} at δ = {mechanism.delta:g}, for one honest client's data over {rounds}. {SEEDED}"
+    # Rounded up, since a smaller ε is a stronger claim.
+    shown = float(decimal.Context(4, decimal.ROUND_CEILING).create_decimal(repr(value)))
+    change = "replacing" if mechanism.local else "adding or removing"
+    return (
+        f"ε is {shown:g} at δ = {mechanism.delta:g}, for {change} one honest client's data, over {rounds}. "
+        f"{SEEDED} {SCOPE}"
+    )
 
 
 def leaks(
