@@ -92,6 +92,8 @@ def test_the_defaults_are_those_that_a_run_takes(flag, options):
     found = (setting for name in (*names.values(), "train") for setting in entries(name)[0].settings)
     listed = {setting.name: setting.other_defaults.get(flag, setting.default) for setting in found}
     assert listed.keys() == used.keys()
+    # FedTD asks for its paper's network, whatever the model's own default.
+    assert used["model.layer_norm"] and not listed.pop("model.layer_norm")
     assert {name: value for name, value in listed.items() if value is not None}.items() <= used.items()
 
 
