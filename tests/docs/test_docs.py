@@ -26,6 +26,7 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # Later flags win, so these shorten a command without changing what it exercises.
 SHORTER = {"run": "--rounds 3 --set attack.generator_steps=2"}
 SHORTER["compare"] = f"{SHORTER['run']} --seeds 1 --workers 0"
+SHORTER["audit"] = "--rounds 2 --local-epochs 1 --trials 2 --seeds 2 --workers 0"
 
 
 def follow(page, stop=None):
@@ -49,10 +50,12 @@ def test_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.delenv("FEDTD_DATA", raising=False)
     names, labels = follow("tutorial.md"), pandas.read_csv("labels.csv")
     assert list(labels.id) == list(names["nodes"].id)
-    assert list(labels.label) == [names["model"].class_names[number] for number in names["guarded"]]
+    assert list(labels.label) == [["home", "office", "school"][number] for number in names["predicted"]]
     assert (labels.label == ["home", "office", "school"] * 300)[800:].mean() > 0.8
-    assert (names["plain"] == names["guarded"]).float().mean() > 0.8
     assert "Defenses by their worst case" in Path("comparison/report.html").read_text()
+    audit = Path("audit/audit.html").read_text()
+    findings = re.findall(r"^\| (The [a-z ]+) \|", (ROOT / "docs/tutorial.md").read_text(), re.MULTILINE)
+    assert "short.py:Short" in audit and len(findings) == 6 and all(title in audit for title in findings)
 
 
 def test_the_example_of_an_own_model(tmp_path, monkeypatch):

@@ -214,27 +214,27 @@ class GraphSource(ABC):
     row_normalize: bool = False
     """Scale each row of features so that its absolute values sum to 1."""
     train_share: Share = 0.6
-    """Of each client's labelled data, drawn at random."""
+    """The share of each client's labelled data that is drawn for training."""
     validation_share: Share = 0.2
-    """Likewise."""
+    """The share that is drawn for validation."""
     test_share: Share = 0.2
-    """Likewise."""
+    """The share that is drawn for testing."""
     rounding: Literal["down", "random"] | None = None
-    """A client rounds those counts `down`, or at `random` so that the shares hold on average. Unset, down, unless that
-    loses over half of all test or training data."""
+    """A client rounds the sizes of its split `down`, or at `random` so that the shares hold on average. By default it
+    rounds down, unless that would lose over half of all test or training data."""
     test_split: Literal["all", "halves"] = "all"
-    """`all` test nodes measure accuracy and the attack. With `halves`, as in FedTGE, a client's lower-numbered half
+    """With `all`, every test node measures both accuracy and the attack. With `halves`, a client's lower-numbered half
     measures accuracy and the rest the attack, and scores are averaged over clients."""
     shared_roles: Literal["same", "independent"] = "same"
-    """Under `partition.overlap`, shared nodes have the `same` role everywhere. The published `independent` splits leak
-    test labels into training, and the result says so."""
+    """With `same`, a node that clients share under `partition.overlap` is on the same side of every client's split.
+    `independent` splits leak test labels into training, and the result says so."""
     split: Choice = field(default="random", kw_only=True)
-    """`given` takes the published split, and not the shares. Other labelled nodes are not trained on, but attackers may
-    poison them."""
+    """`given` takes the published split instead of drawing one. Nodes that it leaves out are not trained on, but
+    attackers may poison them."""
     split_seed: Index | None = field(default=None, kw_only=True)
     """Draws one split of the whole dataset from this seed, which then holds for every `--seed` and partition."""
     row_length: Annotated[float, Field(ge=0, le=MAX_LENGTH)] = field(default=0.0, kw_only=True)
-    """Then scale each row to this Euclidean length, triggers' rows included. 0 leaves them."""
+    """Scale each row of features to this Euclidean length, also in triggers. 0 leaves the rows as they are."""
     needs_labels: bool = field(default=True, init=False)
     for_training: bool = field(default=True, init=False)
 

@@ -47,9 +47,9 @@ class Columns(OwnSplit, Gaps, Labelling):
     """Every column without another role is a feature, unless it only keeps the table in order."""
 
     label_column: str = "label"
-    """Any text, or empty for no label."""
+    """The column of labels, which may be any text. An empty cell means no label."""
     client_column: str = "client"
-    """For `--partition natural`."""
+    """The column that names each row's client, for `--partition natural`."""
     ignore_columns: Texts = ()
     """Columns to leave out, as in `born,city`."""
     category_columns: Texts = ()

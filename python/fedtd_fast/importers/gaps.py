@@ -31,8 +31,8 @@ class Gaps:
     """While a dataset is read, a gap is NaN."""
 
     fill_gaps: Annotated[str | float | None, BeforeValidator(_filling)] = None
-    """A column's `mean` or `median`, taken without the test data, or a number. It also fills NaN in arrays. Unset,
-    gaps are refused."""
+    """What replaces a missing feature: a number, or the column's `mean` or `median`, taken without the test data. By
+    default a missing feature is an error."""
 
     @property
     def keeps_gaps(self) -> bool:

@@ -53,7 +53,7 @@ class Labelling:
     """The settings of a reader whose labels may be text."""
 
     no_label: Texts | None = None
-    """The texts that mean no label. Unset, `unknown`, `?`, `-1` and the like."""
+    """The texts that mean no label. By default they are `unknown`, `?`, `-1` and the like."""
     ignore_case: bool | None = None
     """True merges `Spam` and `spam`, and false keeps both. Unset, such a pair is an error."""
 

@@ -24,7 +24,7 @@ _STATISTIC = re.compile(r"(min|max)(imum)?|count|n|std|sd|st\.? ?dev|std\.? dev|
 @dataclass
 class TextRows:
     encoding: Encoding = "utf-8"
-    """Any that Python knows, as `cp1252` or `utf-16`. It is never guessed."""
+    """The files' encoding, such as `cp1252` or `utf-16`. It is never guessed."""
     repeated_rows: Literal["refuse", "drop", "first", "last"] = "refuse"
     """`drop` for copies of a node's row, and `first` or `last` where they differ. A plain table keeps its repeats
     unless this is changed."""

@@ -29,7 +29,7 @@ VALUE_NAMES = ("value", "val", "weight", "count", "data")
 @dataclass
 class FeatureTable(FeatureFile, Columns, TextRows):
     id_column: str = "id"
-    """Also found as `node_id` and the like, or an unnamed index. `007`, `7` and `NA` are three nodes, but an edge's
+    """The column of ids. `node_id` and the like are found too. Ids are text, so `007` is not `7`, but an edge's
     `7.0` finds `7`."""
 
     def open_features(self, path: Path, ids: Any) -> tuple[Table, int | None]:

@@ -49,8 +49,8 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
     binarize: bool = False
     """Positive features become 1."""
     featureless: Literal["degree", "identity"] = "degree"
-    """With no features, a node gets a one-hot code of its `degree` in the whole graph, in 32 steps. `identity` gives it
-    a column of its own, which fits no other graph."""
+    """If a graph has no features, each node gets a one-hot code of its `degree`, in 32 steps, or of its `identity`. A
+    model of identities fits no other graph."""
 
     def assemble(self, parts: Parts) -> Graph:
         if not parts.nodes:
@@ -123,7 +123,7 @@ class OwnGraph(OwnSplit, Gaps, Labelling, GraphSource):
 @dataclass
 class GraphWithIds(TextRows, OwnGraph):
     unknown_ids: Literal["refuse", "drop"] = "refuse"
-    """`drop` leaves out the edges that name no node, and counts them."""
+    """What to do with an edge that names an unknown node: `refuse` the file, or `drop` the edge with a note."""
 
     def edges_of(self, table: Table, ends: tuple[int, int], ids: Any, nodes: Table) -> tuple[np.ndarray, list[str]]:
         """The edges by node number, and what was dropped."""

@@ -28,11 +28,11 @@ class NodeTables(FeatureTable, EdgeTable):
     """A relative file lies in the dataset's folder. In a workbook, it is the name of a sheet."""
 
     nodes_file: str | None = None
-    """Unset, the file or sheet named like `nodes`, `target` or `labels`."""
+    """The table of nodes. By default, the file or sheet named like `nodes`, `target` or `labels`."""
     edges_file: str | None = None
-    """Unset, the one named like `edges` or `links`."""
+    """The table of edges. By default, the one named like `edges` or `links`."""
     header: bool = True
-    """With false, the nodes' columns are named 1, 2 and so on, and the first is the id."""
+    """Whether the nodes' table has a header. If not, its columns are named 1, 2 and so on, and the first is the id."""
     first_node: Annotated[int, Field(ge=0, le=1)] | None = None
     """For nodes without ids: their rows are numbered from this, 0 or 1."""
 
