@@ -30,7 +30,9 @@ def small_case(seed, edges, limited=False):
     guard = NeighbourVotes(rng.uniform(1, 6), (1, 2, 8)[seed % 3], 0, by_class[0], 1.5, by_class[1], edges)
     if limited:
         panel = jury.packed(-torch.eye(CLASSES)[None])
-        guard = replace(guard, trust=guard.trust + 8, own_votes=1.2 + seed % 4 / 4, jury=panel, tolerance=(1.0, 1.5, 2.0))
+        guard = replace(
+            guard, trust=guard.trust + 8, own_votes=1.2 + seed % 4 / 4, jury=panel, tolerance=(1.0, 1.5, 2.0)
+        )
     clients = graph_of(torch.tensor(own), torch.tensor(list(graph.edges)).T)
     return guard, nx.to_numpy_array(graph), own, clients
 
