@@ -13,6 +13,7 @@ import pytest
 import fedtd_fast
 from fedtd_fast import cli
 from fedtd_fast.about.entries import entries
+from fedtd_fast.attacks.base import Attack
 from fedtd_fast.config import Config, flat_options
 from fedtd_fast.defenses.base import Defense
 from fedtd_fast.engine import preflight
@@ -66,15 +67,19 @@ def test_the_example_of_an_own_model(tmp_path, monkeypatch):
 
 def test_every_hook_has_an_example_that_changes_a_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    found = (value for value in follow("extending.md").values() if isinstance(value, type))
+    names = follow("extending.md")
+    found = (value for value in names.values() if isinstance(value, type))
     examples = [cls for cls in found if issubclass(cls, Method) and cls.__module__ == __name__]
     assert "batched" in capsys.readouterr().out
-    assert set().union(*(cls.hooks for cls in examples)) >= {*Defense.HOOKS}
+    assert set().union(*(cls.hooks for cls in examples)) >= {*Defense.HOOKS, *Attack.HOOKS}
     options = {"data.nodes": 400, "rounds": 3, "attack": "own-features", "attack.scale": 30, "defense": "fedavg"}
-    plain = fedtd_fast.run(**options)
-    for cls in examples:
-        result = fedtd_fast.run(**options | {"defense" if issubclass(cls, Defense) else "attack": cls})
-        assert result.non_finite == 0 and result.auc != plain.auc, cls
+    against_reports = options | {"defense": names["Confident"]}
+    for base, option, given in ((Defense, "defense", options), (Attack, "attack", against_reports)):
+        plain = fedtd_fast.run(**given)
+        results = {cls.__name__: fedtd_fast.run(**given | {option: cls}) for cls in examples if issubclass(cls, base)}
+        assert not [name for name, result in results.items() if result.non_finite or result.auc == plain.auc]
+    levels = {"UsualLength": "own", "Probing": "rule", "Reversed": "updates", "Boastful": "updates"}
+    assert {name: result.knowledge for name, result in results.items()} == levels
 
 
 def test_the_examples_of_own_data(tmp_path, monkeypatch, capsys):
@@ -161,7 +166,7 @@ def test_the_api_page_has_every_public_name_and_argument():
     for name in fedtd_fast.__all__:
         if inspect.isfunction(function := getattr(fedtd_fast, name)):
             written = re.search(rf"^\| `{name}\((.*?)\)`", text, re.MULTILINE)[1]
-            assert re.findall(r"(\w+)(?:=\w+)?", written) == list(inspect.signature(function).parameters)
+            assert re.findall(r'(\w+)(?:=[\w"]+)?', written) == list(inspect.signature(function).parameters)
 
 
 def test_the_examples_of_the_api(tmp_path, monkeypatch):
