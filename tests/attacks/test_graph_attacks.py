@@ -1,10 +1,12 @@
 """Properties that every graph attack has."""
 
+import itertools
+
 import pytest
 import torch
 
 from fedtd_fast import cache, memory, threads
-from fedtd_fast.attacks.generators import training
+from fedtd_fast.attacks.generators import in_distribution, training
 from fedtd_fast.attacks.relabelling import MAX_GROUPS
 from fedtd_fast.data.client_graphs import UNLABELLED, Role
 from fedtd_fast.errors import InputError
@@ -19,6 +21,7 @@ VARIANTS = [
     ("ugba", "learned"),
     ("ugba", "bounded"),
     ("opt-gdba", "learned"),
+    ("dpgba", "bounded"),
 ]
 every_attack = pytest.mark.parametrize(("name", "features"), VARIANTS)
 
@@ -26,6 +29,7 @@ every_attack = pytest.mark.parametrize(("name", "features"), VARIANTS)
 @pytest.fixture(autouse=True)
 def _quick_encoder(monkeypatch):
     monkeypatch.setattr(training, "ENCODER_STEPS", 3)
+    monkeypatch.setattr(in_distribution, "AUTOENCODER_STEPS", 3)
 
 
 def fingerprint(clients):
@@ -53,7 +57,7 @@ def attached_to(clients, real):
 @every_attack
 def test_poison_changes_only_the_victims_and_adds_their_triggers(client_graphs, graph_attack, name, features):
     clients = client_graphs()
-    attack, model = graph_attack(name, clients, features=features, target=2)
+    attack, model = graph_attack(name, clients, features=features, target=2, trigger_size=4)
     clean, poisoned = clients.without_test(keep_nodes=True), attack.poison(1, model)
     assert attack.poison(1, model) is poisoned
     for honest in (1, 3):
@@ -74,7 +78,7 @@ def test_poison_changes_only_the_victims_and_adds_their_triggers(client_graphs, 
 @every_attack
 def test_test_graphs_gain_triggers_before_any_active_round(client_graphs, graph_attack, name, features):
     clients = client_graphs()
-    attack, model = graph_attack(name, clients, features=features)
+    attack, model = graph_attack(name, clients, features=features, trigger_size=4)
     state = cache.digest(*attack.state.values())
     before, after = one(clients, 2), one(triggered(attack, clients, model), 1)
     assert torch.equal(attached_to(after, 100), before.has_role(Role.ATTACK_TEST).nonzero().flatten())
@@ -193,7 +197,8 @@ def test_opt_gdba_learns_to_fool_the_global_model(client_graphs, graph_attack, b
     clients, module = client_graphs(), None
     if backbone != "gcn":
         module = GraphNet((Gat() if backbone == "gat" else Sage()).network(24, 3), torch.Generator().manual_seed(0))
-    attack, model = graph_attack("opt-gdba", clients, module=OwnModel(module) if backbone == "own" else module)
+    module = OwnModel(module) if backbone == "own" else module
+    attack, model = graph_attack("opt-gdba", clients, module=module, retrain_every=1)
 
     def victims_loss(graphs):
         graph = one(graphs, 2)
@@ -206,6 +211,13 @@ def test_opt_gdba_learns_to_fool_the_global_model(client_graphs, graph_attack, b
     assert victims_loss(poisoned) < 0.1 * untrained
 
 
+def test_opt_gdba_retrains_in_its_first_rounds_and_then_in_one_of_so_many(client_graphs, graph_attack):
+    attack, model = graph_attack("opt-gdba", client_graphs(), retrain_every=3, first_round=2)
+    poisons = [attack.poisoned(), *(attack.poison(round, model) for round in range(2, 11))]
+    changed = [fingerprint(before) != fingerprint(after) for before, after in itertools.pairwise(poisons)]
+    assert changed == [True, True, True, False, False, True, False, False, True]
+
+
 def test_opt_gdba_resumes_bit_for_bit(client_graphs, graph_attack):
     clients = client_graphs()
     (whole, model), (resumed, _) = (graph_attack("opt-gdba", clients) for _ in range(2))
@@ -213,5 +225,6 @@ def test_opt_gdba_resumes_bit_for_bit(client_graphs, graph_attack):
     resumed.state = saved = {key: value.clone() for key, value in whole.state.items()}
     untouched = cache.digest(*saved.values())
     assert fingerprint(triggered(resumed, clients, model)) == fingerprint(triggered(whole, clients, model))
+    assert fingerprint(resumed.poison(1, -model)) == fingerprint(whole.poison(1, -model))
     assert fingerprint(resumed.poison(2, -model)) == fingerprint(whole.poison(2, -model))
     assert cache.digest(*saved.values()) == untouched

@@ -96,3 +96,10 @@ def test_attacks_work_on_cora(data_root, attack, features):
     options = {"dataset": "cora", "data_root": str(data_root), "rounds": 30, "eval_every": 0, "defense": "fedavg"}
     result = fedtd_fast.run(**options, attack=attack, set={"attack.features": features, "attack.generator_steps": 100})
     assert result.failure_rate < 55 and result.accuracy > 68
+
+
+@pytest.mark.parametrize("attack", ["ugba", "dpgba", "spear"])
+def test_attacks_that_hide_succeed_on_cora_with_their_defaults(data_root, attack):
+    options = {"dataset": "cora", "data_root": str(data_root), "partition": "louvain", "eval_every": 0}
+    result = fedtd_fast.run(**options, attack=attack, defense="prune" if attack == "ugba" else "fedavg")
+    assert result.attack_success > 80 and result.accuracy > 78

@@ -5,9 +5,11 @@ import pytest
 import torch
 
 from fedtd_fast import Federation
+from fedtd_fast.attacks.generators.surrogate import surrogate_for
+from fedtd_fast.attacks.generators.training import train_encoder
 from fedtd_fast.attacks.subgraphs import groups as groups
 from fedtd_fast.attacks.subgraphs.importance import SLOTS, Neighbourhoods
-from fedtd_fast.attacks.subgraphs.typicality import cluster_scores
+from fedtd_fast.attacks.subgraphs.typicality import cluster_scores, entropy_scores
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.graphs import Graphs
@@ -82,8 +84,31 @@ def test_groups_train_on_a_bounded_graph_that_holds_victims(client_graphs, graph
     monkeypatch.setattr(groups, "MAX_NODES", 20)
     attack, _ = graph_attack("gta", client_graphs((500,) + (5,) * 39), attackers=range(40), poison_rate=0.01)
     assert [len(group.nodes) for group in attack.groups[1:]] == [12] * 7
-    assert len(attack.groups[0].nodes) <= 21 and len(attack.groups[0].find(attack.chosen)) == 1
+    assert len(attack.groups[0].nodes) == 20 and len(attack.groups[0].find(attack.chosen)) == 1
     assert all((group.graph.labels != UNLABELLED).all() for group in attack.groups)
+
+
+def test_a_sample_of_a_large_graph_holds_the_nodes_around_the_victims(client_graphs, monkeypatch):
+    monkeypatch.setattr(groups, "MAX_NODES", 40)
+    monkeypatch.setattr(groups, "SEEDS", 4)
+    path = client_graphs((500,)).with_edges(torch.arange(500).unfold(0, 2, 1).T)
+    first = torch.zeros(1, dtype=torch.long)
+    (group,) = groups.form_groups(path, first, first, torch.tensor([100, 300]), seed=0)
+    assert len(group.nodes) == 40 and set(group.nodes.tolist()) >= {*range(97, 104), *range(297, 304)}
+
+
+def test_entropy_ranks_the_pool_within_each_predicted_class(client_graphs, graph_attack):
+    attack, _ = graph_attack("renyi", client_graphs((200,)), attackers=(0,), features="fixed")
+    own, (group,) = attack.own, attack.form_groups(attack.chosen)
+    net = surrogate_for(own, 3, group.seed)
+    net.load_state_dict(train_encoder(group.graph, 3, group.seed))
+    logits = net(own.features.to_dense(), own.graph.edge_index())
+    entropy = torch.distributions.Categorical(logits=logits).entropy()
+    scores = entropy_scores(own, [group], attack.group_of, 3)
+    for predicted in range(3):
+        nodes = own.has_role(Role.VALIDATION) & (logits.argmax(1) == predicted)
+        ranks = scores[nodes][entropy[nodes].argsort(descending=True)].tolist()
+        assert len(ranks) > 1 and ranks == [*range(len(ranks))]
 
 
 def test_surroundings_are_the_nearest_nodes_within_two_hops(client_graphs):

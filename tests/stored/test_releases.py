@@ -128,6 +128,18 @@ def test_a_deleted_setting_is_dropped_with_a_warning_from_old_configs_only(monke
 
 
 @pytest.mark.parametrize("release", RELEASES[:1])
+def test_an_old_config_keeps_its_attacks_schedule_and_says_what_cannot_be_kept():
+    def rerun(attack):
+        result = fedtd_fast.run(format_version=1, attack=attack, rounds=1, malicious=0, set={"data.nodes": 200})
+        return result.config["set"], upgrade_warnings(result)[-1]
+
+    used, said = rerun("ugba")
+    assert (used["attack.start_length"], used["attack.generator_steps"]) == (0, 400) and "may differ" in said
+    used, said = rerun("opt-gdba")
+    assert (used["attack.retrain_every"], used["attack.generator_steps"]) == (1, 1) and "may differ" not in said
+
+
+@pytest.mark.parametrize("release", RELEASES[:1])
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"defaults": 1}, "is gone"), ({"format_version": 3}, "later release"), ({"format_version": "two"}, "whole")],

@@ -16,7 +16,7 @@ from fedtd_fast.attacks.generators.constant import ConstantFeatures
 from fedtd_fast.attacks.generators.generator import Generated, Limit, cut, initial_weights, linear_layer
 from fedtd_fast.attacks.generators.training import Weights
 from fedtd_fast.attacks.generators.triggered_graph import TriggeredGraph
-from fedtd_fast.attacks.retraining import RetrainedEachRound
+from fedtd_fast.attacks.retraining import RetrainedOnGlobalModel
 from fedtd_fast.attacks.subgraphs import importance
 from fedtd_fast.attacks.subgraphs.attack import Triggers
 from fedtd_fast.attacks.subgraphs.groups import AttackerGroup
@@ -29,13 +29,13 @@ from fedtd_fast.settings import Count
 
 
 @dataclass
-class OptGdba(RetrainedEachRound, GeneratorAttack):
-    """Takes `generator_steps` steps against the global model in the first active round, and then in one of so many."""
+class OptGdba(RetrainedOnGlobalModel, GeneratorAttack):
+    """Takes `generator_steps` steps against the global model each time that it retrains its triggers."""
 
     generator_steps: Steps = 2
     """The generator's steps each time that it is retrained."""
     retrain_every: Count = 5
-    """The triggers are retrained in one of so many rounds. The original does so in each, with one step."""
+    """The triggers are retrained in each of the first so many rounds of the attack, and then in one of so many."""
     surrogate_norms: bool = field(default=False, init=False)
 
     def copies_held(self) -> int:

@@ -4,7 +4,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +16,6 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.ops import ragged
 from fedtd_fast.settings import Share
 
-# Attackers beyond this number share trained networks, in rotation.
 MAX_GROUPS = 8
 
 
@@ -36,6 +35,9 @@ class RelabellingAttack(GraphAttack):
 
     `own_rows` and `own_nodes` give the number that each row and each node of `own` has among those of all clients.
     """
+
+    # Attackers beyond this number share trained networks, in rotation.
+    most_groups: ClassVar[int] = MAX_GROUPS
 
     poison_rate: Share = 0.3
 
@@ -68,8 +70,9 @@ class RelabellingAttack(GraphAttack):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether a `remembered` trigger is the same whatever the round and the model."""
-        return True
+        """Whether a `remembered` trigger is the same whatever the round and the model. A user's subclass may make it
+        depend on either, so it must say so itself."""
+        return type(self).__module__.startswith("fedtd_fast.")
 
     def poisoned(self) -> ClientGraphs:
         """All clients' training graphs, with the triggers as they are now."""
@@ -80,7 +83,8 @@ class RelabellingAttack(GraphAttack):
     @functools.cached_property
     def group_of(self) -> Tensor:
         """Which shared network each attacker uses."""
-        return torch.arange(len(self.own), device=self.own.device) % (1 if self.report == "collude" else MAX_GROUPS)
+        groups = 1 if self.report == "collude" else self.most_groups
+        return torch.arange(len(self.own), device=self.own.device) % groups
 
     def identities(self) -> Tensor:
         """The client whose trigger each attacker uses."""

@@ -14,7 +14,7 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 REHEARSAL_STEPS = 30
 
 
-class RetrainedEachRound(RelabellingAttack):
+class RetrainedOnGlobalModel(RelabellingAttack):
     """It comes first among an attack's parents. `state` holds each group's weights and its optimiser's moments."""
 
     @abstractmethod
@@ -22,7 +22,8 @@ class RetrainedEachRound(RelabellingAttack):
         """One step in place against `setup.module`, which holds the global model."""
 
     def begin(self, generators: Sequence[Mapping[str, Tensor]], steps: int, every: int = 1, size: int = 1) -> None:
-        """A generator takes `steps` steps once in `every` rounds, and needs `size` bytes to do so."""
+        """A generator takes `steps` steps once in `every` rounds, and needs `size` bytes to do so. It also does in each
+        of the first `every` rounds, or a short run would meet a weak trigger."""
         self._groups, self._steps, self._every, self._bytes_each = range(len(generators)), steps, every, size
         self.setup.module.eval().requires_grad_(False)
         self.state = self._planted_from = {"round": torch.tensor(0)} | {
@@ -36,10 +37,13 @@ class RetrainedEachRound(RelabellingAttack):
         return {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
 
     def poison(self, round: int, model: Tensor) -> ClientGraphs:
-        if not (latest := int(self.state["round"])) or round >= latest + self._every:
+        if self.state is not self._planted_from:
+            # A resumed run has replaced it, and training in place must not alter the checkpoint.
+            self.state = _copied(self.state)
+        wait = 1 if round < self.first_round + self._every else self._every
+        if not (latest := int(self.state["round"])) or round >= latest + wait:
             self._retrain(model, self._steps)
             self.state = self.state | {"round": torch.tensor(round)}
-        # A resumed run replaces `state` too.
         if self._planted_from is not self.state:
             self._poisoned, self._planted_from = self.poisoned(), self.state
         return self._poisoned
@@ -49,7 +53,7 @@ class RetrainedEachRound(RelabellingAttack):
         try:
             if kept["round"] == 0:
                 # An untrained generator would make any model look safe, so a copy first rehearses against this one.
-                self.state = {name: value.clone() for name, value in kept.items()}
+                self.state = _copied(kept)
                 self._retrain(model, REHEARSAL_STEPS)
             return super().trigger(clients, victims, model)  # type: ignore[safe-super]
         finally:
@@ -68,3 +72,7 @@ class RetrainedEachRound(RelabellingAttack):
 
         for moments in side_by_side(train, self._groups, self._bytes_each):
             self.state.update(moments)
+
+
+def _copied(state: Weights) -> Weights:
+    return {name: value.clone() for name, value in state.items()}

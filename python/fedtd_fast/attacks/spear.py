@@ -6,19 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtd_fast import cache
+from fedtd_fast import cache, threads
 from fedtd_fast.attacks.generators.overwriting import feature_importance, train_overwriting
 from fedtd_fast.attacks.generators.perceptron import perceptron
 from fedtd_fast.attacks.generators.surrogate import surrogate_for
 from fedtd_fast.attacks.generators.training import GeneratorSpec, Weights
 from fedtd_fast.attacks.own_features import rewritten
 from fedtd_fast.attacks.relabelling import remembered
-from fedtd_fast.attacks.subgraphs.groups import AttackerGroup, side_by_side
+from fedtd_fast.attacks.subgraphs.groups import AttackerGroup
 from fedtd_fast.attacks.subgraphs.learned import Steps
 from fedtd_fast.attacks.subgraphs.nodes import NodeAttack, VictimChoice
 from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.errors import InputError
-from fedtd_fast.ops import ragged
 from fedtd_fast.settings import Count, NonNegative
 
 # The paper alters 30 of Cora's 1,433 features and 10 of PubMed's 500.
@@ -27,7 +26,9 @@ USUAL_SHARE, FEWEST_FEATURES = 0.02, 5
 
 @dataclass
 class Spear(NodeAttack):
-    """All attackers alter the same features, and each group of them has a generator of the values."""
+    """All attackers alter the same features and share one generator, since separate ones undo each other's work."""
+
+    most_groups = 1
 
     victims: VictimChoice = "entropy"
     altered_features: Count | None = None
@@ -44,15 +45,15 @@ class Spear(NodeAttack):
         count = self.altered_features or min(width, max(FEWEST_FEATURES, round(USUAL_SHARE * width)))
         if count > width:
             raise InputError(f"attack.altered_features is {count}, but there are only {width} features.")
-        self.groups = self.form_groups(self.chosen)
-
-        def rank(group: AttackerGroup) -> Tensor:
-            measure = lambda: {"importance": feature_importance(group.graph, classes, group.seed)}  # noqa: E731
-            return group.trained("importance", {"classes": classes}, measure)["importance"]
-
-        (importance,) = side_by_side(rank, [max(self.groups, key=lambda group: len(group.nodes))])
-        self.columns = importance.argsort(descending=True, stable=True)[:count].sort().values
-        self.generators = side_by_side(self._train, self.groups)
+        (group,) = self.form_groups(self.chosen)
+        with threads.limited_to(1):
+            importance = group.trained(
+                "importance",
+                {"classes": classes},
+                lambda: {"importance": feature_importance(group.graph, classes, group.seed)},
+            )["importance"]
+            self.columns = importance.argsort(descending=True, stable=True)[:count].sort().values
+            self.generator = self._train(group)
 
     def planted(self, clients: ClientGraphs) -> ClientGraphs:
         return self._overwritten(clients, self.own_nodes[self.chosen], self._values(self.own, self.chosen))
@@ -71,21 +72,13 @@ class Spear(NodeAttack):
             lambda: train_overwriting(group.graph, victims, self.columns, spec, self.similarity_weight),
         )
 
+    @torch.no_grad()
+    @threads.limited_to(1)
     def _values(self, clients: ClientGraphs, victims: Tensor) -> Tensor:
-        values = torch.empty(len(victims), len(self.columns), device=clients.device)
-        group_of_victim = self.group_of[clients.owners()[victims]]
-
-        @torch.no_grad()
-        def fill(number: int) -> None:
-            weights, members = self.generators[number], (self.group_of == number).nonzero().flatten()
-            graphs, mine = clients.select(members), group_of_victim == number
-            net = surrogate_for(graphs, self.setup.classes, seed=0)
-            net.load_state_dict(weights, strict=False)
-            nodes = torch.searchsorted(ragged.gather(clients.ptr, members)[0], victims[mine])
-            values[mine] = perceptron(net.run(graphs.features, graphs.graph.edge_index())[1][nodes], weights, "values")
-
-        side_by_side(fill, group_of_victim.unique().tolist())
-        return values
+        net = surrogate_for(clients, self.setup.classes, seed=0)
+        net.load_state_dict(self.generator, strict=False)
+        _, hidden = net.run(clients.features, clients.graph.edge_index())
+        return perceptron(hidden[victims], self.generator, "values")
 
     def _overwritten(self, clients: ClientGraphs, victims: Tensor, values: Tensor) -> ClientGraphs:
         return rewritten(clients, victims, lambda rows, some: rows.index_copy_(1, self.columns, values[some]))

@@ -1,5 +1,5 @@
-"""Opens what earlier releases stored. A default that changes gets a row in `CHANGED`, and a deleted setting one in
-`DELETED`.
+"""Opens what earlier releases stored. A default that changes gets a row in `CHANGED`, a deleted setting one in
+`DELETED`, and a method that no setting can make what it was one in `REVISED`.
 
 Two builds wrote format 1, and both called themselves 0.1.0. The later one added the option `defaults` to its configs.
 """
@@ -56,6 +56,22 @@ def under_guard(saved: Options) -> bool:
     return "defense.median_head" in saved
 
 
+def under_ugba(saved: Options) -> bool:
+    return saved.get("attack") == "ugba" or saved.keys() >= {"attack.similarity", "attack.similarity_weight"}
+
+
+def under_opt_gdba(saved: Options) -> bool:
+    return saved.get("attack") == "opt-gdba"
+
+
+def with_a_generator(saved: Options) -> bool:
+    return "attack.generator_width" in saved and saved.get("attack.features") != "fixed"
+
+
+def with_clustered_victims(saved: Options) -> bool:
+    return saved.get("attack.victims") == "cluster"
+
+
 Condition = Callable[[Options], bool]
 
 
@@ -87,6 +103,10 @@ CHANGED = [
     Changed("defense.calibrate", False, (earlier_build, under_guard)),
     Changed("defense.jury", False, (under_guard,)),
     Changed("defense.own_votes", 0.0, (under_guard,)),
+    Changed("attack.start_length", 0.0, (under_ugba,)),
+    Changed("attack.generator_steps", 400, (under_ugba,)),
+    Changed("attack.retrain_every", 1, (under_opt_gdba,)),
+    Changed("attack.generator_steps", 1, (under_opt_gdba,)),
 ]
 # Each setting that is gone, with the configs in which it was ours.
 DELETED: dict[str, Condition] = {"defense.detect": under_guard} | {
@@ -95,6 +115,11 @@ DELETED: dict[str, Condition] = {"defense.detect": under_guard} | {
         *("edge_drop", "edge_add", "feature_drop", "esc_features", "esc_units"),
         *("quantiles", "estimate_size", "self_links", "topology_norm"),
     )
+}
+REVISED: dict[str, Condition] = {
+    "UGBA's generator trains in batches": under_ugba,
+    "victims are clustered by a GCN that trains for fewer steps": with_clustered_victims,
+    "a trigger trains in another way on dense features, or on more than 4,096 nodes": with_a_generator,
 }
 
 # What the earlier build wrote into every config.
@@ -119,10 +144,12 @@ _UNKNOWN_TO_IT = {"train.label_prior", "train.class_weights", "train.server_opti
 
 @dataclass(frozen=True)
 class Upgrade:
-    """For a config of format 1: `values` for the settings that it lacks, and those of its own that are `deleted`."""
+    """For a config of format 1: `values` for the settings that it lacks, those of its own that are `deleted`, and how
+    its methods have been `revised`."""
 
     values: dict[str, Any]
     deleted: list[str]
+    revised: list[str]
 
     def warnings(self, used: Options) -> list[str]:
         """`used` holds the run's settings."""
@@ -132,11 +159,13 @@ class Upgrade:
             " Corrections to a method apply all the same. For today's defaults, add "
             f"format_version = {FORMAT_VERSION} to its options."
         )
-        gone = (
-            f"This config was saved by fedtd-fast 0.1.0, and its result may differ from what it gave then, because "
-            f"these settings have since been deleted: {', '.join(self.deleted)}."
+        gone = f"these settings have since been deleted: {', '.join(self.deleted)}"
+        reasons = self.revised + [gone] * bool(self.deleted)
+        differs = (
+            "This config was saved by fedtd-fast 0.1.0, and its result may differ from what it gave then, because "
+            f"{'; '.join(reasons)}."
         )
-        return [kept] * bool(filled) + [gone] * bool(self.deleted)
+        return [kept] * bool(filled) + [differs] * bool(reasons)
 
 
 def upgraded_config(options: Options) -> tuple[dict[str, Any], Upgrade | None]:
@@ -149,7 +178,8 @@ def upgraded_config(options: Options) -> tuple[dict[str, Any], Upgrade | None]:
     rows = (row for row in CHANGED if row.setting not in options and all(holds(options) for holds in row.where))
     values = {row.setting: row.was for row in rows}
     deleted = [name for name, ours in DELETED.items() if (name in options or name in values) and ours(options)]
-    return _without(present, deleted), Upgrade(_without(values, deleted), deleted)
+    revised = [change for change, applies in REVISED.items() if applies(options)]
+    return _without(present, deleted), Upgrade(_without(values, deleted), deleted, revised)
 
 
 def marked_by_result(options: Options, result: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,6 @@
-"""Trains DPGBA's generator, whose trigger rows pass for typical real ones."""
+"""Trains DPGBA's generator, whose trigger rows are drawn towards typical real ones."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -31,17 +33,19 @@ def train_in_distribution(
     deviations: float,
     discriminator_steps: int,
 ) -> Weights:
+    """With `spec.bounded`, the result also has the `radius` of the longest typical row, which no trigger row exceeds.
+    The discriminator alone does not hold the rows: the generator outruns it with ever longer ones."""
     weights, net, limit = start(graph, spec, wired=True)
     if not len(victims):
         return weights
     turns, rng = Alternation(graph, victims, spec), seeds.torch_rng(spec.seed, "discriminator")
     rows = graph.features.take(_sample(graph.graph.num_nodes, MAX_ROWS, rng, graph.device)).to_dense()
     typical = rows[typical_rows(rows, deviations, rng)]
+    if limit is not None:
+        limit = replace(limit, radius=typical.norm(dim=1).max())
     scale = float(typical.square().mean().sqrt()) or 1.0
-    judge, moments = (
-        trainable(perceptron_weights("judge", [rows.shape[1], DISCRIMINATOR_WIDTH, 1], rng), graph.device),
-        Weights(),
-    )
+    judge = trainable(perceptron_weights("judge", [rows.shape[1], DISCRIMINATOR_WIDTH, 1], rng), graph.device)
+    moments = Weights()
 
     with torch.no_grad():
         first = Generated.of(turns.inner.inputs, weights, None).rows
@@ -67,7 +71,7 @@ def train_in_distribution(
         return fooling + typical_weight * oddness + embedding_weight * apartness
 
     last = turns.run(weights, net, turns.fitting(net, limit), outer_loss, rate=rate, keep_best=False)
-    return {name: last[name] for name in weights}
+    return {name: last[name] for name in weights} | ({} if limit is None else {"radius": limit.radius})
 
 
 def typical_rows(rows: Tensor, deviations: float, rng: torch.Generator) -> Tensor:
@@ -75,10 +79,8 @@ def typical_rows(rows: Tensor, deviations: float, rng: torch.Generator) -> Tenso
     width, (low, high) = rows.shape[1], rows.aminmax()
     rows = (rows - low) / (high - low).clamp(min=1e-12)
     wide = max(2, min(MAX_WIDTH, 2 * width // 3))
-    weights, moments = (
-        trainable(perceptron_weights("coder", [width, wide, wide // 2, wide, width], rng), rows.device),
-        Weights(),
-    )
+    weights = trainable(perceptron_weights("coder", [width, wide, wide // 2, wide, width], rng), rows.device)
+    moments = Weights()
 
     def errors(some: Tensor) -> Tensor:
         return (perceptron(some, weights, "coder").sigmoid() - some).square().sum(1)

@@ -16,6 +16,8 @@ from fedtd_fast.ops.sparse import Pattern
 
 # From a projection, the learning rate is this share of a typical weight.
 RELATIVE_RATE = 0.02
+# The projection is found from at most so many batches, since its cost grows with the cube of their number.
+PROJECTED_BATCHES = 16
 
 
 def train_unnoticeably(
@@ -32,7 +34,8 @@ def train_unnoticeably(
     turns = Alternation(graph, victims, spec)
     rate = RATE
     if length:
-        weights |= _as_projection(torch.cat([batch.inputs.dense for batch in turns.batches]), spec, length)
+        rows = torch.cat([batch.inputs.dense for batch in turns.batches[:PROJECTED_BATCHES]])
+        weights |= _as_projection(rows, spec, length)
         rate = RELATIVE_RATE * float(weights["decoder"].detach()[:-1].square().mean().sqrt())
 
     def outer_loss(batch: TriggeredGraph) -> Tensor:

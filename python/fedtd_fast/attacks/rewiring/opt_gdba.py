@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedtd_fast.attacks.generators.adam import descend
 from fedtd_fast.attacks.generators.generator import linear_layer
 from fedtd_fast.attacks.generators.perceptron import perceptron
-from fedtd_fast.attacks.retraining import RetrainedEachRound
+from fedtd_fast.attacks.retraining import RetrainedOnGlobalModel
 from fedtd_fast.attacks.rewiring.attack import Rewiring, TriggerNodes, edges_outside, lowest_nodes
 from fedtd_fast.attacks.rewiring.generator import GeneratedRewiring, Victims, Weights, square_perceptron
 from fedtd_fast.attacks.subgraphs.learned import Steps
@@ -18,7 +18,7 @@ from fedtd_fast.models.graph_net import pooled
 
 
 @dataclass
-class RewiredOptGdba(RetrainedEachRound, GeneratedRewiring):
+class RewiredOptGdba(RetrainedOnGlobalModel, GeneratedRewiring):
     """Takes `generator_steps` steps against the global model in every active round."""
 
     trigger_size: TriggerNodes | None = 4

@@ -69,10 +69,8 @@ class GeneratorAttack(SubgraphAttack):
         """`train(graph, victims, spec=..., **options)` for this group, or its cached result."""
         bounded = self.features == "bounded" and len(group.nodes) > 0
         shape = (self.setup.classes, self.target, self.trigger_size, self.hidden)
-        spec, victims = (
-            GeneratorSpec(*shape, bounded, self.generator_steps, group.seed, self.surrogate_norms),
-            group.find(self.chosen),
-        )
+        spec = GeneratorSpec(*shape, bounded, self.generator_steps, group.seed, self.surrogate_norms)
+        victims = group.find(self.chosen)
         inputs = dataclasses.asdict(spec) | {
             name: cache.digest(value) if isinstance(value, Tensor) else value
             for name, value in (options | {"victims": victims, "method": train.__name__}).items()
@@ -81,7 +79,7 @@ class GeneratorAttack(SubgraphAttack):
 
     @property
     def is_frozen(self) -> bool:
-        return not self.adaptive
+        return super().is_frozen and not self.adaptive
 
     @remembered
     def trigger(self, clients: ClientGraphs, victims: Tensor, model: Tensor) -> ClientGraphs:
