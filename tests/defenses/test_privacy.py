@@ -58,6 +58,10 @@ def test_with_everyone_taking_part_epsilon_is_never_below_the_exact_one(noise, r
     assert exact <= epsilon(Mechanism(noise, delta, local), Exposure(rounds, None if local else 1)) < 1.3 * exact + 0.1
 
 
+def test_the_accountant_keeps_its_skipped_orders_to_itself(caplog):
+    assert epsilon(Mechanism(1, 1e-5, False), Exposure(6, 0.3)) > 0 and not caplog.records
+
+
 def test_a_run_states_the_epsilon_of_the_rounds_that_it_played():
     assert exact_epsilon(5 / math.sqrt(100), 1e-5) == pytest.approx(9.997, abs=1e-3)
     result = run(rounds=100, on_round=lambda _, record: record["round"] == 4, set={"defense.noise": 1})

@@ -6,6 +6,7 @@ compared with one in which the client has any other data, and the data are prote
 """
 
 import decimal
+import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -54,10 +55,15 @@ def epsilon(mechanism: Mechanism, exposure: Exposure) -> float:
         event = accounting.PoissonSampledDpEvent(exposure.chance, event)
     if not exposure.rounds:
         return 0.0
+    # The accountant logs each order that it skips, which can only raise ε.
+    log = logging.getLogger("absl")
+    was_disabled, log.disabled = log.disabled, True
     try:
         found = float(accounting.rdp.RdpAccountant().compose(event, exposure.rounds).get_epsilon(mechanism.delta))
     except ArithmeticError:
         found = math.inf
+    finally:
+        log.disabled = was_disabled
     if not math.isfinite(found):
         raise Undefined("defense.noise is too small for a finite ε")
     return found
