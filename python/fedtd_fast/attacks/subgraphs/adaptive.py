@@ -1,7 +1,7 @@
 """A trigger trained against the deployed model, through its guard, by an attacker who knows both."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,9 +32,11 @@ class SharedPattern:
 
     def rows(self, victims: Tensor) -> Tensor:
         """The features of the triggers of victims with these dense features, trigger by trigger."""
+        return self.with_disguises(DISGUISE * normalize(victims, dim=1))
+
+    def with_disguises(self, disguises: Tensor) -> Tensor:
         length = self.log_length.exp()
-        disguise = length * DISGUISE * normalize(victims, dim=1)
-        return (length * normalize(self.directions, dim=1) + disguise[:, None]).flatten(0, 1)
+        return (length * normalize(self.directions, dim=1) + (length * disguises)[:, None]).flatten(0, 1)
 
 
 def train_pattern(
@@ -51,9 +53,16 @@ def train_pattern(
     edges = torch.cat([attaching, inner[:, links[picks].flatten().bool()]], 1)
     victims = nearby.features.take(anchors[:, 0]).to_dense()
     owners = anchors.new_zeros(len(anchors) * size)
+    disguises = DISGUISE * normalize(victims, dim=1)
+    # Only the triggers' rows change from step to step. They are the last of the dense ones.
+    wired = nearby.attach(owners, Features.from_dense(victims.new_zeros(len(owners), victims.shape[1])), edges)
+    real = nearby.features.dense
 
     def loss_of(pattern: SharedPattern) -> Tensor:
-        triggered = nearby.attach(owners, Features.from_dense(pattern.rows(victims)), edges)
+        rows = pattern.with_disguises(disguises)
+        triggered = replace(
+            wired, features=replace(wired.features, dense=torch.cat([real, rows]) if len(real) else rows)
+        )
         scores = setup.predict(triggered, lambda graphs: net.run(graphs.features, graphs.graph.edge_index()))
         # The trigger's own nodes count too, since a guard that saturates or cuts passes no gradient from the victim.
         parts = scores[anchors[:, 0]], scores[nearby.graph.num_nodes :]
@@ -80,6 +89,9 @@ def _descend(loss_of: Callable[[SharedPattern], Tensor], best: SharedPattern) ->
         if loss.item() <= lowest:
             best, lowest = pattern, loss.item()
         turn, growth = (slope.nan_to_num(0, 0, 0) for slope in torch.autograd.grad(loss, variables))
+        # With no slope left, every further step would be this one.
+        if not (growth or turn.any()):
+            break
         directions = normalize(pattern.directions - RATE * normalize(turn.double(), dim=1, eps=1e-300).float(), dim=1)
         pattern = SharedPattern(directions, pattern.log_length - RATE * growth.sign())
     return best
