@@ -21,6 +21,7 @@ class RIGBD(Defense):
     """Suspects are sought once for each labelling of the graphs, so a trigger that keeps changing is examined once."""
 
     kinds = ("graph",)
+    limited_because = "it suspects labelled nodes whose predictions depend on single edges"
 
     steps: Count = 200
     """Training steps of the GCN with which a client seeks its suspects."""
