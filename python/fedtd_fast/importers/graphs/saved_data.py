@@ -81,8 +81,10 @@ def _graphs_at(path: Path) -> Iterator[Any]:
                 for name, mask in masks.get(_number(file), {}).items():
                     data[name] = _load(mask)
                 # A tensor's shape, like num_nodes, can promise far more than the file holds.
-                size, nodes = size + _declared_bytes(data), nodes + int(data.num_nodes or 0)
-                formats.check_size(size)
+                formats.check_size(size := size + _declared_bytes(data))
+                # To count nodes, PyG may copy all the edges.
+                formats.require_memory(4 * size)
+                nodes += int(data.num_nodes or 0)
                 if (number := next(count)) > MAX_GRAPHS:
                     raise InputError(f"it holds more than the limit of {MAX_GRAPHS:,} graphs.")
                 formats.require_memory(4 * size + 32 * nodes + GRAPH_BYTES * number)
