@@ -1,6 +1,8 @@
 """Clients and strategy together give the simulator's model."""
 
 import copy
+import functools
+import operator
 from dataclasses import dataclass, replace
 
 import pytest
@@ -14,22 +16,24 @@ from fedtd_fast import InputError, load_model
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.defenses import DEFENSES
-from fedtd_fast.defenses.base import Defense, Needs
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.defenses.edge_filters import Prune
 from fedtd_fast.defenses.fedtd import FedTD
 from fedtd_fast.engine.federation import Federation
 from fedtd_fast.flower import DefenseStrategy, GraphClient
+from fedtd_fast.flower.choices import UNAVAILABLE
 from fedtd_fast.models.guards import SimilarEnds
 
 FEATURES, CLASSES, CLIENTS, SEED = 24, 3, 4, 5
 DATA = {"data.nodes": 122, "data.features": FEATURES, "data.classes": CLASSES}
 NODE_IDS = [7, 1000, 2**63 + 5, 2**64 - 1]
-DEPLOYABLE = Needs.REPORTS | Needs.RECEIVED_OUTPUTS | Needs.HISTORY | Needs.ATTACKER_COUNT | Needs.LAYER_NORM
+DEPLOYABLE = ~functools.reduce(operator.or_, UNAVAILABLE)
 SETTINGS = {
     "fedtd": {"tau": 0.9, "perturbations": 2},
     "fedtge": {"steps": 1},
     "g2uard": {"pretrain_epochs": 2, "cluster_epochs": 2},
     "dp": {"noise": 0},
+    "rigbd": {"steps": 5, "draws": 2},
     "bulyan": {"attackers": 0},
     "krum": {"attackers": 0},
     "multi-krum": {"attackers": 0},

@@ -59,6 +59,8 @@ class GraphClient:
             self._defense.private_parameters(self._weights.layout), self._device
         )
         self._defense.prepare(self._setup())
+        self._prepared = {name: value.clone() for name, value in self._defense.state.items()}
+        self._defense.state |= self._tensors(None if state is None else state.array_records.get(protocol.REMEMBERED))
         self._received = self._sent
         if self._private.any():
             self._state("the defense keeps some parameters").make_room("own", len(self._sent), "A client's model")
@@ -144,7 +146,10 @@ class GraphClient:
 
     @functools.cached_property
     def _data(self) -> ClientGraphs:
-        return self._defense.training_graphs(self._labelled)
+        if not any("training_graphs" in stage.hooks for stage in self._defense.stages):
+            return self._labelled
+        number = self._briefing.number
+        return self._defense.training_graphs(graphs.at_place(self._labelled, number)).select(self._only + number)
 
     @functools.cached_property
     def _loss(self) -> Callable[[], Tensor]:
@@ -195,8 +200,12 @@ class GraphClient:
         return self._kept
 
     def _save(self) -> None:
-        if self._store is not None and self._kept.tensors:
-            self._store[protocol.KEPT] = ArrayRecord.from_torch_state_dict(self._kept.tensors)
+        """Of the defense's state, only what its code for clients has changed."""
+        first, now = self._prepared, self._defense.state
+        changed = {name: value for name, value in now.items() if name not in first or not value.equal(first[name])}
+        for record, tensors in ((protocol.KEPT, self._kept.tensors), (protocol.REMEMBERED, changed)):
+            if self._store is not None and tensors:
+                self._store[record] = ArrayRecord.from_torch_state_dict(tensors)
 
     def _tensors(self, record: ArrayRecord | None) -> dict[str, Tensor]:
         return {name: own.to(self._device) for name, own in record.to_torch_state_dict().items()} if record else {}

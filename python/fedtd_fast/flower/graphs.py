@@ -1,5 +1,6 @@
 """A user's graph as one client of the simulator."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -37,6 +38,12 @@ def for_training(blank: ClientGraphs, graph: Any, classes: int) -> ClientGraphs:
             roles[_per_node(graph, name, nodes).bool()] = role
     roles[(labels == UNLABELLED) & (roles != Role.CLEAN_TEST)] = Role.UNUSED
     return ClientGraphs(blank.graph, blank.features, labels.int(), roles).without_test()
+
+
+def at_place(client: ClientGraphs, number: int) -> ClientGraphs:
+    """Behind `number` clients without nodes, since a defense may find a client's graph by its number."""
+    ptr = torch.cat([client.ptr.new_zeros(number), client.ptr])
+    return replace(client, graph=replace(client.graph, ptr=ptr))
 
 
 def _attribute(graph: Any, name: str) -> Any:

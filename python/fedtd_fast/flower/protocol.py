@@ -11,7 +11,7 @@ from fedtd_fast.errors import InputError
 ARRAYS, CONFIG, METRICS, SIZE, ROUND = "arrays", "config", "metrics", "num-examples", "server-round"
 BRIEFING, REPORT, SENT = "fedtd-fast", "report", "fedtd-fast-sent"
 # In a client's `context.state`.
-KEPT = "fedtd-fast-kept"
+KEPT, REMEMBERED = "fedtd-fast-kept", "fedtd-fast-defense"
 
 
 @dataclass(frozen=True)
