@@ -53,14 +53,15 @@ class BrokenReports(Idle):
 
 
 class PygGcn(nn.Module):
-    def __init__(self, features, classes):
+    def __init__(self, features, classes, normed):
         from torch_geometric.nn import GCNConv
 
         super().__init__()
         self.conv1, self.conv2 = GCNConv(features, 32), GCNConv(32, classes)
+        self.norm = nn.LayerNorm(32) if normed else nn.Identity()
 
     def forward(self, x, edge_index):
-        return self.conv2(self.conv1(x, edge_index).relu(), edge_index)
+        return self.conv2(self.norm(self.conv1(x, edge_index).relu()), edge_index)
 
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])
@@ -78,7 +79,7 @@ def test_both_engines_and_a_users_pyg_module_reach_the_same_model(defense):
     options = {"attack": "none", "defense": defense, "train.optimizer": "adam", "train.weight_decay": 0.05}
     native, by_torch = (run(engine=engine, **options, **{"model.dropout": 0}) for engine in ("native", "torch"))
     start = Federation(Config.from_options(SMALL | options))
-    module = PygGcn(start.task.layout.entries[0].shape[0], start.task.layout.classes)
+    module = PygGcn(start.task.layout.entries[0].shape[0], start.task.layout.classes, defense == "fedtd")
     module.load_state_dict(start.task.export(start.model))
     by_pyg = run(model=module, **options)
     assert (native.engine, by_torch.engine, by_pyg.engine) == ("native", "torch", "batched")
@@ -88,7 +89,7 @@ def test_both_engines_and_a_users_pyg_module_reach_the_same_model(defense):
 
 def test_the_saved_model_scores_the_same_in_pyg():
     result, data = run(attack="none"), federate(Config.from_options(SMALL))
-    clients, module = data.clients, PygGcn(data.clients.features.width, data.classes)
+    clients, module = data.clients, PygGcn(data.clients.features.width, data.classes, normed=True)
     module.load_state_dict(result.model)
     right = module(clients.features.to_dense(), clients.graph.edge_index()).argmax(1) == clients.labels
     assert result.accuracy == pytest.approx(100 * right[clients.has_role(4)].double().mean().item())

@@ -16,7 +16,12 @@ from fedtd_fast.importers.federate import federate
 from tests.toy_graphs import toy_graphs
 
 SMALL = {"clients": 4, "rounds": 2, "local_epochs": 1, "defense": "fedavg", "device": "cpu"}
-ON_NODES_ONLY = {"fedgta": "spreads labels", "fggp": "prototypes", "fedtd-guard": "neighbours vote"}
+ON_NODES_ONLY = {
+    "rigbd": "(nodes|only for graph)",
+    "fedgta": "spreads labels",
+    "fggp": "prototypes",
+    "fedtd-guard": "neighbours vote",
+}
 
 
 def config(**options):

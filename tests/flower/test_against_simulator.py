@@ -104,7 +104,7 @@ def assert_same_model(result, federation, **tolerance):
 @pytest.mark.parametrize("name", [name for name in DEFENSES.names() if DEFENSES.load(name).needs in DEPLOYABLE])
 def test_every_deployable_defense_gives_the_simulators_model(grid, name):
     settings = SETTINGS.get(name)
-    federation = simulator(name, Net(), settings)
+    federation = simulator(name, Net(), settings, rounds=2)
     strategy, result = deployed(grid, name, Net(), graphs_of(federation), one_step, settings=settings)
     federation.step(), federation.step()
     assert [outcome.judged for outcome in strategy.outcomes] == [NODE_IDS] * 2
@@ -209,7 +209,7 @@ def test_the_loss_and_report_of_an_own_loop_are_the_native_kernels(grid):
     """The fused kernels share no code with the client, beyond the report's summary."""
     federation = simulator("fedtd", "gcn", **{"model.dropout": 0, "model.hidden": 8, "local_epochs": 3})
     assert federation.task.trainer.name == "native"
-    module, reports = Net(nn.Identity, dropout=0), []
+    module, reports = Net(dropout=0), []
     module.load_state_dict(federation.task.export(federation.model))
 
     def own_loop(client, module, message):

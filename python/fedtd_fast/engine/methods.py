@@ -67,9 +67,9 @@ def _loaded(choice: Any, registry: Registry, base: Any, kind: Kind | None) -> An
     if not issubclass(source if isinstance(source, type) else type(source), base):
         raise InputError(f"{what} must be a name, a subclass of {base.__name__} or an instance, but got {choice!r}.")
     if kind is not None and kind not in source.kinds:
-        why = getattr(source, "limited_because", "")
+        why = getattr(source, "limited_because", "") or f"it is only for {' or '.join(source.kinds)} data"
         name = name_of(choice, registry)
-        raise InputError(f"the {what} {name!r} does not work on {kind} data{why and ': '}{why}.")
+        raise InputError(f"the {what} {name!r} does not work on {kind} data: {why}.")
     return source
 
 

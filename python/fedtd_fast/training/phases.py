@@ -42,12 +42,19 @@ class Hooks:
 
 @contextmanager
 def undone_on(signals: tuple[type[BaseException], ...], hooks: Sequence[Hooks], ids: Tensor) -> Iterator[None]:
-    """Puts back the methods' logs and these clients' own parameters, so that they can be trained again."""
+    """Puts back the methods' logs, the entries of their state and these clients' own parameters, to train them again.
+
+    A tensor of the state that is changed in place stays changed, since a copy could be as large as all updates.
+    """
     rows = [(values, values[ids]) for own in hooks for values in own.own.values()]
     logs = [(own.method, copy.deepcopy(vars(own.method).get("_logged", {}))) for own in hooks]
+    states = [(state, dict(state)) for own in hooks for state in [getattr(own.method, "state", {})]]
     try:
         yield
     except signals:
+        for state, entries in states:
+            state.clear()
+            state.update(entries)
         for values, before in rows:
             values[ids] = before
         for method, logged in logs:

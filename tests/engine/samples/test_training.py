@@ -99,11 +99,12 @@ def test_batchnorm_takes_a_last_batch_of_one_and_nothing_passes_between_clients(
 
 
 @pytest.mark.parametrize("batched", [True, False])
-def test_a_client_with_no_samples_sends_zeros(batched):
+def test_a_client_with_no_samples_is_left_out(batched):
     federation = toy(Table, {"data.count": 12, "train.validation_share": 0.7, "train.batched": batched})
     empty = federation.task.label_counts().sum(1) == 0
     assert empty.any() and not empty.all()
-    assert torch.equal(~updates_of(federation, range(6)).any(1), empty)
+    federation.step()
+    assert torch.equal(federation.participants, (~empty).nonzero().flatten()) and federation.updates.norms().all()
 
 
 def test_the_rate_drops_tenfold_at_the_given_shares():
