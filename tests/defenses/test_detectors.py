@@ -257,7 +257,7 @@ def test_composing_a_published_detector_gives_that_detector(serve, scattered, na
 
 
 def root_that_sends(update):
-    return {"root": lambda size: SimpleNamespace(train=lambda model, round: torch.as_tensor(update).float())}
+    return {"root": lambda size: SimpleNamespace(update=lambda model, round, kept: torch.as_tensor(update).float())}
 
 
 def test_composed_threshold_on_the_root_update_by_hand(serve):

@@ -126,3 +126,9 @@ def test_an_allocation_that_nothing_foresaw_is_refused_too():
         run(dataset=graph(), attack="none", defense=Greedy, **RUN)
     with pytest.raises(RuntimeError, match="other"), memory.refusing_failed_allocations():
         raise RuntimeError("other")
+
+
+def test_the_untrained_baseline_owes_nothing_to_what_the_guard_learned():
+    options = {"data.nodes": 600, "attack": "none", "rounds": 3}
+    guarded, plain = (run(defense=name, **options) for name in ("fedtd-guard", "fedavg"))
+    assert guarded.untrained_accuracy == plain.untrained_accuracy

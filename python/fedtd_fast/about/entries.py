@@ -11,8 +11,6 @@ from fedtd_fast.about.fields import Setting, settings_of
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.config import Config, Kind
 from fedtd_fast.data import PARTITIONS
-from fedtd_fast.data.partitions.base import Partition
-from fedtd_fast.data.sources import GraphSource
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine import catalog
 from fedtd_fast.errors import InputError, unknown_name
@@ -105,6 +103,9 @@ def _of_own_class(name: str) -> list[tuple[str, type, Kind]]:
 
 
 def _kinds(cls: Any) -> tuple[Kind, ...]:
+    from fedtd_fast.data.partitions.base import Partition
+    from fedtd_fast.data.sources import GraphSource
+
     kinds = (cls.kind,) if hasattr(cls, "kind") else getattr(cls, "kinds", tuple(KINDS))
     # Whatever reads or deals a graph serves links too.
     return (*kinds, "links") if "graph" in kinds and issubclass(cls, GraphSource | Partition) else kinds

@@ -1,7 +1,7 @@
 """FedAvg on graphs with edges cut, in training and in prediction: the plain answers to an attached trigger."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
@@ -15,15 +15,11 @@ from fedtd_fast.models.guards import EdgeFilter, SimilarEnds, WithoutEdges
 class _Filtering(FedAvg):
     kinds = ("graph", "whole-graph", "links")
 
-    _last: tuple[ClientGraphs, ClientGraphs] | None = field(init=False, repr=False, default=None)
-
     @abstractmethod
     def guard(self) -> EdgeFilter: ...
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
-        if self._last is None or self._last[0] is not clients:
-            self._last = clients, self.guard().filtered(clients)
-        return self._last[1]
+        return self.guard().filtered(clients)
 
 
 @dataclass

@@ -18,7 +18,7 @@ from fedtd_fast.data.client_graphs import ClientGraphs
 from fedtd_fast.defenses.base import Defense, Local, Needs, Objective, Reports, Round, Setup, Verdict
 from fedtd_fast.defenses.parts import combiners, jurors, numerics, survey
 from fedtd_fast.defenses.parts.court import Court, why_no_jury
-from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes
+from fedtd_fast.models.guards import MAX_HOPS, MAX_TRUST, NeighbourVotes, alone
 from fedtd_fast.ops.features import MAX_LENGTH
 from fedtd_fast.ops.mirror import on_host, positions
 from fedtd_fast.ops.objectives import LabelPrior
@@ -73,9 +73,6 @@ class FedTDGuard(Defense):
     """The new edges at each node that the certificate allows for."""
 
     _court: Court | None = field(init=False, repr=False, default=None)
-    _alone: weakref.WeakKeyDictionary[ClientGraphs, ClientGraphs] = field(
-        init=False, repr=False, default_factory=weakref.WeakKeyDictionary
-    )
     _surveys: weakref.WeakKeyDictionary[ClientGraphs, survey.Survey] = field(
         init=False, repr=False, default_factory=weakref.WeakKeyDictionary
     )
@@ -89,9 +86,7 @@ class FedTDGuard(Defense):
             self.result_notes = (SHARED_SEATS,) if setup.clients > jurors.SEATS else ()
 
     def training_graphs(self, clients: ClientGraphs) -> ClientGraphs:
-        if clients not in self._alone:
-            self._alone[clients] = self.guard().alone(clients)
-        return self._alone[clients]
+        return alone(clients, self.length)
 
     def objective(self) -> Objective | None:
         return LabelPrior() if self.label_prior else None

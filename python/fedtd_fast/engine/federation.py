@@ -285,7 +285,8 @@ class Federation:
         if (mechanism := self.chain.mechanism) is None:
             return
         exposure, task = privacy.Exposure(len(self.history), self._chance), self.task
-        if self._chance is None:
+        # Attackers who are told of the round's other clients learn something of who took part.
+        if self._chance is None or self.adversary.needs_whole_round:
             joined = torch.zeros(len(self._drawn), dtype=torch.long)
             for number in range(1, len(self.history) + 1):
                 joined[on_host(self._draw(number))] += 1

@@ -29,7 +29,7 @@ class Gcn:
     dropout: ShareBelowOne = 0.5
     """On the hidden units, and for `gat` on inputs and attention too."""
     layer_norm: bool = False
-    """A LayerNorm after each round's activation. `fedtge` turns it on."""
+    """A LayerNorm after each round's activation. `fedtd` and `fedtge` turn it on."""
     layers: Annotated[int, Field(ge=1, le=MAX_LAYERS)] = field(default=2, kw_only=True)
     """Rounds of message passing."""
     residual: bool = field(default=False, kw_only=True)

@@ -13,6 +13,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from fedtd_fast import memory, settings, threads
 from fedtd_fast.data.client_graphs import ClientGraphs
+from fedtd_fast.data.derived import derived
 from fedtd_fast.errors import InputError, unknown_name
 from fedtd_fast.models import certificate, jury, premises
 from fedtd_fast.ops.features import MAX_LENGTH
@@ -75,7 +76,7 @@ class WithoutEdges(EdgeFilter):
     name = "no-edges"
 
     def filtered(self, clients: ClientGraphs) -> ClientGraphs:
-        return clients.with_edges(clients.ptr.new_empty(2, 0))
+        return alone(clients, 0)
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,7 @@ class SimilarEnds(EdgeFilter):
     threshold: Annotated[float, Field(ge=-1, le=1)] = 0.1
 
     def filtered(self, clients: ClientGraphs) -> ClientGraphs:
-        edges = clients.graph.edge_index()
-        edges = edges[:, edges[0] < edges[1]]
-        return clients.with_edges(edges[:, clients.features.cosines(*edges) >= self.threshold])
+        return _pruned(clients, self.threshold)
 
 
 @dataclass(frozen=True)
@@ -119,10 +118,7 @@ class NeighbourVotes(Guard):
     tolerance: tuple[NonNegative | None, ...] = ()
 
     def alone(self, clients: ClientGraphs) -> ClientGraphs:
-        """What the model sees: no edges, and rows of features scaled to `length`, unless that is 0."""
-        if self.length and clients.features.width >= MIN_SCALED_WIDTH:
-            clients = replace(clients, features=clients.features.with_length(self.length))
-        return WithoutEdges().filtered(clients)
+        return alone(clients, self.length)
 
     def predict(self, clients: ClientGraphs, run: Run) -> Tensor:
         graph = clients.graph
@@ -164,7 +160,7 @@ class NeighbourVotes(Guard):
         own = logits / self.temperature - logits.new_tensor(self.surplus or 0)
         if jurors is None:
             return own, own.new_zeros(len(own), dtype=torch.bool)
-        shortfalls = jury.shortfalls(jurors, clients.features)
+        shortfalls = _shortfalls(clients, self.jury)
         excess = shortfalls - own.new_tensor([math.inf if value is None else value for value in self.tolerance])
         vetoed = excess > 0
         lowered = own.minimum(self._best(own.masked_fill(vetoed, -torch.inf)) - VETO)
@@ -218,6 +214,25 @@ class PrototypeVotes(Guard):
             nearest = (normalize(hidden[block], dim=1) @ prototypes.T).topk(min(self.voters, count))
             votes[block].scatter_add_(1, labels[nearest.indices], (nearest.values / self.temperature).softmax(1))
         return votes.clamp(min=torch.finfo().tiny).log()
+
+
+@derived
+def alone(clients: ClientGraphs, length: float) -> ClientGraphs:
+    """With no edges, and rows of features scaled to `length`, unless that is 0."""
+    features = clients.features.with_length(length if clients.features.width >= MIN_SCALED_WIDTH else 0)
+    return replace(clients, features=features).with_edges(clients.ptr.new_empty(2, 0))
+
+
+@derived
+def _pruned(clients: ClientGraphs, threshold: float) -> ClientGraphs:
+    edges = clients.graph.edge_index()
+    edges = edges[:, edges[0] < edges[1]]
+    return clients.with_edges(edges[:, clients.features.cosines(*edges) >= threshold])
+
+
+@derived
+def _shortfalls(clients: ClientGraphs, jurors: str) -> Tensor:
+    return jury.shortfalls(jury.unpacked(jurors), clients.features)
 
 
 GUARDS: dict[str, type[Guard]] = {

@@ -67,14 +67,14 @@ def call(name: str, /, *args: Any, **fields: Any) -> Any:
     torch's allocator reuses memory in the order of the stream, so temporaries may be dropped at once.
     """
     # Some rounds make hundreds of calls, so each value is looked at once.
-    values, devices = [*args, *fields.values()], set()
-    for place, value in enumerate(values):
-        if type(value) not in _PLAIN and isinstance(value, torch.Tensor):
-            devices.add(_CPU if value.is_cpu else value.device)
-            values[place] = export(value)
+    values = [*args, *fields.values()]
+    places = [at for at, value in enumerate(values) if type(value) not in _PLAIN and isinstance(value, torch.Tensor)]
+    devices = {_CPU if values[at].is_cpu else values[at].device for at in places}
     if len(devices) > 1:
         raise InputError(f"{name} needs its arrays on one device, not on {' and '.join(sorted(map(str, devices)))}")
     context, kernel = _context(name, devices.pop() if devices else _CPU), getattr(_native, name)
+    for at in places:
+        values[at] = export(values[at])
     if not fields:
         return kernel(context, *values)
     return kernel(context, *values[: len(args)], **dict(zip(fields, values[len(args) :], strict=True)))

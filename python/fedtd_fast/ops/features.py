@@ -9,12 +9,15 @@ from torch import Tensor
 from fedtd_fast import memory, threads
 from fedtd_fast.errors import InputError
 from fedtd_fast.ops import ragged
+from fedtd_fast.ops.sparse import Pattern, grouped
 
 MAX_WIDTH = 2**24
 MAX_NONZEROS = 2**31 - 1
 MAX_LENGTH = 1e6
 # Past this share of non-zeros, a dense product beats the sparse one.
 DENSE_ABOVE = 0.5
+# The same, for products of pairs of rows, whose sparse form has no kernel.
+DENSE_PAIRS_ABOVE = 0.03
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +157,15 @@ class Features:
 
     def cosines(self, first: Tensor, second: Tensor) -> Tensor:
         """Between the rows `first[i]` and `second[i]`, and 0 with an empty row. Fastest when `first` is sorted."""
+        norms = self.squared_norms().sqrt()
+        return (self._dot_products(first, second) / norms[first] / norms[second]).nan_to_num(0, 0, 0).clamp(-1, 1)
+
+    def _dot_products(self, first: Tensor, second: Tensor) -> Tensor:
+        cells = self.num_nodes * self.width
+        if len(self.values) + self.dense.numel() > DENSE_PAIRS_ABOVE * cells and 16 * cells < memory.budget():
+            rows, (offsets, order) = self.to_dense(), grouped(first, self.num_nodes)
+            dots = Pattern(offsets, second[order], self.num_nodes).pair_products(rows, rows)
+            return torch.empty_like(dots).index_copy(0, order.long(), dots)
         dots = self.values.new_zeros(len(first))
         for block in memory.blocks(len(first), 16 * self.width):
             nodes, slots = first[block].unique_consecutive(return_inverse=True)
@@ -162,8 +174,7 @@ class Features:
             with threads.limited_to(1):
                 dots[block].index_put_((pairs,), left[slots[pairs], right.columns] * right.values, accumulate=True)
                 dots[block].index_add_(0, right.dense_nodes, (left[slots[right.dense_nodes]] * right.dense).sum(1))
-        norms = self.squared_norms().sqrt()
-        return (dots / norms[first] / norms[second]).nan_to_num(0, 0, 0).clamp(-1, 1)
+        return dots
 
     def to(self, device: torch.device | str) -> "Features":
         parts = (self.offsets, self.columns, self.values, self.dense_nodes, self.dense)

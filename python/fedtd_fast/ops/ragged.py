@@ -57,6 +57,16 @@ def sort_keys(keys: Tensor) -> Tensor:
     return keys
 
 
+def stable_sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """As `keys.sort(stable=True)`, for int64 keys that are not negative. Where a key and its place fit in one word,
+    `sort_keys` does it."""
+    shift = len(keys).bit_length()
+    if not (keys.is_cpu and len(keys) and int(keys.max()).bit_length() + shift < 64):
+        return keys.sort(stable=True)
+    packed = sort_keys((keys << shift).bitwise_or_(torch.arange(len(keys))))
+    return packed >> shift, packed.bitwise_and_(2**shift - 1)
+
+
 def _monotonic(bits: Tensor) -> Tensor:
     """Orders the bits of floats as the floats are ordered. It is its own inverse."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)

@@ -75,8 +75,7 @@ class Sparse:
 
 def grouped(keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """A stable sort of keys below `count`: the offsets of each key's run, and the order (int32) that makes the runs."""
-    packed = (keys.long() << 32).bitwise_or_(torch.arange(len(keys), device=keys.device))
-    return ragged.ptr_of(keys.bincount(minlength=count)), ragged.sort_keys(packed).bitwise_and_(2**32 - 1).int()
+    return ragged.ptr_of(keys.bincount(minlength=count)), ragged.stable_sort(keys.long())[1].int()
 
 
 class _Product(Kernel):

@@ -54,7 +54,7 @@ def repeats(graph: Graphs, codes: Tensor) -> Tensor:
     for feature in (ops.clustering, ops.neighbor_degree_std):
         thousandths = (1000 * torch.as_tensor(feature(graph))).round().long()
         patterns = (patterns * _MULTIPLIER + thousandths) % _PRIME
-    keys, order = (graph.graph_of_node() * _PRIME + patterns).sort(stable=True)
+    keys, order = ragged.stable_sort(graph.graph_of_node() * _PRIME + patterns)
     is_repeat = keys.diff(prepend=keys.new_full((1,), -1)) == 0
     weights = is_repeat * (degrees[order] / TELLING_DEGREE).clamp(max=1).square()
     starts = graph.ptr[:-1].long()

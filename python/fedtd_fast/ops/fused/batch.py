@@ -145,7 +145,7 @@ class Batch:
         (first_node, last_node), (first, last) = node_ptr[[0, -1]].tolist(), entry_ptr[[0, -1]].tolist()
         client, node = ragged.owners(entry_ptr), ragged.owners(features.offsets[first_node : last_node + 1])
         # Sorting keeps each entry within its client's range, so `client` holds for both orders.
-        keys, order = (client * features.width + features.columns[first:last]).sort(stable=True)
+        keys, order = ragged.stable_sort(client * features.width + features.columns[first:last])
         pairs, column, lengths = keys.unique_consecutive(return_inverse=True, return_counts=True)
         counts = (pairs // features.width).bincount(minlength=len(node_ptr) - 1)
         local_columns = torch.empty_like(order).index_copy_(0, order, column - ragged.ptr_of(counts)[client])

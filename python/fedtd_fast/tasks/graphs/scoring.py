@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.base import GraphAttack
 from fedtd_fast.data.client_graphs import UNLABELLED, ClientGraphs, Role
+from fedtd_fast.data.derived import derived
 from fedtd_fast.evaluation.metrics import answers, class_metrics
 from fedtd_fast.evaluation.scores import Scores, Undefined
 from fedtd_fast.models.guards import Certificate
@@ -161,5 +162,6 @@ def _victims(clients: ClientGraphs, target: int) -> Tensor:
     return clients.has_role(Role.ATTACK_TEST) & (clients.labels != target)
 
 
+@derived
 def _unlabelled(clients: ClientGraphs) -> ClientGraphs:
     return replace(clients, labels=torch.full_like(clients.labels, UNLABELLED), roles=torch.zeros_like(clients.roles))

@@ -14,6 +14,7 @@ from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
 from fedtd_fast.attacks.victims import choose
 from fedtd_fast.config import Config
 from fedtd_fast.data.client_graphs import ClientGraphs, GraphFederation, Role
+from fedtd_fast.data.derived import derived
 from fedtd_fast.defenses.base import Needs, ReferenceData
 from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.errors import InputError
@@ -24,7 +25,6 @@ from fedtd_fast.models.own_graph_net import Net, OwnGraphNet
 from fedtd_fast.ops import ragged
 from fedtd_fast.ops.objectives import ClassWeights, term_of
 from fedtd_fast.tasks.graphs import choices, reference_data
-from fedtd_fast.tasks.graphs.row_length import RowScaler
 from fedtd_fast.tasks.graphs.scoring import GraphScorer, Predict, validation_as_test
 from fedtd_fast.tasks.task import ModelsOf, Task
 from fedtd_fast.training.graphs.shared_moments import WithFusedMoments
@@ -56,7 +56,7 @@ class GraphTask(Task):
         module, name, model_settings = choices.choose_module(config, data, defense, self.default_model, defaults)
         self.adopt(module.to(device), name, model_settings, data.classes, module.outputs)
         self._by_client = data.average_over_clients
-        self._scaled = RowScaler(data.settings.get("data.row_length", 0))
+        self._row_length = data.settings.get("data.row_length", 0)
         self._with_test = data.clients.to(device)
         self.clients = self._without_test(self._with_test)
         self.notes += choices.vet(module, defense, self.clients) if isinstance(module, OwnGraphNet) else ()
@@ -68,6 +68,11 @@ class GraphTask(Task):
 
     def _without_test(self, clients: ClientGraphs) -> ClientGraphs:
         return clients.without_test()
+
+    def _scaled(self, clients: ClientGraphs) -> ClientGraphs:
+        """The data are scaled as they are dealt. Triggers must be scaled too, as a saved model would scale them, or an
+        attacker could outshout every real node."""
+        return _with_row_length(clients, self._row_length) if self._row_length else clients
 
     def _for_trials(self) -> ClientGraphs:
         """The data on which a user's module must train alike in the loop and in a batch."""
@@ -130,7 +135,11 @@ class GraphTask(Task):
         return self._score(scorer, model, self._all_models(model, models_of))
 
     def evaluate_untrained(self) -> Scores:
-        return self._scorer.clean_scores(self._predictor(self.untrained[None]))
+        """Without the defense's predictor, which has learned from the run."""
+        run = functools.partial(self._run, self.untrained[None])
+        return self._scorer.clean_scores(
+            lambda graphs, owners: self._undefended(graphs, functools.partial(run, owners))
+        )
 
     def attack_success_on_honest(self, model: Tensor, models_of: ModelsOf | None = None) -> float:
         return self._scorer.success_on_honest(model, self._predictor(self._all_models(model, models_of)))
@@ -188,3 +197,8 @@ class GraphTask(Task):
             return module.pyg_state()
         state = module.module.state_dict()
         return {name: value.clone(memory_format=torch.contiguous_format) for name, value in state.items()}
+
+
+@derived
+def _with_row_length(clients: ClientGraphs, length: float) -> ClientGraphs:
+    return replace(clients, features=clients.features.with_length(length))
