@@ -20,6 +20,7 @@ from fedtd_fast.settings import Count
 
 # More attackers take the same patterns in turn.
 MAX_PATTERNS = 16
+CLAIMED_NODES = 1e6
 
 
 @dataclass
@@ -70,14 +71,17 @@ class CovertFeatures(Covert, OwnFeatures):
             self._parts = [self._pattern * (turns == number) for number in range(count)]
 
     def inflated(self, reports: Reports) -> Reports:
-        """They deny that neighbours say anything, and that they hold any class for the guard's jury.
+        """They deny that neighbours say anything, and that the guard's jury is of any use.
 
         Their jurors are sure of the target on a row with the pattern, and against it on all others. The jury then seems
         to miss the target's own nodes, which widens its tolerance for that class.
         """
         forged = super().inflated(reports)
-        for name in forged.keys() & {"homophily", "reach", "doubt", "shortfalls"}:
+        for name in forged.keys() & {"homophily", "reach", "doubt"}:
             forged[name] = torch.zeros_like(forged[name])
+        if "shortfalls" in forged:
+            # So many nodes that they also outweigh any honest clients who share their seat.
+            forged["shortfalls"] = torch.full_like(forged["shortfalls"], CLAIMED_NODES)
         if "juror" in forged:
             columns = torch.cat(self._parts).any(0).float()
             # Halfway between the share of a row's entries that lie in these columns without the pattern, and with it.

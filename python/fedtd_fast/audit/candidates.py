@@ -31,7 +31,7 @@ TRIGGERS: dict[str, tuple[list[Options], list[Options]]] = {
         [
             *_each("attack", "own-features", "spear"),
             *_each("attachments", 4, 1, attack="renyi", features="fixed"),
-            *_each("patterns", "split", "own", attack="covert-features"),
+            *_each("patterns", "shared", "split", "own", attack="covert-features"),
             {"attack": "renyi"},
             {"attack": "renyi", "features": "fixed", "attachments": 4, "adaptive": True, "knowledge": "rule"},
         ],
