@@ -100,7 +100,7 @@ class Confirmation:
     def _choose_again(self) -> None:
         """If the next choice does not count either, the first stands, and is marked."""
         chosen = self._choose([found.trial for found in self.too_loud], CAUTION + MORE_CAUTION)
-        needed = [
+        needed: list[dict[Goal, Trial | None]] = [
             {goal: winners[goal] for goal in GOALS if goal != "accuracy" and worst[goal] in self.too_loud}
             for worst, winners in zip(self.by_level, chosen, strict=True)
         ]
@@ -115,7 +115,7 @@ class Confirmation:
             self._found[trial] = Finding(trial, plan, pairs) if pairs else None
             if not pairs:
                 self.errors.append(f"{trial.candidate.label} failed on a fresh seed: {arena.runs.error(plan)}")
-        return [{goal: trial and self._found[trial] for goal, trial in winners.items()} for winners in chosen]
+        return [{goal: self._found[trial] if trial else None for goal, trial in winners.items()} for winners in chosen]
 
 
 def worst_of(goal: Goal, chosen: Finding | None, findings: Sequence[Finding]) -> Finding | None:

@@ -47,10 +47,11 @@ def run_audit(out: str | os.PathLike[str] = "audit", *, progress: bool = False, 
         run_audit("flame-audit", dataset="cora", defense="flame")["worst"]["poisoning"]["attack_success"]
     """
     options = flat_options(options)
-    budget, how = (
-        settings.build(cls, {name: options.pop(name) for name in settings.names_of(cls) if name in options})
-        for cls in (Budget, Execution)
-    )
+
+    def taken(cls: type) -> Options:
+        return {name: options.pop(name) for name in settings.names_of(cls) if name in options}
+
+    budget, how = settings.build(Budget, taken(Budget)), settings.build(Execution, taken(Execution))
     options = _by_name(options)
     config = Config.from_options(options | implied_options(options | _where(how)))
     kind, attackers = kind_of(config), share_of(config.clients, config.malicious)

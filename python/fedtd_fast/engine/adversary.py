@@ -103,7 +103,7 @@ class Adversary:
         if self._stand_ins and self._trains_stand_ins:
             count = max(FEWEST_STAND_INS, int((~on_host(mine)).sum())) if self._fills_rounds else self._count
             self._made = _usable(self._stand_ins.train(round, model, count))
-        self.attack.crafter.before_training(self._made and self._made.updates, self._bound)
+        self.attack.crafter.before_training(self._made.updates if self._made else None, self._bound)
 
     def tampered(self, round: int, model: Tensor, ids: Tensor, updates: Updates) -> Updates:
         assert self.attack is not None

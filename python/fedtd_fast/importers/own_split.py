@@ -204,8 +204,8 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
                 return values
             table = Table(path, ["id"], pa.table({"id": values}))
         elif table_names.is_table(path):
-            table = _list_of_numbers(path) if ids is None and is_text(path) else None
-            table = open_table(path, None) if table is None else table
+            numbers = _list_of_numbers(path) if ids is None and is_text(path) else None
+            table = open_table(path, None) if numbers is None else numbers
             if _starts_with_header(table):
                 table.use_first_row_as_header()
         else:

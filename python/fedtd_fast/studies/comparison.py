@@ -19,8 +19,7 @@ UNEVEN_FIELD = f"The field is not level: defense.length and defense.label_prior 
 # Methods of different families, none of which needs a least number of clients or a particular dataset.
 _PATTERNS = ("badnets", "dba", "model-replacement", "neurotoxin", "badnets-shared", "badnets-alie")
 _DETECTORS = ("flame", "multi-metrics", "freqfed", "foolsgold", "fltrust", "median", "norm-clip")
-# Attackers who adapt to a defense. A comparison without them would flatter every one.
-VARIANTS: dict[str, Options] = {
+_INFORMED: dict[str, Options] = {
     "renyi-lying": {"attack": "renyi", "attack.report": "clean"},
     "renyi-adaptive": {
         "attack": "renyi",
@@ -29,7 +28,9 @@ VARIANTS: dict[str, Options] = {
         "attack.attachments": 4,
         "attack.report": "inflate",
     },
-} | {
+}
+# Attackers who adapt to a defense. A comparison without them would flatter every one.
+VARIANTS: dict[str, Options] = _INFORMED | {
     f"{attack}-{craft}": {"attack": attack, "attack.craft": craft}
     for attack in ("renyi", "own-features", "badnets", "single-node")
     for craft in ("shared", "alie")

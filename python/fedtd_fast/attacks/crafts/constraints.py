@@ -88,13 +88,13 @@ class Masked(Craft):
 
     def before_training(self, stand_ins: Updates | None, bound: float | None) -> None:
         if self.by_stand_ins:
-            self.frozen = None
+            self.frozen: Tensor | None = None
             if stand_ins is not None:
                 self.avoid(mean_of(stand_ins))
 
     def avoid(self, movement: Tensor) -> None:
         orders = (part.start + movement[part].abs().argsort(stable=True) for part in self.parts)
-        self.frozen: Tensor | None = torch.cat([order[int(self.kept * len(order)) :] for order in orders])
+        self.frozen = torch.cat([order[int(self.kept * len(order)) :] for order in orders])
 
     def after_local_step(self, step: Stepped) -> None:
         """Undoing the step also undoes weight decay and momentum, which a mask on the gradient would let through."""

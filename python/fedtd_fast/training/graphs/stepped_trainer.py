@@ -197,7 +197,7 @@ class _KernelPasses:
             raise _AutogradNeeded
         self._has_run = True
         logits, hidden = self._leaves[:2]
-        return Pass(_LastLayer.apply(logits, hidden, self), hidden)  # type: ignore[no-untyped-call]
+        return Pass(_LastLayer.apply(logits, hidden, self), hidden)
 
     def squared_distance(self) -> Tensor:
         distances = torch.zeros(self._count)
