@@ -42,6 +42,21 @@ class SmallUnits(Defense):
         return self.weight * step.mean_by_client(step.hidden.square().sum(1))
 
 
+class ThreeLayers(nn.Module):
+    def __init__(self, features, classes, hidden=32):
+        super().__init__()
+        self.first, self.middle, self.last = (
+            GCNConv(features, hidden),
+            GCNConv(hidden, hidden),
+            GCNConv(hidden, classes),
+        )
+
+    def forward(self, x, edge_index):
+        for layer in (self.first, self.middle):
+            x = functional.dropout(layer(x, edge_index).relu(), 0.5, self.training)
+        return self.last(x, edge_index)
+
+
 class Mixed(nn.Module):
     """Three kinds of layer, a norm and a skip link."""
 
@@ -115,7 +130,8 @@ def test_own_module(race, data_root, dataset, clients, goal, norm):
 
 
 @pytest.mark.parametrize(("dataset", "clients"), SIZES)
-def test_own_module_in_fused_rounds(race, data_root, dataset, clients):
-    ours, fused = Rounds(data_root, dataset, clients, model=Mixed), Rounds(data_root, dataset, clients)
+@pytest.mark.parametrize("model", [ThreeLayers, Mixed])
+def test_own_module_in_fused_rounds(race, data_root, dataset, clients, model):
+    ours, fused = Rounds(data_root, dataset, clients, model=model), Rounds(data_root, dataset, clients)
     assert (ours.engine, fused.engine) == ("batched", "native")
     race(ours, {"fused FedAvg": fused}, check=lambda model, _: bool((model - ours.start).norm() > 0), goal=0.2)

@@ -30,6 +30,8 @@ class FirstRound:
     The optimiser is the default for so many clients. If it keeps its moments, so do the peers', until `forget`.
     """
 
+    keeps_state = False
+
     def __init__(self, data_root, dataset, clients, *, defense="fedavg", model="gcn", threads=1, **others):
         options = {"dataset": dataset, "clients": clients, "defense": defense, "model": model, "threads": threads}
         # Louvain would leave thousands of clients almost no edges to pass messages over.
@@ -45,7 +47,8 @@ class FirstRound:
 
     def __call__(self):
         self._federation.model, self._federation.history = self.start, []
-        self._federation.defense.state.clear()
+        if not self.keeps_state:
+            self._federation.defense.state.clear()
         self._federation.step()
         return self._federation.model
 
@@ -154,7 +157,7 @@ def test_fedavg_under_attack(race, data_root, dataset, clients):
 def test_against_batched_torch(race, data_root, dataset, clients, attack):
     """Apart from the loop, whose seconds would leave these two only a couple of turns."""
     ours = FirstRound(data_root, dataset, clients, attack=attack)
-    group = f"FedAvg with 10 clients, attack {attack}, batched torch" + " (goal: 6)" * (attack == "none")
+    group = f"FedAvg with 10 clients, attack {attack}, batched torch" + " (goal: 6.5)" * (attack == "none")
     aims = {"groups": (group,)} if clients == 10 else {"goal": 15 if attack == "none" else None}
     race(ours, {"batched torch": ours.batched_torch(**aims)})
 
@@ -194,9 +197,12 @@ def test_fedtds_norm(race, data_root, dataset, clients):
 
 @pytest.mark.parametrize("protocol", ["default", "paper"])
 def test_guard_on_pubmed_1000(race, data_root, protocol):
+    """After the first round, in which alone the clients fit their jurors."""
     ours, fedavg = (
         FirstRound(data_root, "pubmed", 1000, defense=name, protocol=protocol) for name in ("fedtd-guard", "fedavg")
     )
+    ours.keeps_state = True
+    ours()
 
     def check(model, _):
         rows = ours.updates().rows(torch.arange(1000))

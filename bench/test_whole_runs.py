@@ -21,13 +21,14 @@ from fedtd_fast.models import MODELS_BY_KIND
 DATA = {
     "cora": ("graph", {"partition": "louvain"}),
     "pubmed": ("graph", {"partition": "louvain"}),
+    "photo": ("graph", {"partition": "louvain"}),
     "proteins": ("whole-graph", {"rounds": 10}),
     "mnist": ("image", {"rounds": 2, "local_epochs": 1, "data.train_size": 1000, "data.test_size": 500}),
 }
 PLAIN = {"attack": "none", "defense": "fedavg", "device": "cpu", "threads": 1}
 # With three of ten, Bulyan would refuse.
 ONE_ATTACKER = {"malicious": 0.1}
-# The most plain runs that an attack may cost on PubMed.
+# The most plain runs that an attack may cost on PubMed and Photo.
 LIMIT, HIGHER_LIMITS = 3, {"tailored": 8, "dpgba": 8, "spear": 8}
 
 
@@ -61,5 +62,5 @@ def test_whole_run(race, data_root, dataset, option, name):
         assert (ours.attacker_share is not None) == attacked
         assert name in (ours.config.get(option), ours.config["set"].get("attack.craft"))
 
-    goal = 1 / HIGHER_LIMITS.get(name, LIMIT) if attacked and dataset == "pubmed" else None
+    goal = 1 / HIGHER_LIMITS.get(name, LIMIT) if attacked and dataset in ("pubmed", "photo") else None
     race(lambda: run(**changes), {"plain run": run}, check=check, goal=goal)
