@@ -32,7 +32,7 @@ from fedtd_fast.settings import Count
 class OptGdba(RetrainedOnGlobalModel, GeneratorAttack):
     """Takes `generator_steps` steps against the global model each time that it retrains its triggers."""
 
-    generator_steps: Steps = 2
+    generator_steps: Steps = 5
     """The generator's steps each time that it is retrained."""
     retrain_every: Count = 5
     """The triggers are retrained in each of the first so many rounds of the attack, and then in one of so many."""
