@@ -18,7 +18,7 @@ from typing import Any
 
 import typer.main
 
-from docs.results import figure, guard, noniid, tables
+from docs.results import audits, figure, guard, noniid, tables
 from fedtd_fast import cli
 from fedtd_fast.about.entries import KINDS, Entry, entries
 from fedtd_fast.about.fields import Setting, spelled
@@ -102,7 +102,7 @@ def comparisons() -> str:
 
 def results(source: ModuleType, name: str, *arguments: str) -> str:
     header, *rows = getattr(source, name)(*arguments)
-    return table(header, rows, numbers_from=1 + (header[1] == "Graphs"))
+    return table(header, rows, numbers_from=1)
 
 
 MAKERS: dict[str, Callable[..., str]] = {
@@ -113,6 +113,7 @@ MAKERS: dict[str, Callable[..., str]] = {
     "partitions": partitions,
     "comparisons": comparisons,
     "results": functools.partial(results, tables),
+    "audits": functools.partial(results, audits),
     "guard": functools.partial(results, guard),
     "noniid": functools.partial(results, noniid),
 }

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas
 
-from docs.results.tables import MAIN, PARTITIONS, matched, means
+from docs.results.tables import MAIN, PARTITIONS, matched, means, ranked
 from fedtd_fast.report import plotting
 
 FIGURE = Path(__file__).parents[1] / "images" / "fedtd-main.svg"
@@ -28,9 +28,9 @@ def is_current() -> bool:
 def draw() -> None:
     from matplotlib.figure import Figure
 
-    found, order = _plotted().swaplevel(), [*reversed(MAIN)]
+    found, order = _plotted().swaplevel(), ranked()[::-1]
     with plotting.style():
-        figure = Figure(figsize=(7.5, 2.2), layout="constrained")
+        figure = Figure(figsize=(7.5, 4), layout="constrained")
         for panel, (score, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
             for (partition, label), colour, marker in zip(PARTITIONS.items(), plotting.COLOURS, "os", strict=False):
                 panel.plot(found.loc[partition][score][order], order, marker, color=colour, label=label)
@@ -38,5 +38,5 @@ def draw() -> None:
             panel.tick_params(axis="y", length=0)
             panel.grid()
         panel.set_xlim(0, 100)
-        panel.legend(loc="upper right")
+        panel.legend(loc="lower right")
         figure.savefig(FIGURE, metadata={"Date": None, "Creator": None, "Description": description()})

@@ -1,11 +1,11 @@
 """The docs' tables of FedTD's runs, from runs.csv. Each function gives the header, and then the rows.
 
-Figures that stand side by side are means over the same graphs and seeds, and the table says how many those are.
+Figures that stand side by side are means over the same graphs and seeds.
 """
 
 import functools
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pandas
@@ -19,15 +19,12 @@ PARTITIONS = {"iid": "IID", "louvain": "Louvain"}
 NAMES = {"fedavg": "FedAvg", "fedtd": "FedTD", "oracle": "Oracle"}
 UNCHANGED = "nothing"
 GRIDS = tomllib.loads((FOLDER / "runs.toml").read_text(encoding="utf-8"))["grid"]
-RIVALS = max((grid.get("defense", []) for grid in GRIDS), key=len)
+RIVALS = [name for name in max((grid.get("defense", []) for grid in GRIDS), key=len) if name not in NAMES]
 # The rows of the main tables and of the figure, each with its change and its defense.
-MAIN = {
-    "FedAvg": (UNCHANGED, "fedavg"),
-    "FedTD": (UNCHANGED, "fedtd"),
-    "FedTD, γ = 8 (our departure)": ("γ = 8", "fedtd"),
-    "Oracle": (UNCHANGED, "oracle"),
-    "FedAvg, no LayerNorm": ("no norm", "fedavg"),
-    "FedTD, no LayerNorm": ("no norm", "fedtd"),
+MAIN = {name: (UNCHANGED, name) for name in (*NAMES, *RIVALS)} | {
+    "fedtd, γ = 8": ("γ = 8", "fedtd"),
+    "fedavg, no norm": ("no norm", "fedavg"),
+    "fedtd, no norm": ("no norm", "fedtd"),
 }
 PAIR = ["accuracy", "failure_rate"]
 PUBLISHED = Path(fedtd_fast.__file__).parent / "report" / "papers" / "fedtd.csv"
@@ -57,7 +54,7 @@ def means(runs: pandas.DataFrame, *by: str) -> pandas.DataFrame:
 
 
 def trade() -> Rows:
-    yield ["", "No attack: FedAvg", "No attack: FedTD", "Gain in B", "With γ = 8", "Attackers' weight"]
+    yield ["", "FedAvg's accuracy", "FedTD's accuracy", "Gain in B", "Gain with γ = 8", "Attackers' weight"]
     attacked = means(matched([UNCHANGED], ["fedavg", "fedtd"]), "dataset", "partition", "defense")
     sharp = means(matched(["γ = 8"], ["fedtd"]), "dataset", "partition").B
     clean = means(matched(["no attack"], ["fedavg", "fedtd"]), "dataset", "partition", "defense").accuracy
@@ -84,46 +81,41 @@ def clean(*first: str) -> Rows:
         yield [f"{change.removesuffix(', no attack')}: {where}", joined(accuracy.fedavg), joined(accuracy.fedtd)]
 
 
+def ranked() -> list[str]:
+    """The main tables' rows, from the highest mean B to the lowest."""
+    scores = {
+        label: means(matched([change], [defense]), "defense").B.mean() for label, (change, defense) in MAIN.items()
+    }
+    return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
 def main(partition: str) -> Rows:
     published = _published().query("partition == @partition").groupby("defense").balanced.mean()
-    yield ["", *GRAPHS.values(), "Mean B", "Published", "Seeds"]
-    for label, (change, defense) in MAIN.items():
-        runs = matched([change], [defense], partition=partition)
-        cells = means(runs, "dataset")
+    yield ["Defense", *GRAPHS.values(), "Mean B", "Published"]
+    for label in ranked():
+        change, defense = MAIN[label]
+        cells = means(matched([change], [defense], partition=partition), "dataset")
         paper = shown(published[defense]) if change == UNCHANGED and defense in published else ""
         pairs = (joined(cells.loc[dataset, PAIR]) for dataset in GRAPHS)
-        yield [label, *pairs, shown(cells.B.mean()), paper, _seeds(runs)]
-
-
-def rivals() -> Rows:
-    """On Cora, from the best mean B to the worst."""
-    runs = matched([UNCHANGED], [*NAMES, *RIVALS])
-    cells, published = means(runs, "defense", "partition"), _published().query("dataset == 'cora'")
-    yield ["Defense", *PARTITIONS.values(), "Mean B", "Published", "Seeds"]
-    for name, score in means(runs, "defense").B.sort_values(ascending=False).items():
-        paper = published[published.defense == name].balanced
-        pairs = (joined(cells.loc[name, partition][PAIR]) for partition in PARTITIONS)
-        yield [f"`{name}`", *pairs, shown(score), shown(paper.mean()) if len(paper) else "", _seeds(runs)]
+        yield [label.replace(defense, f"`{defense}`"), *pairs, shown(cells.B.mean()), paper]
 
 
 def variants() -> Rows:
-    yield ["Change", "Graphs", "Seeds", *NAMES.values(), "Attackers' weight"]
+    yield ["Change", *NAMES.values(), "Attackers' weight under FedTD"]
     for change in _changes(["10% attackers"]):
-        runs = matched([change], [*NAMES])
-        found = means(runs, "defense", "partition")
-        scores = (joined(found.B[name]) for name in NAMES)
-        yield [change, _graphs(runs), _seeds(runs), *scores, joined(found.attacker_weight["fedtd"])]
+        found = means(matched([change], [*NAMES]), "defense", "partition")
+        yield [change, *(joined(found.B[name]) for name in NAMES), joined(found.attacker_weight["fedtd"])]
 
 
 def own(*first: str) -> Rows:
     """FedTD under each change of the grids whose first changes start so, as differences from its defaults."""
     scores = {"accuracy": "Accuracy", "failure_rate": "Failure rate", "attacker_weight": "Attackers' weight"}
-    yield ["Change", "Graphs", "Seeds", *scores.values()]
+    yield ["Change", *scores.values()]
     for change in _changes(first):
         runs = matched([change, UNCHANGED], ["fedtd"])
         found = means(runs, "change", "partition")
         gaps = found.loc[change] - found.loc[UNCHANGED]
-        yield [change, _graphs(runs), _seeds(runs), *(joined(gaps[name], "+") for name in scores)]
+        yield [change, *(joined(gaps[name], "+") for name in scores)]
 
 
 def _published() -> pandas.DataFrame:
@@ -140,12 +132,7 @@ def _graphs(runs: pandas.DataFrame) -> str:
     return ", ".join(graph for dataset, graph in GRAPHS.items() if dataset in set(runs.dataset))
 
 
-def _seeds(runs: pandas.DataFrame) -> str:
-    counts = runs.groupby("dataset").seed.nunique()
-    return str(counts.min()) if counts.min() == counts.max() else f"{counts.min()}–{counts.max()}"
-
-
-def joined(values: pandas.Series, sign: str = "") -> str:
+def joined(values: Iterable[float], sign: str = "") -> str:
     return " / ".join(shown(value, sign) for value in values)
 
 

@@ -64,8 +64,8 @@ def test_a_defense_succeeds_only_with_few_backdoors_and_little_accuracy_lost(mon
     assert cells["Accuracies"] == "94.0–98.0"
 
 
-def test_the_worst_trigger_has_the_lowest_mean_of_those_run_with_every_seed():
-    rates = {"four edges": (40, 80), "covert push": (50, 60), "pushed": (10,), "own features": (0, 0)}
-    rows = [(threat, seed, 90, rate) for threat, found in rates.items() for seed, rate in enumerate(found)]
-    runs = pandas.DataFrame(rows, columns=["threat", "seed", "accuracy", "failure_rate"])
-    assert guard.worst_attached(runs).failure_rate == 55
+def test_each_score_of_the_guard_is_its_worst_mean_over_the_threats():
+    scores = {"a": [(90, 40), (80, 80)], "b": [(70, 50), (80, 60)], "not asked for": [(0, 100)]}
+    rows = [(threat, guard.GUARD, *pair) for threat, pairs in scores.items() for pair in pairs]
+    runs = pandas.DataFrame(rows, columns=["threat", "defense", "accuracy", "attack_success"])
+    assert guard.worst(runs, ["a", "b"]).to_dict() == {"accuracy": 75, "attack_success": 60}
