@@ -1,6 +1,6 @@
 """Time and peak memory against the number of clients, under FedTD and attack. Each size runs in a fresh process.
 
-python -m bench.scaling [--rounds 100] [--largest 10000] [--plot docs/images/scaling.svg]
+python -m bench.scaling [--rounds 100] [--largest 10000] [--plot scaling.svg]
 """
 
 import argparse
