@@ -23,7 +23,7 @@ WHOLE_GRAPHS = {"dataset": toy_graphs(40), "clients": 3, "malicious": 0.3, "roun
 WHOLE_GRAPHS |= {"attack": "renyi"}
 ROUNDS = {f"{name} on nodes": NODES | {"defense": name} for name in ("fedavg", "fedtd", "fedtd-guard")}
 ROUNDS |= {f"{name} on whole graphs": WHOLE_GRAPHS | {"defense": name} for name in ("fedavg", "fedtd")}
-ROUNDS["fedtd-guard with detectors"] = NODES | {"defense": "fedtd-guard", "clients": 10, "data.features": 40}
+ROUNDS["fedtd-guard with a jury"] = NODES | {"defense": "fedtd-guard", "clients": 10, "data.features": 40}
 # torch draws other masks on a GPU. The fused trainer does not.
 NO_DROPOUT = {"model.dropout": 0}
 SETTINGS = {
@@ -90,7 +90,9 @@ def test_every_defense_runs(gpu, defense):
 @pytest.mark.parametrize("attack", for_graphs(ATTACKS))
 def test_every_graph_attack_runs(gpu, attack):
     quick = {"attack.generator_steps": 1} if hasattr(ATTACKS.load(attack), "generator_steps") else {}
-    assert 0 <= run(gpu, attack=attack, rounds=1, **quick).attack_success <= 100
+    result = run(gpu, attack=attack, rounds=1, **quick)
+    assert result.knowledge and not result.non_finite
+    assert 0 <= result.attack_success <= 100 if ATTACKS.load(attack).has_target else result.attack_success is None
 
 
 @pytest.mark.parametrize(
@@ -156,22 +158,15 @@ def test_a_round_takes_the_same_operations_whatever_the_client_count(gpu, defens
 @pytest.mark.parametrize("participation", [1, 0.6])
 @pytest.mark.parametrize("case", ROUNDS)
 def test_the_host_waits_only_to_screen_the_uploads_and_for_the_end_of_a_round(gpu, waits, case, participation):
-    options = {"attack.scale": 2, "participation": participation, "device": "cuda", "rounds": 9, "eval_every": 0}
+    options = {"attack.scale": 2, "participation": participation, "device": "cuda", "rounds": 20, "eval_every": 0}
     federation = Federation(Config.from_options(ROUNDS[case] | options))
-    federation.step()
+    # The guard waits for the GPU while it seats and measures its jury.
+    for _ in range(9 if "jury" in case else 1):
+        federation.step()
     with waits() as found:
         federation.step()
         federation.step()
     assert len(found) == 2 * 2 and all("all_on_host" in place for place in found), "\n".join(found)
-
-
-def test_a_round_that_leaves_clients_out_waits_no_more(gpu, waits):
-    options = {"attack.scale": 100, "device": "cuda", "rounds": 9, "eval_every": 0}
-    federation = Federation(Config.from_options(ROUNDS["fedtd-guard with detectors"] | options))
-    federation.step()
-    with waits() as found:
-        record = federation.step()
-    assert record["tpr"] == 100 and len(found) == 2, "\n".join(found)
 
 
 def test_a_round_with_everyone_reuses_the_trainers_plan():

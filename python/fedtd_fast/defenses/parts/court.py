@@ -56,7 +56,7 @@ class Court:
     def report(self, local: Local, state: State) -> Reports:
         """A juror is large, so it is left out where `state` shows that the server would pass it over."""
         reports = {"shortfalls": self._measured(local.clients, local.sent.get("jurors"))[local.ids]}
-        if self._newcomers(local.ids, state).any():
+        if self._is_open(state) and self._newcomers(local.ids, state).any():
             reports["juror"] = jurors.fitted(local.reporting(), self._shape[0])
         return reports
 
@@ -80,7 +80,7 @@ class Court:
         if shortfalls is not None:
             latest = state.get("shortfalls", shortfalls.new_zeros(clients, *shortfalls.shape[1:]))
             state["shortfalls"] = latest.index_copy(0, round.clients, shortfalls)
-        if drafts is not None and (new := self._newcomers(round.clients, state)).any():
+        if drafts is not None and self._is_open(state) and (new := self._newcomers(round.clients, state)).any():
             arrived = {"drafts": drafts[new].clamp_(-LARGEST_WEIGHT, LARGEST_WEIGHT), "drafted": round.clients[new]}
             state |= {name: torch.cat([state[name], rows]) if name in state else rows for name, rows in arrived.items()}
         if "drafts" in state:
@@ -94,9 +94,12 @@ class Court:
         return reports
 
     @staticmethod
+    def _is_open(state: State) -> bool:
+        return "drafted" not in state or "drafts" in state
+
+    @staticmethod
     def _newcomers(ids: Tensor, state: State) -> Tensor:
-        is_open = "drafted" not in state or "drafts" in state
-        return ~torch.isin(ids, state.get("drafted", ids[:0])) & is_open
+        return ~torch.isin(ids, state.get("drafted", ids[:0]))
 
     def jury(self, state: State, leeway: float) -> tuple[str, tuple[float | None, ...]]:
         """The jury and its tolerances as a guard holds them, or none if it would judge no class."""
