@@ -214,9 +214,9 @@ FEDTD_PHASE void activate_back(const Team& team, const Pass& pass, int l) {
     }
     if (layer.layer_norm)
         return with_usual_sizes(layer, [&](const Finish& sized) FEDTD_LAMBDA { normalise_back<Run>(team, sized); });
-    in_stages<bool>(
-        team, layer.nodes, [&](int node, bool) FEDTD_LAMBDA { layer.undo_dropout<Run>(node); },
-        [&](int node, bool) FEDTD_LAMBDA {
+    in_stages<Stateless>(
+        team, layer.nodes, [&](int node, Stateless) FEDTD_LAMBDA { layer.undo_dropout<Run>(node); },
+        [&](int node, Stateless) FEDTD_LAMBDA {
             FEDTD_NO_UNROLL for (int column = 0; column < layer.width; column += kLanes)
                 layer.emit_back<Run>(node, column, Run::get(layer.d_hidden, node, column));
         });

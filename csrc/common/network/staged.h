@@ -8,6 +8,8 @@
 
 namespace fedtd::FEDTD_TARGET {
 
+struct Stateless {};
+
 // stage(row, state) for each stage in order, and each row below `count` for which wanted(row) holds.
 template <class State, class Wanted, class... Stages>
 FEDTD_DEVICE void in_stages_if(const Team& team, int count, Wanted wanted, Stages... stages) {
