@@ -38,17 +38,20 @@ FEDTD_DEVICE void draw_flags(const Team& team, Key key, float rate, int64_t coun
                              Flags* flags) {
     const auto least = static_cast<int>(std::ceil(rate / kUniformStep));
     team.each(ceil_div(count, kDrawnAtOnce), [=](int64_t group) FEDTD_LAMBDA {
-        uint64_t kept = ~uint64_t{0};
+        // Not one wide word: GCC 12 may spill an AVX-512 mask as 16 bits, and read it back widened with garbage.
+        uint16_t kept[kDrawnAtOnce / kLanes] = {};
         if (least > 0) {
             Counters x;
             FEDTD_UNROLL for (int r = 0; r < kDrawnRegisters; ++r) x.part[r] =
                 counters(group * kDrawnAtOnce + r * kRegisterFloats);
             x = random_bits(key, x) >> 8;
-            kept = 0;
-            FEDTD_UNROLL for (int r = 0; r < kDrawnRegisters; ++r) kept |=
-                uint64_t{lanes_at_least((RegisterInts)x.part[r], least)} << r * kRegisterFloats;
+            FEDTD_UNROLL for (int r = 0; r < kDrawnRegisters; ++r) kept[r / kRegisters] |=
+                lanes_at_least((RegisterInts)x.part[r], least) << r % kRegisters * kRegisterFloats;
+        } else {
+            std::memset(kept, 0xff, sizeof kept);
         }
-        std::memcpy(flags + group * (kDrawnAtOnce / kLanes), &kept, kDrawnAtOnce / 8);
+        FEDTD_UNROLL for (int i = 0; i < kDrawnAtOnce / kLanes; ++i) flags[group * (kDrawnAtOnce / kLanes) + i] =
+            kept[i];
     });
 }
 
