@@ -43,10 +43,10 @@ def outcomes() -> Rows:
         mark = "" if succeeds(theirs[*setting, defense], theirs[undefended]) else " †"
         return (f"**{text}**" if succeeds(run, ours[undefended]) else text) + mark
 
-    yield from _grid("BA", ("fedavg", *DEFENSES), ours, cell)
+    yield from _grid("Attack success", ("fedavg", *DEFENSES), ours, cell)
     accuracies = recorded("noniid").groupby(["dataset", "partition"]).accuracy.agg(["min", "max"])
-    yield ["Accuracies", *("{min:.1f}–{max:.1f}".format(**accuracies.loc[setting]) for setting in COLUMNS.values())]
-    yield ["Attacked rounds", *(str(ours[*setting, "fedavg"]["rounds"]) for setting in COLUMNS.values())]
+    yield ["Accuracies", *("{min:.1f}–{max:.1f}".format(**accuracies.loc[setting]) for setting in _columns().values())]
+    yield ["Attacked rounds", *(str(ours[*setting, "fedavg"]["rounds"]) for setting in _columns().values())]
 
 
 def detection() -> Rows:
@@ -57,9 +57,15 @@ def detection() -> Rows:
 
 
 def _grid(title: str, defenses: tuple[str, ...], runs: dict[Any, Run], cell: Callable[..., str]) -> Rows:
-    yield [title, *COLUMNS]
+    yield [title, *_columns()]
     for name in defenses:
-        yield [f"`{name}`", *(cell(at, name) if (*at, name) in runs else "Not run" for at in COLUMNS.values())]
+        yield [f"`{name}`", *(cell(at, name) if (*at, name) in runs else "Not run" for at in _columns().values())]
+
+
+def _columns() -> dict[str, tuple[str, str]]:
+    """Those that have been run."""
+    played = set(recorded("noniid")[["dataset", "partition"]].itertuples(index=False, name=None))
+    return {name: setting for name, setting in COLUMNS.items() if setting in played}
 
 
 def _by_key(runs: pandas.DataFrame) -> dict[Any, Run]:

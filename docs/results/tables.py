@@ -118,6 +118,15 @@ def own(*first: str) -> Rows:
         yield [change, *(joined(gaps[name], "+") for name in scores)]
 
 
+def listed(*first: str) -> Rows:
+    """Every run of the grids whose first changes start so, as a mean over its seeds."""
+    runs = _runs()[_runs().change.isin([*_changes(first)])]
+    found = runs.groupby(["change", "dataset", "partition", "defense"])[PAIR].mean().dropna(axis=1)
+    yield ["", *("Accuracy", "Failure rate")[: found.shape[1]]]
+    for (change, dataset, partition, defense), scores in found.iterrows():
+        yield [f"`{defense}` on {GRAPHS[dataset]}, {PARTITIONS[partition]}: {change}", *map(shown, scores)]
+
+
 def _published() -> pandas.DataFrame:
     return pandas.read_csv(PUBLISHED).query("table in (1, 2)")
 
