@@ -24,7 +24,7 @@ FEDTD_INLINE float dot(const float* left, const float* right, int64_t width) {
         for (; i + kRegisterFloats <= width; i += kRegisterFloats)
             sums += *reinterpret_cast<const StoredRegister*>(left + i) *
                     *reinterpret_cast<const StoredRegister*>(right + i);
-        VectorOf<4>::Type quarters[kRegisterFloats / 4];
+        ShortVector<4>::Type quarters[kRegisterFloats / 4];
         std::memcpy(quarters, &sums, sizeof sums);
         for (int q = 1; q < kRegisterFloats / 4; ++q) quarters[0] += quarters[q];
         total = (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);

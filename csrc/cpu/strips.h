@@ -11,21 +11,11 @@ constexpr int kWidestStrip = 4 * kRegisterFloats;
 // Products with fewer terms are over before threads have started.
 constexpr int64_t kWorthThreads = 1 << 18;
 
-template <int Floats>
-struct VectorOf {
-    typedef float Type __attribute__((vector_size(4 * Floats), aligned(4)));
-};
-
-template <>
-struct VectorOf<1> {
-    using Type = float;
-};
-
 // A running sum of Width floats.
 template <int Width>
 struct Strip {
     static constexpr int kFloats = std::min(Width, kRegisterFloats), kParts = Width / kFloats;
-    using Vector = typename VectorOf<kFloats>::Type;
+    using Vector = typename ShortVector<kFloats>::Type;
     Vector part[kParts] = {};
 
     FEDTD_INLINE void add(float factor, const float* row) {
