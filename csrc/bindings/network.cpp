@@ -78,6 +78,21 @@ Schedule read_schedule(const py::dict& fields) {
     return how;
 }
 
+void read_links(const py::dict& fields, const TrainArgs& args, Links& term) {
+    FEDTD_READ_AS("links.", term, offsets), FEDTD_READ_AS("links.", term, neighbors),
+        FEDTD_READ_AS("links.", term, step_keys);
+    FEDTD_READ_AS("links.", term, draw_ptr), FEDTD_READ_AS("links.", term, barred_ptr),
+        FEDTD_READ_AS("links.", term, lowest), FEDTD_READ_AS("links.", term, lengths);
+    FEDTD_READ_AS("links.", term, absent_before), FEDTD_READ_AS("links.", term, row_starts),
+        FEDTD_READ_AS("links.", term, most_draws);
+    const Batch& batch = args.batch;
+    require(!args.shape.pools() && term.offsets.size == batch.offsets.size &&
+                term.row_starts.size == batch.offsets.size && term.draw_ptr.size == batch.ptr.size &&
+                term.barred_ptr.size == batch.ptr.size && term.lengths.size == term.lowest.size,
+            "the links are not those of these clients' nodes");
+    require(term.step_keys.size > args.schedule.epochs, "needed a key for each step, and for one after them");
+}
+
 void read_terms(const py::dict& fields, const NetworkArgs& args, Terms& terms) {
     const int64_t clients = args.batch.ptr.size - 1, by_class = clients * args.shape.last().width();
     if (fields.contains("label_prior.offsets")) {
@@ -109,6 +124,7 @@ void read_training(const py::dict& fields, TrainArgs& args) {
     read_network(fields, args);
     read_terms(fields, args, args.terms);
     args.schedule = read_schedule(fields);
+    if (fields.contains("links.offsets")) read_links(fields, args, args.terms.links);
     ColumnIndex& index = args.index;
     FEDTD_READ(index, touched_ptr), FEDTD_READ(index, touched), FEDTD_READ(index, local_columns);
     FEDTD_READ_AS("column_", index, offsets), FEDTD_READ_AS("column_", index, nodes);

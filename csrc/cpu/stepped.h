@@ -90,7 +90,7 @@ private:
         const Pass& pass = learner_.own;
         begin_step(team_, learner_);
         learner_.begin_pass(team_, learner_.own, learner_.whole, learner_.step, 0);
-        cross_entropy_slopes<false>(team_, learner_, pass.last_stage().d_output.value);
+        task_slopes<false>(team_, learner_);
         if (!args_.logit_slopes.empty()) add_logit_slopes(pass.last_stage().d_output);
         if (!args_.hidden_slopes.empty()) {
             outside_.hidden = &args_.last_hidden[first_hidden()];

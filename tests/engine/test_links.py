@@ -16,10 +16,12 @@ from torch_geometric.nn import GCN
 import fedtd_fast
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
+from fedtd_fast.defenses.base import Defense
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers.federate import federate
 from fedtd_fast.ops.graphs import Graphs
 from fedtd_fast.ops.pairs import NonEdges, pairs_of
+from fedtd_fast.training.graphs.batched_trainer import BatchedTrainer
 
 SMALL = {"model.hidden": 16, "model.embedding": 8}
 
@@ -105,7 +107,7 @@ def test_scores_are_those_of_scikit_learn_on_the_saved_model(tmp_path):
 def test_a_step_is_that_of_pyg_under_binary_cross_entropy(monkeypatch):
     drawn, draw = [], NonEdges.pattern
     chosen = {"train.optimizer": "sgd", "train.learning_rate": 1, "train.weight_decay": 0, "model.dropout": 0}
-    federation = fedtd_fast.Federation(**options(clients=1, local_epochs=1, set=SMALL | chosen))
+    federation = fedtd_fast.Federation(**options(clients=1, local_epochs=1, engine="torch", set=SMALL | chosen))
     monkeypatch.setattr(NonEdges, "pattern", lambda *given: drawn.append(draw(*given)) or drawn[-1])
     data, peer = federation.task.clients, GCN(200, 16, 2, 8)
     names = {name: f"convs.{int(name[4]) - 1}{name[5:]}" for name in federation.state_dict()}
@@ -128,6 +130,47 @@ def test_the_batched_trainer_matches_the_loop_under_attack(model):
         for engine in ("batched", "torch")
     ]
     torch.testing.assert_close(runs[0].model, runs[1].model, atol=1e-5, rtol=1e-4)
+
+
+def with_odd_clients():
+    """One client is so nearly complete that its non-links repeat, and one has no edge."""
+    parts = [nx.gnp_random_graph(*shape, seed=0) for shape in [(300, 0.03), (12, 0.8), (3, 0), (40, 0.1)]]
+    rng = torch.Generator().manual_seed(0)
+    rows = ((torch.rand(len(part), 30, generator=rng) < 0.1).float() for part in parts)
+    edges = (torch.tensor([*part.edges], dtype=int).view(-1, 2).T for part in parts)
+    return [*map(Data, rows, edges)]
+
+
+@pytest.mark.parametrize("model", ["gcn", "sage", "gat", "gin"])
+@pytest.mark.parametrize(
+    "given", [{"attack": "single-node", "participation": 0.7}, {"dataset": with_odd_clients(), "clients": 4}]
+)
+def test_the_fused_kernel_matches_the_loop(device, model, given):
+    chosen = {"train.optimizer": "sgd", "train.learning_rate": 0.1, "model.dropout": 0, "model.embedding": 21}
+    fused, loop = (
+        fedtd_fast.run(**options(model=model, set=SMALL | chosen, **given | more))
+        for more in ({"device": str(device)}, {"engine": "torch"})
+    )
+    assert fused.engine == "native" or "attack" in given
+    torch.testing.assert_close(fused.model, loop.model, atol=1e-5, rtol=1e-4)
+
+
+def test_threads_change_no_bit_of_a_client_that_they_share():
+    graph = unlabelled(nx.gnp_random_graph(2000, 0.005, seed=0), None)
+    alone, shared = (fedtd_fast.run(**options(dataset=graph, clients=1, threads=count)) for count in (1, 3))
+    assert all(torch.equal(alone.model[name], shared.model[name]) for name in alone.model)
+
+
+def test_a_loss_of_ones_own_steps_the_kernel_and_matches_the_loop(monkeypatch):
+    class Short(Defense):
+        def local_loss(self, step):
+            return step.mean_by_client(step.logits.square().sum(1))
+
+    chosen = SMALL | {"train.optimizer": "sgd", "train.learning_rate": 0.1, "model.dropout": 0}
+    loop = fedtd_fast.run(**options(defense=Short(), engine="torch", set=chosen))
+    monkeypatch.delattr(BatchedTrainer, "train")
+    stepped = fedtd_fast.run(**options(defense=Short(), set=chosen))
+    torch.testing.assert_close(stepped.model, loop.model, atol=1e-5, rtol=1e-4)
 
 
 def test_the_backdoor_beats_the_trigger_on_a_clean_model():
@@ -184,7 +227,6 @@ def test_a_client_with_too_few_edges_or_non_edges_is_left_out():
         ({"dataset": "mnist", "set": {}}, "needs the nodes and edges of one graph"),
         ({"attack": "renyi"}, "does not work on links"),
         ({"task": "classes", "attack": "single-node", "dataset": "synthetic", "set": {}}, "does not work on graph"),
-        ({"engine": "native"}, "no fused kernel for the loss on links"),
         ({"set": {"partition.one_hop": True}}, "gives away its held-out edge"),
         ({"set": {"data.split": "given"}}, "splits edges"),
         ({"set": {"train.label_prior": True}}, "do not apply to links"),

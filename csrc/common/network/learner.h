@@ -96,7 +96,7 @@ struct Learner : Client<TrainArgs> {
     }
 
     // Gives the rows that the client does not touch an empty run of entries each.
-    FEDTD_PHASE void spread_offsets(const Team& team) const {
+    FEDTD_ROUTINE void spread_offsets(const Team& team) const {
         const int first = args->index.touched_ptr[number], columns = touched_count;
         const int *offsets = args->index.offsets.data + first, *features = touched, rows = size.rows;
         int* to = work.row_offsets;

@@ -6,14 +6,19 @@
 
 namespace fedtd::FEDTD_TARGET {
 
-// Sorts by insertion, as all but the few added neighbours are in order. Returns the end, without repeats.
-FEDTD_DEVICE int sort_distinct(int* values, int begin, int end) {
+// For values of which all but a few are in order.
+FEDTD_DEVICE void sort_by_insertion(int* values, int begin, int end) {
     for (int next = begin + 1; next < end; ++next) {
         const int value = values[next];
         int place = next;
         for (; place > begin && values[place - 1] > value; --place) values[place] = values[place - 1];
         values[place] = value;
     }
+}
+
+// Returns the end, without repeats.
+FEDTD_DEVICE int sort_distinct(int* values, int begin, int end) {
+    sort_by_insertion(values, begin, end);
     int kept = begin;
     for (int p = begin; p < end; ++p)
         if (p == begin || values[p] != values[kept - 1]) values[kept++] = values[p];

@@ -36,7 +36,7 @@ FEDTD_PHASE void take_minibatch(const Team& team, Learner& learner) {
     });
 }
 
-FEDTD_PHASE void count_samples(const Team& team, Learner& learner) {
+FEDTD_ROUTINE void count_samples(const Team& team, Learner& learner) {
     const int count = learner.count_role(team, kTrainRole);
     const bool chooses = learner.schedule().keep_best && learner.count_role(team, kValidationRole);
     team.update([&]() FEDTD_LAMBDA {
@@ -79,7 +79,7 @@ FEDTD_ROUTINE void train_epoch(const Team& team, Learner& learner) {
         if (learner.terms().energy_shift.is_present()) {
             energy_shift_step(team, learner);
         } else {
-            cross_entropy_step(team, learner);
+            task_step(team, learner);
         }
         team.update([&]() FEDTD_LAMBDA { ++learner.step, learner.is_projected = false; });
     } while (learner.taken < learner.training_samples);

@@ -4,6 +4,9 @@ A graph's pairs u < v are numbered row by row. The non-edge of rank r then has t
 before it, which one binary search finds. So no draw is ever rejected, however dense the graph is.
 """
 
+from functools import cached_property
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -44,7 +47,7 @@ class NonEdges:
         self._row_starts = ragged.ptr_of(graphs.ptr[graphs.graph_of_node() + 1] - nodes - 1)
         numbers = self._row_starts[first] + second - first - 1
         self._absent_before = numbers - torch.arange(len(numbers), device=graphs.device)
-        absent = non_edge_counts(graphs)
+        absent, self._edge_ptr = non_edge_counts(graphs), ragged.ptr_of(edge_counts(graphs))
         self.counts = wanted * (absent > 0)
         owner = ragged.owners(ptr := ragged.ptr_of(self.counts))
         place, draws, total = torch.arange(len(owner), device=graphs.device) - ptr[owner], wanted[owner], absent[owner]
@@ -54,6 +57,19 @@ class NonEdges:
 
     def __len__(self) -> int:
         return len(self._lowest)
+
+    @cached_property
+    def kernel_fields(self) -> dict[str, Any]:
+        """Its part of `Links` in csrc/common/network/terms/terms.h."""
+        return {
+            "draw_ptr": ragged.ptr_of(self.counts),
+            "barred_ptr": self._edge_ptr,
+            "lowest": self._lowest,
+            "lengths": self._lengths,
+            "absent_before": self._absent_before,
+            "row_starts": self._row_starts,
+            "most_draws": int(self.counts.max()),
+        }
 
     def pattern(self, uniform: Tensor) -> Pattern:
         """From one number in [0, 1) for each draw."""

@@ -18,6 +18,16 @@ CustomLoss = Callable[[nn.Module, ClientGraphs, int, int], Tensor]
 Objective = FusedObjective | CustomLoss
 
 
+class TaskLoss(Protocol):
+    """A loss on some clients' graphs that stands for cross-entropy. It may read the outputs of all nodes."""
+
+    def __call__(self, step: Any) -> Tensor:
+        """The sum over the step's clients."""
+
+    def kernel_fields(self, training: "Training") -> dict[str, Any]:
+        """The same, as arguments of the fused trainer."""
+
+
 @dataclass(frozen=True)
 class Training:
     """What clients do in one round. `outputs` asks for their trained models' logits, and `hidden` for the units too.
@@ -38,7 +48,7 @@ class Training:
     previous: Tensor | None = None
     anchor: Tensor | None = None
     stream: str = "train"
-    task_loss: Callable[[Any], Callable[[Any], Tensor]] | None = None
+    task_loss: Callable[[Any], TaskLoss] | None = None
 
 
 @dataclass(frozen=True)

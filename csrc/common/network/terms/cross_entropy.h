@@ -39,15 +39,6 @@ FEDTD_PHASE void cross_entropy_slopes(const Team& team, const Learner& learner, 
     });
 }
 
-// A step on cross-entropy alone.
-FEDTD_ROUTINE void cross_entropy_step(const Team& team, Learner& learner) {
-    learner.begin_pass(team, learner.own, learner.whole, learner.step, 0);
-    learner.run_own(team);
-    cross_entropy_slopes<false>(team, learner, learner.own.last_stage().d_output.value);
-    learner.add_tail<Plain>(team, learner.own);
-    learner.descend(team, learner.own.stage(0).d_projected.value);
-}
-
 // After an evaluation.
 FEDTD_PHASE int validation_hits(const Team& team, const Learner& learner) {
     const Matrix logits = learner.own.last_stage().output;

@@ -1,8 +1,8 @@
 // FedTD's L_ESC. A node's |dS/dx|^2 enters as log(1 + |dS/dx|^2).
 #pragma once
 
-#include "common/network/terms/cross_entropy.h"
 #include "common/network/terms/energy_score.h"
+#include "common/network/terms/task_loss.h"
 #include "common/network/thinned.h"
 
 namespace fedtd::FEDTD_TARGET {
@@ -164,7 +164,7 @@ FEDTD_ROUTINE void project_both_back(const Team& team, const Learner& learner) {
     }
 }
 
-// A step on cross-entropy + L_ESC. Cross-entropy's slope rides back with the first copy's tangents.
+// A step on the task's loss + L_ESC. The task's slope rides back with the first copy's tangents.
 FEDTD_ROUTINE void energy_shift_step(const Team& team, Learner& learner) {
     const auto term = [&]() FEDTD_LAMBDA -> const EnergyShift& { return learner.terms().energy_shift; };
     const GramBuffers& grams = learner.work.terms.energy_shift.grams;
@@ -180,7 +180,7 @@ FEDTD_ROUTINE void energy_shift_step(const Team& team, Learner& learner) {
         find_slopes(team, learner, term().softening, true);
         move_along_slopes(team, learner);
         follow_tangents(team, learner, term().weight, term().softening, true);
-        if (learner.turn == 0) cross_entropy_slopes<true>(team, learner, learner.own.last_stage().d_output.tangent);
+        if (learner.turn == 0) task_slopes<true>(team, learner);
         learner.add_tail<Tangent>(team, learner.own);
         learner.add_tail<Tangent>(team, learner.perturbed);
         project_both_back(team, learner);

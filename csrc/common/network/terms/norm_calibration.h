@@ -4,8 +4,8 @@
 // G * W1^T + G' * V^T, and V^T V = W1^T W1.
 #pragma once
 
-#include "common/network/terms/cross_entropy.h"
 #include "common/network/terms/energy_score.h"
+#include "common/network/terms/task_loss.h"
 
 namespace fedtd::FEDTD_TARGET {
 
@@ -77,7 +77,7 @@ FEDTD_ROUTINE void calibrate_norms(const Team& team, Learner& learner) {
         team.update([&]() FEDTD_LAMBDA { ++learner.turn; });
     }
     team.update([&]() FEDTD_LAMBDA { learner.descent = Descent::of(learner.schedule(), 1, true); });
-    cross_entropy_step(team, learner);
+    task_step(team, learner);
 }
 
 }  // namespace fedtd::FEDTD_TARGET

@@ -6,6 +6,28 @@
 
 namespace fedtd {
 
+// It replaces cross-entropy.
+struct Links {
+    Span<const int> offsets, neighbors;  // the pairs that are trained on, as a graph over the batch's nodes
+    Span<const int64_t> step_keys;
+    // ops.pairs.NonEdges. The first two give each client's run of draws, and its run of `absent_before`.
+    Span<const int64_t> draw_ptr, barred_ptr, lowest, absent_before, row_starts;
+    Span<const double> lengths;
+    int most_draws;
+
+    FEDTD_INLINE bool is_present() const { return !offsets.empty(); }
+
+    struct Memory {
+        int* ends;                  // two for each non-link
+        int *begin, *end, *others;  // the same, as a graph
+
+        FEDTD_INLINE void carve(Arena& arena, const Links& term, const Extent& size) {
+            begin = arena.ints(size.nodes), end = arena.ints(size.nodes);
+            ends = arena.ints(2 * int64_t{term.most_draws}), others = arena.ints(2 * int64_t{term.most_draws});
+        }
+    };
+};
+
 struct LabelPrior {
     Span<const float> offsets;  // clients x padded classes, added to the logits for cross-entropy and validation
 };
@@ -67,6 +89,7 @@ struct NormCalibration {
 };
 
 struct Terms {
+    Links links;
     LabelPrior label_prior;
     ClassWeights class_weights;
     EnergyShift energy_shift;
@@ -78,10 +101,12 @@ struct Terms {
     }
 
     struct Memory {
+        Links::Memory links;
         EnergyShift::Memory energy_shift;
         NormCalibration::Memory norm_calibration;
 
         FEDTD_INLINE void carve(Arena& arena, const Terms& terms, const Shape& shape, const Extent& size) {
+            if (terms.links.is_present()) links.carve(arena, terms.links, size);
             if (terms.energy_shift.is_present()) energy_shift.carve(arena, terms.energy_shift, shape, size);
             if (terms.norm_calibration.is_present()) norm_calibration.carve(arena, shape, size);
         }

@@ -34,7 +34,7 @@ def can_take_steps(network: Network) -> bool:
 
 
 class SteppedCall:
-    """A training of cross-entropy that uploads its last step. Each of `runs()` must take all its steps in turn."""
+    """A training of the task's loss that uploads its last step. Each of `runs()` must take all its steps in turn."""
 
     def __init__(self, call: TrainingCall, network: Network, workspaces: Recycler) -> None:
         self.call, self.network, self._workspaces = call, network, workspaces

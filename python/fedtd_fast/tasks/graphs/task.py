@@ -44,8 +44,6 @@ class GraphSettings(TrainSettings):
 class GraphTask(Task):
     default_model: ClassVar[str]
     scorer_class: ClassVar[type[GraphScorer]] = GraphScorer
-    # What the task itself asks of a trainer that the fused kernels cannot do.
-    unfused: ClassVar[tuple[str, ...]] = ()
 
     clients: ClientGraphs
     module: Net
@@ -61,7 +59,7 @@ class GraphTask(Task):
         self.clients = self._without_test(self._with_test)
         self.notes += choices.vet(module, defense, self.clients) if isinstance(module, OwnGraphNet) else ()
         self._feature_names = data.feature_names
-        self._hooks = [*self.unfused, *(name for stage in defense.stages for name in Hooks.names_of(stage))]
+        self._hooks = [name for stage in defense.stages for name in Hooks.names_of(stage)]
         self.trainer, self.engine_reason = choices.choose_trainer(
             config, self.module, self.layout, self._for_trials(), defense, self._hooks
         )

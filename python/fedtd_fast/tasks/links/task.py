@@ -45,7 +45,6 @@ class LinkSettings(TrainSettings):
 class LinkTask(GraphTask):
     settings_class = LinkSettings
     default_model = "gcn"
-    unfused = ("the loss on links",)
 
     clients: LinkGraphs
 

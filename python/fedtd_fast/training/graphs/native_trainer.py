@@ -46,7 +46,7 @@ class NativeTrainer:
         self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training, numbers: Tensor | None
     ) -> TrainingCall:
         assert not callable(training.objective)
-        return self._fused.prepare(
+        call = self._fused.prepare(
             Jobs(self._batch(clients, training), ids, models, training.seed, training.round, numbers),
             clients.labels,
             clients.roles,
@@ -56,16 +56,17 @@ class NativeTrainer:
             hidden=training.hidden,
             moments=training.moments,
         )
+        if training.task_loss:
+            call.fields.update(training.task_loss(clients).kernel_fields(training))
+        return call
 
     def run(self, clients: ClientGraphs, ids: Tensor, models: Tensor, *, hidden: bool = False) -> Outputs:
         return _outputs(self._fused.predict(Jobs(self._batch(clients), ids, models), hidden=hidden))
 
     def _batch(self, clients: ClientGraphs, training: Training | None = None) -> Batch:
         """For a training that reads only the outputs of labelled nodes, without the features that cannot reach them."""
-        read, pools = 0, clients.member_ptr is not None
-        if training and not (
-            training.outputs or training.hooks or pools or any(t.reads_all_nodes for t in terms_of(training.objective))
-        ):
+        read = 0
+        if training and clients.member_ptr is None and not _reads_all_nodes(training):
             read = Role.TRAIN | (Role.VALIDATION if training.schedule.upload == "best" else 0)
         batches = self._batches.setdefault(clients, {})
         if read not in batches:
@@ -74,6 +75,11 @@ class NativeTrainer:
                 features = features_that_reach(clients.has_role(read), network, graph, features)
             batches[read] = Batch(graph, features, clients.member_ptr)
         return batches[read]
+
+
+def _reads_all_nodes(training: Training) -> bool:
+    by_terms = any(term.reads_all_nodes for term in terms_of(training.objective))
+    return bool(training.outputs or training.hooks or training.task_loss or by_terms)
 
 
 def results_of(trained: Trained, training: Training) -> tuple[Updates, Outputs | None]:

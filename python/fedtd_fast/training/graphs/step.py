@@ -20,6 +20,11 @@ from fedtd_fast.training.step import Step
 EDGE_LISTS_KEPT = 8
 
 
+def step_key(seed: int, round: int, number: int, place: int) -> int:
+    """Of the draws in a step, or in an epoch's minibatch number `place`."""
+    return seeds.key(seed, "local step", round, number, place)
+
+
 @dataclass(eq=False)
 class LocalRound:
     """What lasts through the steps of a group's round."""
@@ -31,8 +36,7 @@ class LocalRound:
     edge_lists: list[tuple[Tensor, Adjacency]] = field(default_factory=list)
 
     def key(self, number: int, place: int) -> int:
-        """Of the draws in a step, or in an epoch's minibatch number `place`."""
-        return seeds.key(self.seed, "local step", self.round, number, place)
+        return step_key(self.seed, self.round, number, place)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -228,12 +228,11 @@ class _LastLayer(torch.autograd.Function):
 def _suits_the_kernel(clients: ClientGraphs, training: Training) -> bool:
     hooks = {hook for own in training.hooks for hook in own.method.hooks}
     return (
-        type(clients) is ClientGraphs
+        clients.member_ptr is None
         and not _extension.runs_cuda_sources(clients.device)
         and "local_loss" in hooks
         and not hooks & {"local_phases", "after_local_step"}
         and all(type(term) in (LabelPrior, ClassWeights) for term in terms_of(training.objective))
         and training.schedule.upload == "last"
         and training.anchor is None
-        and training.task_loss is None
     )
