@@ -43,6 +43,35 @@ void multiply(Left left, int64_t begin, int64_t end, const float* right, int64_t
     });
 }
 
+// The inner products of kSide rows of `left` with as many of `right`, from their `row` and `column` on. A tile that
+// passes the last row of either repeats that row.
+constexpr int kSide = kRegisterFloats == 16 ? 4 : 3;
+
+FEDTD_INLINE void inner_tile(const float* left, int64_t row, int64_t end, const float* right, int64_t column,
+                             int64_t depth, int64_t width, float* out) {
+    int64_t rows[kSide], columns[kSide], k = 0;
+    for (int i = 0; i < kSide; ++i) rows[i] = std::min(row + i, end - 1), columns[i] = std::min(column + i, width - 1);
+    const auto at = [&](const float* matrix, int64_t place)
+                        FEDTD_LAMBDA { return *reinterpret_cast<const StoredRegister*>(matrix + place * depth + k); };
+    Register sums[kSide][kSide] = {};
+    for (; k + kRegisterFloats <= depth; k += kRegisterFloats) {
+        FEDTD_UNROLL for (int i = 0; i < kSide; ++i) {
+            FEDTD_UNROLL for (int j = 0; j < kSide; ++j) sums[i][j] += at(left, rows[i]) * at(right, columns[j]);
+        }
+    }
+    for (int i = 0; i < kSide; ++i) {
+        for (int j = 0; j < kSide; ++j) {
+            float sum = 0;
+            for (int lane = 0; lane < kRegisterFloats; ++lane) sum += sums[i][j][lane];
+            for (int64_t p = k; p < depth; ++p) sum += left[rows[i] * depth + p] * right[columns[j] * depth + p];
+            out[rows[i] * width + columns[j]] = sum;
+        }
+    }
+}
+
+// For a few long rows, inner products beat transposing the weights.
+bool takes_inner_products(int64_t rows, int64_t depth) { return rows <= 64 && depth >= 1024; }
+
 // With few segments, each is cut into slices so that every thread has work.
 int slices_for(const Context& context, const Segments& segments) {
     return segments.count() < 4 * context.threads ? context.threads : 1;
@@ -54,19 +83,27 @@ void segment_matmul(const Context& context, const SegmentMatmulArgs& args) {
     const int64_t depth = args.depth, width = args.width, slices = slices_for(context, args.segments);
 #pragma omp parallel num_threads(context.threads) if (args.x.size * width > kWorthThreads)
     {
-        std::vector<float> turned(args.transposed ? depth * width : 0);
+        std::vector<float> turned;
 #pragma omp for schedule(guided)
         for (int64_t task = 0; task < args.segments.count() * slices; ++task) {
             const int64_t k = task / slices, slice = task % slices;
             const int64_t first = args.segments.ptr[k], rows = args.segments.ptr[k + 1] - first;
             const float* weights = args.weights.data + k * depth * width;
+            const int64_t begin = first + rows * slice / slices, end = first + rows * (slice + 1) / slices;
+            if (args.transposed && takes_inner_products(rows, depth)) {
+                for (int64_t column = 0; column < width; column += kSide) {
+                    for (int64_t row = begin; row < end; row += kSide)
+                        inner_tile(args.x.data, row, end, weights, column, depth, width, args.out.data);
+                }
+                continue;
+            }
             if (args.transposed && rows) {
+                turned.resize(depth * width);
                 for (int64_t i = 0; i < depth; ++i)
                     for (int64_t j = 0; j < width; ++j) turned[i * width + j] = weights[j * depth + i];
                 weights = turned.data();
             }
-            multiply({args.x.data, depth, 1}, first + rows * slice / slices, first + rows * (slice + 1) / slices,
-                     weights, depth, width, args.out.data);
+            multiply({args.x.data, depth, 1}, begin, end, weights, depth, width, args.out.data);
         }
     }
 }

@@ -20,6 +20,17 @@ def limited_to(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def flushing_subnormals() -> Iterator[None]:
+    """This thread takes numbers below 10⁻³⁸ for zero. Products with them are many times slower."""
+    was_flushing = not torch.tensor(torch.finfo(torch.float32).tiny) / 2
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_flushing)
+
+
 def single_threaded_numpy() -> AbstractContextManager[object]:
     """The same for NumPy and SciPy, whose matrix products have threads of their own."""
     return _pools().limit(limits=1, user_api="blas")

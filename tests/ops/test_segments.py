@@ -5,7 +5,7 @@ import torch
 
 from fedtd_fast.ops import ragged, softmax
 from fedtd_fast.ops.graph_layer import GraphLayer
-from fedtd_fast.ops.segments import Segments
+from fedtd_fast.ops.segments import Segments, matmul
 from fedtd_fast.ops.sparse import Pattern, Sparse
 
 SIZES = [5, 0, 1, 14]
@@ -49,6 +49,12 @@ def check_layer(device, depth, width):
 def test_a_layer_at_every_width(instruction_set):
     for width in (1, 2, 3, 5, 7, 8, 9, 17, 31, 32, 33, 70):
         check_layer("cpu", 1 + 70 % width, width)
+
+
+@pytest.mark.parametrize(("rows", "depth", "width"), [(1, 5, 1024), (7, 6, 1031), (65, 3, 1100), (0, 2, 1024)])
+def test_a_product_with_wide_weights(instruction_set, rows, depth, width):
+    inputs = x, weights = leaves("cpu", (rows, depth), (depth, width))
+    assert_same_with_gradients(matmul(x, weights), x @ weights, inputs)
 
 
 def test_a_layer_on_every_device(device):

@@ -24,15 +24,24 @@ FEDTD_PHASE void find_idle_rows(const Team& team, Learner& learner) {
     if (!may_idle(learner)) return;
     const int rows = learner.size.rows, *offsets = learner.whole.x.row_offsets;
     const int checked = learner.args->moments.empty() ? 0 : learner.width;
-    const float *means = learner.work.mean, *variances = learner.work.variance;
+    // A mean is zero, or too small to move a weight, wherever its variance is.
+    const float* variances = learner.work.variance;
     int *order = learner.work.row_order, *counter = learner.work.counter;
     team.each(1, [=](int64_t) FEDTD_LAMBDA {
         int front = 0, back = rows;
         for (int row = 0; row < rows; ++row) {
-            int moves = offsets[row + 1] - offsets[row];
-            for (int64_t p = int64_t{row} * checked, end = moves ? p : p + checked; p < end; ++p)
-                moves |= (means[p] != 0) | (variances[p] != 0);
-            order[moves ? front++ : --back] = row;
+            const bool meets = offsets[row + 1] > offsets[row];
+            order[meets ? front : back - 1] = row;
+            front += meets, back -= !meets;
+        }
+        // In a loop of its own, whose branch is seldom taken, so that the reads overlap.
+        for (int place = back; place < rows; ++place) {
+            const float* own = variances + int64_t{order[place]} * checked;
+            int moments = 0;
+            for (int column = 0; column < checked; ++column) moments |= own[column] != 0;
+            if (!moments) continue;
+            const int row = order[place];
+            order[place] = order[front], order[front++] = row;
         }
         *counter = front;
     });

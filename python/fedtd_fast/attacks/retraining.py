@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from fedtd_fast import threads
 from fedtd_fast.attacks.generators.training import Weights
 from fedtd_fast.attacks.relabelling import RelabellingAttack
 from fedtd_fast.attacks.subgraphs.groups import side_by_side
@@ -62,6 +63,8 @@ class RetrainedOnGlobalModel(RelabellingAttack):
     def _retrain(self, model: Tensor, steps: int) -> None:
         self.setup.layout.load(self.setup.module, model)
 
+        # The gradients all but vanish once the backdoor is in.
+        @threads.flushing_subnormals()
         @torch.enable_grad()
         def train(group: int) -> Weights:
             weights = {name: value.detach().requires_grad_() for name, value in self.weights_of(group).items()}

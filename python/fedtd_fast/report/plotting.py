@@ -27,6 +27,8 @@ _STYLE = {
     "text.parse_math": False,
     "font.size": 8.5,
     "axes.titlesize": 8.5,
+    # No panel has ticks on top, and looking for them is slow.
+    "axes.titley": 1,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

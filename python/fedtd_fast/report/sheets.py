@@ -74,14 +74,17 @@ class Canvas:
             panel.set_title(labels.wrapped(title, letters, 4), pad=TITLE_GAP + NOTE_LINE * lines[row])
             panel.yaxis.set_tick_params(labelleft=column == 0 or not self.labels_once)
             self._write_notes(panel, letters, NOTE_LINE * lines[row])
+            # Otherwise every drawing measures all ticks again, to place a label that is empty.
+            for axis in (axis for axis in (panel.xaxis, panel.yaxis) if not axis.get_label_text()):
+                axis.set_label_coords(0, 0)
         if self._bar is not None:
             self._bar.set_subplotspec(places[-1, :])
         around = self._write_legend(width) + self._write_labels(width) + 4 * (self._bar is not None)
         figure.set_size_inches(width, 0.25 + rows * self.height + LINE * (sum(lines) + around))
         figure.set_layout_engine("constrained", hspace=0.06 * (rows > 1))
         figure.get_layout_engine().execute(figure)
-        # Laid out once, where each format would do it again.
-        figure.set_layout_engine("none")
+        # With any engine, even the one named "none", saving would draw the figure twice.
+        figure.set_layout_engine(None)
 
     def _across(self, width: float, count: int) -> int:
         """Rows of even length, that keep runs of `together` panels whole."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtd_fast.attacks.generators.constant import ConstantFeatures
+from fedtd_fast.ops.segments import matmul
 
 EDGE_THRESHOLD = 0.5
 Limit = Callable[[Tensor], Tensor]
@@ -58,7 +59,7 @@ class Generated:
     def rows(self) -> Tensor:
         """T, as m x s x F."""
         decoder = self.weights["decoder"]
-        rows = (self.hidden @ decoder.flatten(1)).unflatten(1, decoder.shape[1:])
+        rows = matmul(self.hidden, decoder.flatten(1)).unflatten(1, decoder.shape[1:])
         return rows if self.limit is None else self.limit(rows)
 
     @property
@@ -68,5 +69,5 @@ class Generated:
     def times(self, weight: Tensor) -> Tensor:
         """T·weight, with one row per trigger node."""
         if self.limit is not None or "rows" in vars(self) or len(self.hidden) < weight.shape[1]:
-            return self.rows.flatten(0, 1) @ weight
+            return matmul(self.rows.flatten(0, 1), weight)
         return (self.hidden @ (self.weights["decoder"] @ weight).flatten(1)).view(-1, weight.shape[1])
