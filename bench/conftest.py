@@ -1,5 +1,6 @@
 """The `race` fixture, the table of ratios, and `--check-ratios`."""
 
+import functools
 import os
 import statistics
 from collections import defaultdict
@@ -38,15 +39,21 @@ def race(benchmark, request, capsys):
 
     `check(our_result, peers_result)` asserts on what the timed calls returned. Returns the ratios by peer.
     Times are printed before they are checked, so that neither a failed check nor a run that is stopped loses them.
+    `whole_runs` are long enough for one turn to do, and pytest-benchmark's own timing is of the first.
     """
 
-    def run(ours, peers, *, check=None, threads=1, goal=None):
+    def run(ours, peers, *, check=None, threads=1, goal=None, whole_runs=False):
         peers = {name: peer if isinstance(peer, Peer) else Peer(peer) for name, peer in peers.items()}
         assert all(peer.check or check for peer in peers.values()), "a benchmark must check the result that it times"
         saved = request.config.stash[SAVED].get(request.node.nodeid, {})
-        suspects = set(saved) & set(peers)
+        suspects, turns = set(saved) & set(peers), range(1, 3) if whole_runs else ratios.TURNS
+        first_call = [functools.partial(benchmark.pedantic, ours)] * whole_runs
+
+        def call():
+            return (first_call.pop() if first_call else ours)()
+
         for _ in range(ratios.ATTEMPTS):
-            own, *timings = ratios.take_turns([Peer(ours), *peers.values()], threads)
+            own, *timings = ratios.take_turns([Peer(call), *peers.values()], threads, turns=turns)
             measured = {
                 name: ratios.compare(own, timing) | {"goal": peer.goal or goal, "groups": list(peer.groups)}
                 for (name, peer), timing in zip(peers.items(), timings, strict=True)
@@ -61,8 +68,9 @@ def race(benchmark, request, capsys):
                 break
         request.config.stash[MEASURED][request.node.nodeid] = benchmark.extra_info["ratios"] = measured
         seconds = next(iter(measured.values()))["ours"]
-        with ratios.all_threads(threads):
-            benchmark.pedantic(ours, rounds=max(1, min(20, int(ratios.TURN_SECONDS / seconds))))
+        if not whole_runs:
+            with ratios.all_threads(threads):
+                benchmark.pedantic(ours, rounds=max(1, min(20, int(ratios.TURN_SECONDS / seconds))))
         if suspects:
             falls = (f"{name} {saved[name]['ratio']:.2f} -> {measured[name]['ratio']:.2f}" for name in sorted(suspects))
             pytest.fail(f"regressed against {', '.join(falls)}", pytrace=False)

@@ -48,10 +48,12 @@ class Timing:
     result: Any = None
 
 
-def take_turns(contenders: list[Peer], count: int, clock: Callable[[], float] = time.perf_counter) -> list[Timing]:
+def take_turns(
+    contenders: list[Peer], count: int, clock: Callable[[], float] = time.perf_counter, turns: range = TURNS
+) -> list[Timing]:
     timings, started = [Timing() for _ in contenders], clock()
-    for turn in range(TURNS.stop):
-        if turn >= TURNS.start and clock() - started > RACE_SECONDS:
+    for turn in range(turns.stop):
+        if turn >= turns.start and clock() - started > RACE_SECONDS:
             break
         for contender, timing in zip(contenders, timings, strict=True):
             with all_threads(contender.threads or count):

@@ -63,4 +63,4 @@ def test_whole_run(race, data_root, dataset, option, name):
         assert name in (ours.config.get(option), ours.config["set"].get("attack.craft"))
 
     goal = 1 / HIGHER_LIMITS.get(name, LIMIT) if attacked and dataset in ("pubmed", "photo") else None
-    race(lambda: run(**changes), {"plain run": run}, check=check, goal=goal)
+    race(lambda: run(**changes), {"plain run": run}, check=check, goal=goal, whole_runs=True)

@@ -167,6 +167,7 @@ void read_step(const Context& context, const py::dict& fields, SteppedArgs& args
     FEDTD_READ(args, logits), FEDTD_READ(args, hidden), FEDTD_READ(args, last_hidden);
     FEDTD_READ(args, logit_slopes), FEDTD_READ(args, hidden_slopes), FEDTD_READ(args, pulls);
     FEDTD_READ(args, distances), FEDTD_READ(args, idle_squares), FEDTD_READ(args, zeros);
+    FEDTD_READ(args, ends), FEDTD_READ(args, begins), FEDTD_READ(args, weights);
     const py::list keys = fields["dropout_keys"];
     for (int l = 0; l < args.shape.depth && l < static_cast<int>(keys.size()); ++l)
         args.dropout_keys[l] = keys[l].cast<Key>();
@@ -183,11 +184,14 @@ void read_step(const Context& context, const py::dict& fields, SteppedArgs& args
     const auto has = [](const auto& array, int64_t size, bool is_needed = false) {
         return array.size == size || (array.empty() && !is_needed);
     };
-    const bool begins = args.distances.empty() && args.step < args.schedule.epochs;
+    const bool begins = args.begins && args.distances.empty() && args.step < args.schedule.epochs;
     require(has(args.logits, logits, begins) && has(args.hidden, hidden, begins) && has(args.logit_slopes, logits) &&
                 has(args.hidden_slopes, hidden) && has(args.last_hidden, hidden, !args.hidden_slopes.empty()) &&
                 has(args.pulls, count) && has(args.distances, count) && has(args.idle_squares, args.shape.features()),
             "a step's arrays do not fit its run of jobs");
+    require(args.weights.empty() || (args.weights.size == count * args.shape.size() &&
+                                     args.row_ptr[end] - args.row_ptr[first] == count * args.shape.features()),
+            "only jobs that hold their whole models can show them");
 }
 
 // Only the kernel's side knows how much scratch memory a team needs, and only Python's allocates.

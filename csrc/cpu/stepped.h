@@ -16,6 +16,10 @@ public:
                   {&args.jobs.workspace[args.memory_ptr[job] - args.memory_ptr[first_job]], nullptr, 0});
         place_ = job - first_job, first_row_ = args.jobs.sample_ptr[job] - args.jobs.sample_ptr[first_job];
         learner_.work.first_gradient = args.zeros.data + seat * (int64_t{args.jobs.largest.rows} * learner_.width);
+        if (!args.weights.empty()) {
+            learner_.work.parameters = &args.weights[place_ * args.shape.size()];
+            learner_.own.tail = learner_.work.parameters + learner_.first_size;
+        }
         learner_.own.outside = &outside_;
         outside_ = {nullptr, args.jobs.numbers[job], args.shape.depth - 2, nullptr, nullptr};
     }
@@ -27,8 +31,9 @@ public:
             team_.each(1, [&](int64_t) FEDTD_LAMBDA { kept_count() = learner_.training_samples; });
         } else {
             resume();
-            end_step();
+            args_.ends ? end_step() : learner_.weights_changed(team_);
         }
+        if (!args_.begins) return;
         learner_.step = learner_.epoch = args_.step;
         if (args_.step < args_.schedule.epochs) return begin_next_step();
         learner_.own.outside = nullptr;
@@ -71,7 +76,7 @@ private:
         learner_.try_bits(team_);
         Inputs& x = learner_.whole.x;
         if (orders_rows(learner_)) x.row_order = learner_.work.row_order, x.moving_rows = x.rows;
-        if (x.row_order) fetch_optimiser();
+        if (x.row_order && args_.ends) fetch_optimiser();
         learner_.step = learner_.epoch = args_.step - 1;
     }
 

@@ -80,7 +80,12 @@ class Adds(Method):
         return self.loss(step)
 
 
-def two_rounds(make_trainer, network, loss, schedule, clients, ids=None, objective=None, own_models=False):
+class Shrinks(Method):
+    def after_local_step(self, step):
+        step.weights.lerp_(step.received, 0.1 * (step.number + 1) + 0.01 * step.clients[:, None])
+
+
+def two_rounds(make_trainer, network, loss, schedule, clients, ids=None, objective=None, own_models=False, more=()):
     """All that they leave behind."""
     _, layout, model = make_model(network)
     trainer, count = make_trainer(network, layout), len(clients)
@@ -89,9 +94,10 @@ def two_rounds(make_trainer, network, loss, schedule, clients, ids=None, objecti
     hooks, moments = Hooks(Adds(loss), own={"head": head}), Moments.zeros(count, trainer.moments_width, "cpu")
     previous, found = model * torch.linspace(0.5, 1, count)[:, None], []
     for number in (1, 2):
-        training = Training(3, number, schedule, objective, True, True, moments, (hooks,), previous)
+        everyone = (hooks,) * bool(loss) + tuple(map(Hooks, more))
+        training = Training(3, number, schedule, objective, bool(loss), bool(loss), moments, everyone, previous)
         updates, outputs = trainer.train(clients, ids, previous[ids] if own_models else model[None], training, ids + 1)
-        found += [updates.rows(torch.arange(len(ids))), outputs.logits, outputs.hidden]
+        found += [updates.rows(torch.arange(len(ids))), outputs and outputs.logits, outputs and outputs.hidden]
     return [*found, head, moments.values, moments.steps]
 
 
@@ -131,6 +137,16 @@ def test_some_clients_in_runs_of_one_with_terms(schedule, own_models, monkeypatc
     monkeypatch.setattr(stepped, "RUN_BYTES", 4)
     options = {"ids": torch.tensor([0, 3, 4, 5]), "objective": (LabelPrior(), ClassWeights()), "own_models": own_models}
     assert_as_batched(GCN, sometimes, schedule, node_clients(), **options)
+
+
+@pytest.mark.parametrize("schedule", [SGD, KEPT], ids=["fresh", "kept"])
+@pytest.mark.parametrize("loss", [None, sometimes])
+@pytest.mark.parametrize("own_models", [False, True])
+@pytest.mark.parametrize("network", [GCN, replace(GCN, kind="sage", layers=3, layer_norm=True)], ids=["gcn", "sage"])
+def test_a_hook_changes_the_weights_between_steps(network, own_models, loss, schedule, monkeypatch):
+    monkeypatch.setattr(stepped, "RUN_BYTES", 2**17)
+    options = {"ids": torch.tensor([0, 3, 4, 5]), "own_models": own_models, "more": [Shrinks()]}
+    assert_as_batched(network, loss, schedule, node_clients(), **options)
 
 
 def test_a_distance_has_its_true_value_and_binary_features_their_tables():

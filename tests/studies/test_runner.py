@@ -61,6 +61,14 @@ def test_only_new_or_changed_cells_are_played(play, steps):
     assert play(TWO).cells[0].result["accuracy"] == first.cells[0].result["accuracy"] and len(steps) == 12
 
 
+def test_a_lie_that_nobody_reads_is_not_played_again(play, steps, metrics, monkeypatch):
+    text = 'grid.defense = ["fedavg", "fedtd"]\ngrid."attack.report" = ["honest", "clean", "inflate", "collude"]'
+    shared = play(text)
+    assert len(steps) == 3 * (8 - 2)
+    monkeypatch.setattr(jobs, "from_twin", lambda *_: None)
+    assert metrics(shared.folder) == metrics(play(text, "apart").folder)
+
+
 def test_changed_data_are_noticed_by_results_and_checkpoints(study_file, saboteur, steps, tmp_path):
     def write_graph(seed):
         rng = np.random.default_rng(seed)

@@ -92,7 +92,9 @@ struct SteppedArgs : TrainArgs {
     int64_t jobs_from;
     Span<const int64_t> memory_ptr;
     int step;
-    Span<float> zeros;  // a W1 of the largest client for each thread, to hold a gradient and be left zero again
+    bool ends, begins;    // the step before, and this one
+    Span<float> weights;  // or empty: room for each job's whole model, which may then be changed between two calls
+    Span<float> zeros;    // a W1 of the largest client for each thread, to hold a gradient and be left zero again
 
     // The step's outputs.
     Key dropout_keys[kMaxLayers];

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedtd_fast.defenses.base import Verdict
@@ -60,29 +60,31 @@ def verdict_record(
 
     The others count as rejected, with no weight. Unless they are `listed`, the record has a `summary`.
     """
-    judged, attacking = judged.cpu(), attacking.cpu()
-    record: Record = dict.fromkeys((*RATES, "weights", "rejected")) | {"non_finite": int((~judged).sum())}
-    summary: Record = {"participants": len(judged), "weight_quartiles": None, "rejected": None}
+    # In NumPy, whose sums do not depend on the thread count, and whose calls cost less.
+    present, guilty = judged.cpu().numpy(), attacking.cpu().numpy()
+    record: Record = dict.fromkeys((*RATES, "weights", "rejected")) | {"non_finite": int((~present).sum())}
+    summary: Record = {"participants": len(present), "weight_quartiles": None, "rejected": None}
     if verdict.weights is not None:
-        shares = torch.zeros(len(judged), dtype=torch.float64).masked_scatter(judged, verdict.weights.double().cpu())
-        # NumPy's sums do not depend on the thread count.
-        total = float(shares.numpy().sum()) or 1.0
+        shares = np.zeros(len(present))
+        shares[present] = verdict.weights.double().numpy(force=True)
+        total = float(shares.sum()) or 1.0
         if listed:
             record["weights"] = (100 * shares / total).tolist()
         else:
-            summary["weight_quartiles"] = (100 * np.quantile(shares.numpy(), np.linspace(0, 1, 5)) / total).tolist()
-        if attacking.any():
-            record["attacker_weight"] = 100 * float(shares[attacking].numpy().sum()) / total
+            summary["weight_quartiles"] = (100 * np.quantile(shares, np.linspace(0, 1, 5)) / total).tolist()
+        if guilty.any():
+            record["attacker_weight"] = 100 * float(shares[guilty].sum()) / total
     if verdict.accepted is not None:
-        accepted = judged.masked_scatter(judged, verdict.accepted.cpu())
-        record["rejected"] = (~accepted).nonzero().flatten().tolist() if listed else None
+        accepted = present.copy()
+        accepted[present] = verdict.accepted.numpy(force=True)
+        record["rejected"] = np.flatnonzero(~accepted).tolist() if listed else None
         summary["rejected"] = int((~accepted).sum())
-        record |= {"tpr": percent(~accepted[attacking]), "tnr": percent(accepted[~attacking])}
-    if attacking.any():
-        record["attacker_share"] = percent(attacking)
+        record |= {"tpr": percent(~accepted[guilty]), "tnr": percent(accepted[~guilty])}
+    if guilty.any():
+        record["attacker_share"] = percent(guilty)
     if keep_features and verdict.features is not None:
         rows = iter(verdict.features.double().nan_to_num().tolist())
-        record["features"] = [next(rows) if present else None for present in judged.tolist()]
+        record["features"] = [next(rows) if own else None for own in present.tolist()]
     return record if listed else record | {"summary": summary}
 
 
@@ -92,5 +94,5 @@ def mean_rates(history: list[Record]) -> Record:
     return {name: statistics.fmean(values) if values else None for name, values in known.items()}
 
 
-def percent(flags: Tensor) -> float | None:
+def percent(flags: Tensor | NDArray[np.bool_]) -> float | None:
     return 100 * int(flags.sum()) / len(flags) if len(flags) else None

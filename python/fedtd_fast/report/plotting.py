@@ -1,5 +1,6 @@
 """What all figures share. Colours are Okabe and Ito's, and a second cue, a shape or a dash, goes with each."""
 
+import gc
 import math
 import statistics
 import warnings
@@ -59,10 +60,22 @@ def style() -> Iterator[None]:
     """Also sets aside the user's matplotlibrc, which might hand labels to TeX."""
     import matplotlib.style
 
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(), _without_collections():
         # The page is unaffected: there the browser sets the text.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Figures make so many small objects that searching them for garbage would take a sixth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def canvas(

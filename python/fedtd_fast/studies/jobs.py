@@ -24,6 +24,7 @@ from fedtd_fast.storage.migrations import FORMAT_VERSION
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.freshness import code_version
 from fedtd_fast.studies.store import Record, Store
+from fedtd_fast.studies.twins import from_twin
 
 # Checkpoints are spaced so that writing them takes at most this part of a run.
 CHECKPOINT_SHARE = 0.05
@@ -86,6 +87,8 @@ def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Rec
     with last_read.shared_within(job.occasion):
         federation = build(job.config)
     origin, path = {"code": job.code, "data": federation.fingerprint}, job.store.checkpoint(job.cell.key)
+    if known := from_twin(job.cell, federation, job.store, origin):
+        return known
     _resume(federation, path, origin)
     record = origin | {"resumed_after": len(federation.history)}
     due = time.monotonic() + job.checkpoint_seconds

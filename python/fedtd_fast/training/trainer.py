@@ -50,6 +50,10 @@ class Training:
     stream: str = "train"
     task_loss: Callable[[Any], TaskLoss] | None = None
 
+    @property
+    def hook_names(self) -> set[str]:
+        return {name for own in self.hooks for name in own.method.hooks}
+
 
 @dataclass(frozen=True)
 class Outputs:

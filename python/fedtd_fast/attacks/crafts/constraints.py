@@ -8,6 +8,7 @@ from torch import Tensor
 from fedtd_fast.attacks.crafts.craft import Craft
 from fedtd_fast.attacks.crafts.formulas import mean_of, median_length
 from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Reads
+from fedtd_fast.ops import ragged
 from fedtd_fast.training.step import Step, Stepped
 from fedtd_fast.updates import Updates
 
@@ -93,7 +94,9 @@ class Masked(Craft):
                 self.avoid(mean_of(stand_ins))
 
     def avoid(self, movement: Tensor) -> None:
-        orders = (part.start + movement[part].abs().argsort(stable=True) for part in self.parts)
+        # As integers, floats without a sign keep their order, and are quicker to sort.
+        keys = movement.float().abs().view(torch.int32).long()
+        orders = (part.start + ragged.stable_sort(keys[part])[1] for part in self.parts)
         self.frozen = torch.cat([order[int(self.kept * len(order)) :] for order in orders])
 
     def after_local_step(self, step: Stepped) -> None:

@@ -108,7 +108,7 @@ class GeneratorAttack(SubgraphAttack):
         def fill(number: int) -> tuple[Tensor, Tensor]:
             slots = (group_of_victim == number).nonzero().flatten()
             part = generate(number, victims[slots])
-            rows[slots] = part.features.dense.view(-1, *shape[1:])
+            rows.index_copy_(0, slots, part.features.dense.view(-1, *shape[1:]))
             return part.links, victims[slots, None] if part.anchors is None else part.anchors
 
         parts = side_by_side(fill, group_of_victim.unique().tolist())

@@ -128,10 +128,11 @@ class FusedNetwork:
         logits: bool = False,
         hidden: bool = False,
         moments: Moments | None = None,
+        all_rows: bool = False,
     ) -> TrainingCall:
         """A training, to `run` or to take in steps. `labels` (int32), `roles` (uint8) and `moments` cover the batch."""
         device, packing = jobs.models.device, packing_of(self.network, jobs.models.device)
-        held = self._rows(jobs, schedule, objective)
+        held = self.network.features if all_rows else self._rows(jobs, schedule, objective)
         plan, moments = self._plan(jobs, held), moments if schedule.keeps_moments else None
         if moments and plan.repeats_a_client:
             raise InputError("a client that keeps its optimiser's moments can train only once in a call.")

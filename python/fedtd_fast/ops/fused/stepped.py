@@ -1,7 +1,8 @@
 """The fused trainer on the CPU, a step at a time, so that a loss outside it can add its slopes to each step."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from fedtd_fast import memory
 from fedtd_fast.ops import _extension, ragged
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.kernels import TrainingCall
-from fedtd_fast.ops.fused.packing import LANES
+from fedtd_fast.ops.fused.packing import LANES, packing_of
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.passes import Pass
 
@@ -57,13 +58,15 @@ class SteppedCall:
         _extension.call("stepped_memory", words, **self._exported)
         return ragged.ptr_of(words)
 
-    def begin(self, run: slice) -> "Run":
+    def begin(self, run: slice, *, shows_weights: bool = False) -> "Run":
+        """To show their weights, the jobs must hold all rows of W₁."""
         words = int(self.memory_ptr[run.stop] - self.memory_ptr[run.start])
         memory.require(4 * words, "The working memory of the largest client")
         costs = self.call.fields["costs"][run]
         own = {
             "jobs_from": run.start,
             "zeros": self._zeros,
+            "weights": torch.empty(len(costs), self.call.packing.size) if shows_weights else None,
             "memory_ptr": self.memory_ptr,
             "workspace": self._workspaces.empty(words, device=costs.device),
             "run_order": costs.argsort(descending=True, stable=True) + run.start,
@@ -83,15 +86,25 @@ class Run:
     def __init__(self, training: dict[str, Any], own: dict[str, Any], network: Network, jobs: int, rows: int) -> None:
         self._training, self._network, self._jobs, self._rows = training, network, jobs, rows
         self._fields = self._OPTIONAL | {name: _extension.export(value) for name, value in own.items()}
-        self._step = 0
+        self._step, self._weights, self._is_open = 0, own["weights"], False
         self._hidden: Tensor | None = None
 
     def advance(self, slopes: Slopes, dropout_keys: Sequence[int]) -> Pass:
-        """Ends the step before with these slopes, and gives the next one's outputs, with a key for each layer."""
+        """Ends any open step with these slopes, and gives the next one's outputs, with a key for each layer."""
         outputs = Pass(torch.empty(self._rows, self._network.classes), torch.empty(self._rows, self._network.hidden))
         self._end_step(slopes, logits=outputs.logits, hidden=outputs.hidden, dropout_keys=list(dropout_keys))
-        self._step, self._hidden = self._step + 1, outputs.hidden
+        self._step, self._hidden, self._is_open = self._step + 1, outputs.hidden, True
         return outputs
+
+    @contextmanager
+    def stepped_weights(self, slopes: Slopes) -> Iterator[Tensor]:
+        """Ends the step with these slopes, and lends each job's flat model, which may be changed in place."""
+        self._end_step(slopes, begins=False)
+        packing, self._is_open = packing_of(self._network, self._weights.device), False
+        first, tails = self._weights.split([packing.size - packing.tail_size, packing.tail_size], 1)
+        yield (weights := torch.cat([first, packing.unpack_tails(tails)], 1))
+        first.copy_(weights[:, : first.shape[1]])
+        tails.copy_(packing.pack_tails(weights[:, first.shape[1] :]))
 
     def finish(self, slopes: Slopes) -> None:
         """Ends the last step, and writes the jobs' updates."""
@@ -109,6 +122,5 @@ class Run:
         self._call(logit_slopes=logits, hidden_slopes=hidden, pulls=pulls, last_hidden=self._hidden, **outputs)
 
     def _call(self, **fields: Any) -> None:
-        _extension.call(
-            "train_step", self._training, **self._fields | {"step": self._step, "dropout_keys": []} | fields
-        )
+        usual = {"step": self._step, "ends": self._is_open, "begins": True, "dropout_keys": []}
+        _extension.call("train_step", self._training, **self._fields | usual | fields)

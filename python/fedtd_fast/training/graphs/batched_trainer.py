@@ -168,7 +168,7 @@ class BatchedTrainer:
         own_course |= training.anchor is not None
         touched = any(term.touches_all_rows for term in terms_of(training.objective))
         # A later phase may leave rows alone that the usual one changes, or decay them further.
-        touched |= any({"local_phases", "after_local_step"} & hooks.method.hooks for hooks in training.hooks)
+        touched |= bool({"local_phases", "after_local_step"} & training.hook_names)
         return own_course or touched or clients.member_ptr is not None or not self._by_feature(training)
 
     def _asks_for_all(self, clients: ClientGraphs, ids: Tensor, models: Tensor, training: Training) -> bool:

@@ -55,6 +55,7 @@ class NativeTrainer:
             logits=training.outputs,
             hidden=training.hidden,
             moments=training.moments,
+            all_rows="after_local_step" in training.hook_names,
         )
         if training.task_loss:
             call.fields.update(training.task_loss(clients).kernel_fields(training))
@@ -79,7 +80,7 @@ class NativeTrainer:
 
 def _reads_all_nodes(training: Training) -> bool:
     by_terms = any(term.reads_all_nodes for term in terms_of(training.objective))
-    return bool(training.outputs or training.hooks or training.task_loss or by_terms)
+    return bool(training.outputs or "local_loss" in training.hook_names or training.task_loss or by_terms)
 
 
 def results_of(trained: Trained, training: Training) -> tuple[Updates, Outputs | None]:

@@ -1,4 +1,4 @@
-"""Trains a built-in network under a user's `local_loss` by the fused kernel, which pauses after each forward pass.
+"""Trains a built-in network by the fused kernel, which pauses for a user's `local_loss` and `after_local_step`.
 
 Autograd so sees only what the loss itself computes. The draws are the batched trainer's, which takes over, with the
 same results but for rounding, wherever the kernel cannot serve.
@@ -35,7 +35,7 @@ from fedtd_fast.training.graphs.step import GraphStep, LocalRound
 from fedtd_fast.training.graphs.torch_trainer import seeded
 from fedtd_fast.training.own_losses import blaming
 from fedtd_fast.training.phases import GroupHooks, plan_phases, undone_on
-from fedtd_fast.training.step import Step
+from fedtd_fast.training.step import Step, Stepped
 from fedtd_fast.training.trainer import Outputs, Training, rows_of
 from fedtd_fast.updates import Updates
 
@@ -90,21 +90,24 @@ class SteppedTrainer:
                 own = ids[run]
                 run_frozen = functools.partial(self._run_frozen, clients, own, rows_of(models, run), training.previous)
                 with seeded(training, int(group.numbers[0]), clients.device):
-                    passes = _KernelPasses(stepped.begin(run), len(own), idle, run_frozen)
+                    kernel = stepped.begin(run, shows_weights="after_local_step" in training.hook_names)
+                    passes = _KernelPasses(kernel, len(own), idle, run_frozen)
                     generator = torch.get_rng_state()
-                    slopes = self._take_steps(passes, group, own, training)
+                    slopes = self._take_steps(passes, group, own, rows_of(models, run), training)
                     # The runs depend on the number of threads, and so would what a loss draws from torch's generator.
                     if not torch.get_rng_state().equal(generator):
                         raise _AutogradNeeded
                 if idle and idle.is_pulled:
                     (name,) = idle.starts
                     torch.sub(idle.ends[name], idle.starts[name], out=call.shared)
-                passes.kernel.finish(slopes)
+                kernel.finish(slopes)
                 # So that the next run gets its memory.
-                del passes
+                del passes, kernel
             return results_of(call.result(), training)
 
-    def _take_steps(self, passes: "_KernelPasses", group: Group, ids: Tensor, training: Training) -> Slopes:
+    def _take_steps(
+        self, passes: "_KernelPasses", group: Group, ids: Tensor, received: Tensor, training: Training
+    ) -> Slopes:
         """All but the end of the last, whose slopes it returns."""
         (planned,) = plan_phases(training.schedule, (), training.hooks, self._layout)
         losses = [(own, replace(loss, function=passes.watched(loss.function))) for own, loss in planned.losses]
@@ -119,6 +122,12 @@ class SteppedTrainer:
             with blaming(planned.loss_names, training.round):
                 gradients, slopes = hooks.own_gradients(values), passes.slopes_of(values)
             hooks.descend(gradients, None)
+            if hooks.watches_steps:
+                with passes.kernel.stepped_weights(slopes) as weights:
+                    hooks.after_step(
+                        Stepped(training.round, 0, number, group.numbers, weights, received.expand_as(weights))
+                    )
+                slopes = Slopes()
         hooks.finish()
         return slopes
 
@@ -226,12 +235,11 @@ class _LastLayer(torch.autograd.Function):
 
 
 def _suits_the_kernel(clients: ClientGraphs, training: Training) -> bool:
-    hooks = {hook for own in training.hooks for hook in own.method.hooks}
     return (
         clients.member_ptr is None
         and not _extension.runs_cuda_sources(clients.device)
-        and "local_loss" in hooks
-        and not hooks & {"local_phases", "after_local_step"}
+        and not training.hook_names.isdisjoint({"local_loss", "after_local_step"})
+        and "local_phases" not in training.hook_names
         and all(type(term) in (LabelPrior, ClassWeights) for term in terms_of(training.objective))
         and training.schedule.upload == "last"
         and training.anchor is None
