@@ -75,12 +75,15 @@ class StackedModels:
                 )
         return stacked
 
+    def by_client(self, name: str, values: Tensor) -> Tensor:
+        """A view of clients x the entry's shape. A matrix by feature must have all its rows."""
+        if name not in self.by_feature:
+            return values
+        values = values.unflatten(0, (self._count, -1))
+        return values.mT if self.by_feature[name] else values
+
     def flattened(self, name: str, values: Tensor) -> Tensor:
-        """Clients x the entry's size. A matrix by feature must have all its rows."""
-        if name in self.by_feature:
-            values = values.unflatten(0, (self._count, -1))
-            values = values.mT if self.by_feature[name] else values
-        return values.reshape(self._count, -1)
+        return self.by_client(name, values).reshape(self._count, -1)
 
     def frozen(self, which: Frozen) -> Stacked:
         if which not in self._frozen:

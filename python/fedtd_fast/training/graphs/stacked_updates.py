@@ -47,12 +47,15 @@ class StackedUpdates:
         starts = self._models[places] if len(self._models) > 1 else self._models
         first, last = places[[0, -1]].tolist()
         where = slice(first, last + 1) if last - first < len(places) else places
-        names = [entry.name for entry in self._layout.entries]
+        entries = list(self._layout.entries)
         if self._sparse:
-            self._take_rows(places, isinstance(where, slice), trained, names.pop(0))
-        parts = [trained.flattened(name, self._all_rows(trained, name)) for name in names]
-        tails = torch.cat(parts, 1, out=self._tails[where] if isinstance(where, slice) else None)
-        tails -= starts[:, self._tail_start :]
+            self._take_rows(places, isinstance(where, slice), trained, entries.pop(0).name)
+        tails = self._tails[where]
+        # Entry by entry, since torch transposes a matrix far sooner within a subtraction than in a copy.
+        for entry in entries:
+            values = trained.by_client(entry.name, self._all_rows(trained, entry.name))
+            out = tails[:, entry.start - self._tail_start : entry.stop - self._tail_start].view(values.shape)
+            torch.sub(values, starts[:, entry.start : entry.stop].view(len(starts), *values.shape[1:]), out=out)
         if not isinstance(where, slice):
             self._tails[where] = tails
 
