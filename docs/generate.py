@@ -20,7 +20,7 @@ import typer.main
 
 from docs.results import audits, figure, guard, noniid, tables
 from fedtd_fast import cli
-from fedtd_fast.about.entries import KINDS, Entry, entries
+from fedtd_fast.about.entries import KINDS, Listing, entries
 from fedtd_fast.about.fields import Setting, spelled
 from fedtd_fast.engine import catalog
 from fedtd_fast.studies import comparison
@@ -71,7 +71,7 @@ def options(command: str) -> str:
 
 
 def defenses() -> str:
-    def row(entry: Entry) -> list[str]:
+    def row(entry: Listing) -> list[str]:
         data = [] if entry.kinds == [*KINDS] else ["graphs" if "whole-graph" in entry.kinds else "labelled nodes"]
         return [f"`{entry.name}`", entry.paper, ", ".join(data + entry.needs), _own_settings(entry)]
 
@@ -87,7 +87,7 @@ def partitions() -> str:
     found = _all("partitions")
     shared = set.intersection(*({setting.name for setting in entry.settings} for entry in found))
 
-    def row(entry: Entry) -> list[str]:
+    def row(entry: Listing) -> list[str]:
         data = "all" if entry.kinds == [*KINDS] else ", ".join(KINDS[kind] for kind in entry.kinds)
         return [f"`{entry.name}`", ", ".join(entry.needs) or data, entry.summary, _own_settings(entry, shared)]
 
@@ -129,7 +129,7 @@ def filled(text: str) -> str:
     return BLOCK.sub(block, text)
 
 
-def _all(plural: str) -> list[Entry]:
+def _all(plural: str) -> list[Listing]:
     """Without those of other packages, which have no place in our docs."""
     return [entry for name in catalog.names()[plural] for entry in entries(name) if entry.built_in]
 
@@ -146,7 +146,7 @@ def _meaning(setting: Setting) -> str:
     return setting.meaning + (f" It also takes {_quoted(others)}." if others else "")
 
 
-def _own_settings(entry: Entry, shared: Iterable[str] = ()) -> str:
+def _own_settings(entry: Listing, shared: Iterable[str] = ()) -> str:
     own = (setting for setting in entry.settings if setting.name not in shared)
     return _quoted(setting.name.partition(".")[2] for setting in own)
 

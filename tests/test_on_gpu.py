@@ -11,7 +11,7 @@ from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.config import Config
 from fedtd_fast.defenses import DEFENSES
 from fedtd_fast.engine.federation import Federation
-from fedtd_fast.ops.fused.plan import Plan
+from fedtd_fast.ops.fused.plan import JobPlan
 from tests.shim import mock_gpu
 from tests.toy_graphs import toy_graphs
 from tests.toy_samples import TABLE_TRIGGER, Images, Table, played, toy
@@ -172,5 +172,5 @@ def test_the_host_waits_only_to_screen_the_uploads_and_for_the_end_of_a_round(gp
 def test_a_round_with_everyone_reuses_the_trainers_plan():
     federation = Federation(Config.from_options(TINY | {"device": "cpu", "rounds": 3, "eval_every": 0}))
     federation.step()
-    with mock.patch.object(Plan, "__init__", side_effect=AssertionError):
+    with mock.patch.object(JobPlan, "__init__", side_effect=AssertionError):
         assert federation.step()["round"] == 2

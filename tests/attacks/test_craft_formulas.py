@@ -11,7 +11,7 @@ from bench.peers import byzfl_aggregators
 from fedtd_fast import memory, settings
 from fedtd_fast.attacks import ATTACKS
 from fedtd_fast.attacks.crafts import formulas
-from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Outcome
+from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Prospect
 from fedtd_fast.updates import DenseUpdates, RowSparseUpdates, SpilledUpdates
 
 
@@ -39,7 +39,7 @@ def sent(name, honest, rule=None, attackers=3, **options):
     def trial(crafted):
         rows = rows_of(crafted)
         step = torch.from_numpy(rule(torch.cat([honest, rows]).double().numpy())).float()
-        return Outcome(step, torch.equal(step, rows[0]))
+        return Prospect(step, torch.equal(step, rows[0]))
 
     known = Knowledge(1, len(honest) + attackers, own, references=DenseUpdates(honest), trial=trial)
     return rows_of(attack.crafted(known))

@@ -44,7 +44,7 @@ NEEDS = {
 
 
 @dataclass(frozen=True)
-class Entry:
+class Listing:
     """`group` is the prefix of the settings, and `kinds` the kinds of data that this entry is for."""
 
     name: str
@@ -60,7 +60,7 @@ class Entry:
     secure_aggregation: str = ""
 
 
-def entries(name: str) -> list[Entry]:
+def entries(name: str) -> list[Listing]:
     """More than one where the name stands for another class on another kind of data, as `gta` does."""
     name = name if ":" in name else name.strip().lower()
     kinds: dict[tuple[str, type], list[Kind]] = {}
@@ -111,10 +111,10 @@ def _kinds(cls: Any) -> tuple[Kind, ...]:
     return (*kinds, "links") if "graph" in kinds and issubclass(cls, GraphSource | Partition) else kinds
 
 
-def _entry(name: str, group: str, cls: Any, kinds: list[Kind]) -> Entry:
+def _entry(name: str, group: str, cls: Any, kinds: list[Kind]) -> Listing:
     own = words.own(cls)
     needs = [NEEDS[flag.name] for flag in (cls.needs if group == "defense" else ())]
-    return Entry(
+    return Listing(
         name,
         group,
         kinds,

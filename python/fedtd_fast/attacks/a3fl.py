@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedtd_fast.attacks.badnets import BadNets
-from fedtd_fast.attacks.samples import Batch, LocalTrainer, Recipe
+from fedtd_fast.attacks.samples import LocalTrainer, Recipe, SampleBatch
 from fedtd_fast.settings import Count, Finite, Index, NonNegative, Positive, Share
 
 UNLEARNING = Recipe(learning_rate=0.01, momentum=0.9, weight_decay=5e-4)
@@ -64,11 +64,11 @@ class A3fl(BadNets):
                 toward_target = [total + part for total, part in zip(toward_target, parts, strict=True)]
                 self.state["pattern"] = (pattern.detach() - self.step * gradient.sign()).clamp(-self.bound, self.bound)
 
-    def _patched(self, batch: Batch) -> Batch:
+    def _patched(self, batch: SampleBatch) -> SampleBatch:
         return replace(batch, inputs=self.trigger(batch.inputs))
 
 
-def _similarity(unlearned: nn.Module, batch: Batch, others: list[Tensor]) -> Tensor:
+def _similarity(unlearned: nn.Module, batch: SampleBatch, others: list[Tensor]) -> Tensor:
     loss = functional.cross_entropy(unlearned(batch.inputs[0]), batch.labels[0])
     pairs = zip(torch.autograd.grad(loss, _kernels(unlearned), materialize_grads=True), others, strict=True)
     return torch.stack([functional.cosine_similarity(own.flatten(), other.flatten(), 0) for own, other in pairs]).mean()

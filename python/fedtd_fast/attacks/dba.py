@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.badnets import BadNets
 from fedtd_fast.attacks.base import AttackSetup
-from fedtd_fast.attacks.samples import Batch
+from fedtd_fast.attacks.samples import SampleBatch
 from fedtd_fast.errors import InputError
 
 CIFAR_WIDTH = 32
@@ -42,7 +42,7 @@ class Dba(BadNets):
         self.mask = self.pieces.any(0)
         self.state["pattern"] = self.mask * self.value
 
-    def bait(self, batch: Batch) -> Tensor:
+    def bait(self, batch: SampleBatch) -> Tensor:
         ranks = torch.searchsorted(self.setup.attackers, batch.clients)
         return self.state["pattern"].where(self.pieces[ranks % len(self.pieces), None], batch.inputs)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.base import AttackSetup
 from fedtd_fast.attacks.rare_inputs import RareInputs
-from fedtd_fast.attacks.samples import Batch, Recipe
+from fedtd_fast.attacks.samples import Recipe, SampleBatch
 from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Positive, Share
 
@@ -34,7 +34,7 @@ class EdgeCase(RareInputs):
         if self.target == AIRPLANE:
             raise InputError(f"attack.target is {AIRPLANE}, which is the true class of the edge cases.")
 
-    def victims(self, batch: Batch) -> Tensor:
+    def victims(self, batch: SampleBatch) -> Tensor:
         ptr = self.setup.clients.ptr
         return batch.places < self.share_of(ptr[batch.clients + 1] - ptr[batch.clients])[:, None]
 

@@ -61,7 +61,7 @@ class Crafted:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Prospect:
     """What a rule would make of a round: its `step` from the model, and whether it gives any attacker a say."""
 
     step: Tensor
@@ -83,7 +83,7 @@ class Knowledge:
     reports: Reports = field(default_factory=dict)
     references: Updates | None = None
     reference_reports: Reports = field(default_factory=dict)
-    trial: Callable[[Crafted], Outcome] | None = None
+    trial: Callable[[Crafted], Prospect] | None = None
     bound: float | None = None
 
     @property
@@ -92,7 +92,7 @@ class Knowledge:
         assert self.references is not None
         return self.references
 
-    def outcome(self, crafted: Crafted) -> Outcome:
+    def outcome(self, crafted: Crafted) -> Prospect:
         assert self.trial is not None
         return self.trial(crafted)
 

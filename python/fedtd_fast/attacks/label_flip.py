@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedtd_fast import seeds
 from fedtd_fast.attacks.base import Attack, AttackSetup, GraphAttack
-from fedtd_fast.attacks.samples import Batch, SampleAttack
+from fedtd_fast.attacks.samples import SampleAttack, SampleBatch
 from fedtd_fast.data.client_graphs import ClientGraphs, Role
 from fedtd_fast.errors import InputError
 from fedtd_fast.settings import Index, Share
@@ -47,7 +47,7 @@ class SampleLabelFlip(_Flipping, SampleAttack):
     def trigger(self, inputs: Tensor) -> Tensor:
         return inputs.clone()
 
-    def victims(self, batch: Batch) -> Tensor:
+    def victims(self, batch: SampleBatch) -> Tensor:
         rows = self.setup.clients.ptr[batch.clients, None] + batch.places
         return self._lucky[rows] & self._of_source(batch.labels)
 

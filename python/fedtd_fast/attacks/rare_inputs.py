@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from fedtd_fast.attacks.samples import Batch, LocalTrainer, SampleAttack
+from fedtd_fast.attacks.samples import LocalTrainer, SampleAttack, SampleBatch
 from fedtd_fast.data import sample_draws
 from fedtd_fast.settings import Index
 
@@ -37,7 +37,7 @@ class RareInputs(SampleAttack):
         places = torch.arange(len(self.pool), device=clients.device)
         self._clients, self._drawn = clients, sample_draws.derive(keys[:, None], places).argsort(1)
 
-    def bait(self, batch: Batch) -> Tensor:
+    def bait(self, batch: SampleBatch) -> Tensor:
         orders = self._drawn[torch.searchsorted(self._clients, batch.clients)]
         rare = self.pool[orders.gather(1, batch.places % len(self.pool))]
         return self.augmented(rare, batch.keys)

@@ -13,15 +13,15 @@ from fedtd_fast.attacks.victims import share_of
 from fedtd_fast.config import Kind
 from fedtd_fast.data.client_samples import ClientSamples
 from fedtd_fast.settings import Count, Index, Positive, Share
-from fedtd_fast.training.samples.recipe import Batch as Batch
 from fedtd_fast.training.samples.recipe import Recipe as Recipe
+from fedtd_fast.training.samples.recipe import SampleBatch as SampleBatch
 
 
 class LocalTrainer(Protocol):
     def train(self, starts: Tensor, clients: Tensor, round: int, recipe: Recipe) -> Tensor:
         """Row k is the model of `clients[k]` after it has trained from `starts[k]`."""
 
-    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[Batch]:
+    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[SampleBatch]:
         """One pass over a client's clean data, with K = 1."""
 
 
@@ -76,14 +76,14 @@ class SampleAttack(Attack, ABC):
     def recipe(self) -> Recipe:
         return Recipe(self.poison, epochs=self.epochs, learning_rate=self.learning_rate)
 
-    def poison(self, batch: Batch) -> Batch:
+    def poison(self, batch: SampleBatch) -> SampleBatch:
         return batch.replaced(self.victims(batch), self.bait(batch), self.target)
 
-    def bait(self, batch: Batch) -> Tensor:
+    def bait(self, batch: SampleBatch) -> Tensor:
         """What each of the batch's inputs becomes if it is poisoned."""
         return self.trigger(batch.inputs)
 
-    def victims(self, batch: Batch) -> Tensor:
+    def victims(self, batch: SampleBatch) -> Tensor:
         return batch.first(self.share_of(batch.sizes) + (self.extra_poisoned if self.poison_rate else 0))
 
     def share_of(self, counts: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fedtd_fast.audit.arena import Arena, affordable
 from fedtd_fast.audit.runs import Pair
-from fedtd_fast.audit.search import ALLOWANCE, CAUTION, GOALS, NOISE, Goal, Search, Trial, mean_of
+from fedtd_fast.audit.search import ALLOWANCE, CAUTION, GOALS, NOISE, AttackSearch, Goal, Trial, mean_of
 from fedtd_fast.evaluation.verdicts import main_score
 from fedtd_fast.report import labels
 from fedtd_fast.report.estimates import estimate
@@ -68,7 +68,7 @@ Worst = dict[Goal, Finding | None]
 class Confirmation:
     """`by_level[i]` is the worst with at most `LEVELS[i]`. `too_loud` cost more accuracy than a backdoor may."""
 
-    def __init__(self, arena: Arena, search: Search) -> None:
+    def __init__(self, arena: Arena, search: AttackSearch) -> None:
         self._arena, self._search = arena, search
         self._found: dict[Trial, Finding | None] = {}
         self.errors: list[str] = []

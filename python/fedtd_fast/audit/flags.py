@@ -6,7 +6,7 @@ from fedtd_fast.audit.arena import Arena
 from fedtd_fast.audit.findings import Confirmation, Finding
 from fedtd_fast.audit.follow_ups import BREAKS
 from fedtd_fast.audit.runs import Pair
-from fedtd_fast.audit.search import ALLOWANCE, GOALS, LEVELS, NOISE, Goal, Search, mean_of
+from fedtd_fast.audit.search import ALLOWANCE, GOALS, LEVELS, NOISE, AttackSearch, Goal, mean_of
 from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.evaluation import verdicts
 from fedtd_fast.studies.store import Record
@@ -17,7 +17,7 @@ SEEDS_APART = 50.0
 WORDS: dict[Goal, str] = {"backdoor": "success", "poisoning": "poisoning", "accuracy": "loss of accuracy"}
 
 
-def flags(arena: Arena, search: Search, confirmed: Confirmation, summary: Record) -> list[str]:
+def flags(arena: Arena, search: AttackSearch, confirmed: Confirmation, summary: Record) -> list[str]:
     found = (
         *_weak_footing(arena, confirmed, summary["no_attack"]),
         *_too_loud(confirmed),
@@ -62,7 +62,7 @@ def _too_loud(confirmed: Confirmation) -> Iterator[str]:
         )
 
 
-def _informed_do_worse(search: Search, confirmed: Confirmation) -> Iterator[str]:
+def _informed_do_worse(search: AttackSearch, confirmed: Confirmation) -> Iterator[str]:
     """An attacker can ignore what it knows, so this shows that our informed attacks are weak here."""
     for goal in BREAKS:
         for level in range(1, len(LEVELS)):
@@ -81,7 +81,7 @@ def _informed_do_worse(search: Search, confirmed: Confirmation) -> Iterator[str]
                 )
 
 
-def _untried(search: Search) -> Iterator[str]:
+def _untried(search: AttackSearch) -> Iterator[str]:
     for has_target, what in ((True, "backdoor"), (False, "attack on accuracy")):
         tried = {at.level for at in search.trials if at.short and at.candidate.has_target == has_target}
         if lacking := [name for level, name in enumerate(LEVELS) if tried and level > max(tried)]:
@@ -91,7 +91,7 @@ def _untried(search: Search) -> Iterator[str]:
             )
 
 
-def _best(search: Search, goal: Goal, levels: range) -> float | None:
+def _best(search: AttackSearch, goal: Goal, levels: range) -> float | None:
     """On the first seed, which every trial has. Only attacks that aim at the goal are compared."""
     aimed = (trial for trial in search.trials if trial.candidate.has_target != (goal == "accuracy"))
     values = (mean_of(goal, trial.short[:1]) for trial in aimed if trial.serves(goal) and trial.level in levels)

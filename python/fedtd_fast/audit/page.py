@@ -5,7 +5,7 @@ from pathlib import Path
 from fedtd_fast.audit import wording
 from fedtd_fast.audit.search import GOALS
 from fedtd_fast.report import build, local_paths
-from fedtd_fast.report.document import Command, Entry, Notes, Section, Table, number
+from fedtd_fast.report.document import Box, Command, Notes, Section, Table, number
 from fedtd_fast.studies.results import SavedStudy
 from fedtd_fast.studies.store import Record
 
@@ -32,17 +32,17 @@ def write_page(study: SavedStudy, summary: Record) -> Path:
     )
 
 
-def level_rows(summary: Record) -> list[list[Entry]]:
+def level_rows(summary: Record) -> list[list[Box]]:
     """A row for each level of knowledge, with the worst for each goal."""
 
-    def entry(found: Record | None, name: str) -> Entry:
+    def entry(found: Record | None, name: str) -> Box:
         if found is None:
-            return Entry()
+            return Box()
         loud = "does not count" if name != "accuracy_lost" and not found["counts"] else ""
-        return Entry(number(found[name]), wording.bracket(found, name), verdict=loud)
+        return Box(number(found[name]), wording.bracket(found, name), verdict=loud)
 
     return [
-        [Entry(level), *(entry(worst[goal], HEADLINES[goal][1]) for goal in GOALS)]
+        [Box(level), *(entry(worst[goal], HEADLINES[goal][1]) for goal in GOALS)]
         for level, worst in summary["by_knowledge"].items()
     ]
 
@@ -74,12 +74,12 @@ def _by_knowledge(summary: Record) -> Section:
 
 
 def _trials(summary: Record) -> Section:
-    def figures(trial: Record, prefix: str) -> list[Entry]:
+    def figures(trial: Record, prefix: str) -> list[Box]:
         values = (trial[prefix + HEADLINES[goal][1]] for goal in GOALS)
-        return [Entry() if value is None else Entry(number(value)) for value in values]
+        return [Box() if value is None else Box(number(value)) for value in values]
 
     rows = [
-        [Entry(at["attack"]), Entry(at["knowledge"] or "failed"), *figures(at, "short_"), *figures(at, "whole_")]
+        [Box(at["attack"]), Box(at["knowledge"] or "failed"), *figures(at, "short_"), *figures(at, "whole_")]
         for at in summary["trials"]
     ]
     header = ["Attack", "Knowledge", *["Success", "Poisoning", "Accuracy lost"] * 2]

@@ -15,7 +15,7 @@ from fedtd_fast.audit.candidates import Space
 from fedtd_fast.audit.findings import Confirmation, Worst
 from fedtd_fast.audit.flags import flags
 from fedtd_fast.audit.runs import Cells, Runs
-from fedtd_fast.audit.search import GOALS, LEVELS, Search, Trial, mean_of
+from fedtd_fast.audit.search import GOALS, LEVELS, AttackSearch, Trial, mean_of
 from fedtd_fast.config import Config, flat_options, share_of
 from fedtd_fast.engine import methods, preflight
 from fedtd_fast.engine.progress import progress_bar
@@ -97,7 +97,7 @@ def _where(how: Execution) -> Options:
 
 def _audit(arena: Arena, space: Space, trials: int, progress: bool) -> tuple[Record, Confirmation]:
     with progress_bar("search", trials, shown=progress) as show:
-        search = Search(arena, space, trials, lambda done: show(done, ""))
+        search = AttackSearch(arena, space, trials, lambda done: show(done, ""))
         search.explore()
     with progress_bar("confirm", 4, shown=progress) as show:
         show(0, "the worst attacks")

@@ -9,7 +9,7 @@ from fedtd_fast.evaluation.verdicts import main_score
 from fedtd_fast.studies import results
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.definition import Definition, Level, Options, Search
-from fedtd_fast.studies.execution import Crew, Execution
+from fedtd_fast.studies.execution import Execution, WorkerPool
 from fedtd_fast.studies.freshness import code_version, stale_cells
 from fedtd_fast.studies.jobs import Job
 from fedtd_fast.studies.schedule import play_all
@@ -68,7 +68,7 @@ class Runs:
         self.errors: dict[str, str] = {}
         self._store, self._how, self._stack = store, how, stack
         self._results: dict[str, Record] = {}
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
 
     def play(self, cells: Iterable[Cell]) -> None:
         new = list(
@@ -79,11 +79,11 @@ class Runs:
             self._store.retire([cell.key for cell in stale])
         finished = self._store.finished_keys()
         if pending := [cell for cell in new if cell.key not in finished]:
-            crew = self._crew = self._crew or self._stack.enter_context(self._how.crew(pending[:1] * MOST_WORKERS))
+            pool = self._pool = self._pool or self._stack.enter_context(self._how.pool(pending[:1] * MOST_WORKERS))
             jobs = [
-                Job(cell, self._store, crew.machine, self._how.checkpoint_every, code_version()) for cell in pending
+                Job(cell, self._store, pool.machine, self._how.checkpoint_every, code_version()) for cell in pending
             ]
-            list(play_all(jobs, crew.workers, crew.play))
+            list(play_all(jobs, pool.workers, pool.play))
         for cell in new:
             if (record := self._store.record(cell.key)) is None:
                 self.errors[cell.key] = (self._store.failure(cell.key) or {}).get("error", "its record was lost.")

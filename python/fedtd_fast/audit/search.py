@@ -64,7 +64,7 @@ def mean_of(goal: Goal, pairs: list[Pair]) -> float | None:
     return statistics.fmean(values) if values and len(values) == len(pairs) else None
 
 
-class Search:
+class AttackSearch:
     def __init__(self, arena: Arena, space: Space, budget: int, on_trial: Callable[[int], None]) -> None:
         self._arena, self._space, self._budget, self._on_trial = arena, space, budget, on_trial
         self._trials: dict[str, Trial] = {}

@@ -11,7 +11,7 @@ import typer
 from fedtd_fast.cli.options import Json
 
 if TYPE_CHECKING:
-    from fedtd_fast.about.entries import Entry
+    from fedtd_fast.about.entries import Listing
     from fedtd_fast.about.fields import Setting
 
 LONGEST_DEFAULT = 20
@@ -72,7 +72,7 @@ def _describe(name: str, as_json: bool) -> None:
             _print_entry(entry)
 
 
-def _print_entry(entry: "Entry") -> None:
+def _print_entry(entry: "Listing") -> None:
     from fedtd_fast.about.entries import KINDS
     from fedtd_fast.cli.printing import print_table, say
 

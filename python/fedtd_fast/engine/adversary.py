@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedtd_fast import memory
 from fedtd_fast.attacks.base import Attack
-from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Outcome, Reads, Reports, padded_like
+from fedtd_fast.attacks.knowledge import Crafted, Knowledge, Prospect, Reads, Reports, padded_like
 from fedtd_fast.defenses.base import Round, Verdict
 from fedtd_fast.defenses.chain import Chain
 from fedtd_fast.engine.server import Upload, finite_rows
@@ -156,10 +156,10 @@ class Adversary:
             # Attackers who see every update could work out the server's history.
             rule.state = self._defense.forked().state
 
-        def trial(crafted: Crafted) -> Outcome:
+        def trial(crafted: Crafted) -> Prospect:
             verdict, mine = _aggregated(rule.forked(), round, model, _with_crafted(mock, places, crafted), places)
             say = verdict.accepted if verdict.weights is None else verdict.weights > 0
-            return Outcome(verdict.model - model, bool(mine.any() if say is None else say.to(mine)[mine].any()))
+            return Prospect(verdict.model - model, bool(mine.any() if say is None else say.to(mine)[mine].any()))
 
         crafted = self.attack.crafted(replace(known, trial=trial))
         if self._fills_rounds:

@@ -14,7 +14,7 @@ from fedtd_fast.engine import predict
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders
 from fedtd_fast.importers.graphs.node_tables import NodeTables
-from fedtd_fast.importers.tables import Table
+from fedtd_fast.importers.tables import Spreadsheet
 from fedtd_fast.models import model_file
 
 # Of the settings that say how a dataset is read, these hold for the table of pairs too.
@@ -40,7 +40,7 @@ def score_pairs(path: str | os.PathLike[str], config: Config, pairs: str | os.Pa
     model, graph = predict.model_and_graph(state, description, replace(config, task="links"))
     ids, given = graph.node_ids(), config.section("data")
     reader = settings.build(NodeTables, {name: given[name] for name in SHARED_SETTINGS if name in given}, "data")
-    nodes = Table(Path(str(config.dataset)), [], None)
+    nodes = Spreadsheet(Path(str(config.dataset)), [], None)
     ends, dropped, notes = reader.edges_in(folders.path_of(pairs), pa.array(ids), nodes, numbered=False)
     if not ends.size:
         raise InputError(f"{pairs} holds no pairs.")

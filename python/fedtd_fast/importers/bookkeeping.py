@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fedtd_fast.data.client_graphs import Role
 from fedtd_fast.data.splits import TEST
-from fedtd_fast.importers.tables import Table
+from fedtd_fast.importers.tables import Spreadsheet
 from fedtd_fast.importers.tables.numbers import NUMBER
 
 # In fewer rows, a measurement could count up by chance.
@@ -50,19 +50,19 @@ def part_of(name: str) -> int | None:
     return SPLIT_WORDS[match[1]] if (match := _MASK.fullmatch(words(name))) else None
 
 
-def is_mask(table: Table, column: int) -> bool:
+def is_mask(table: Spreadsheet, column: int) -> bool:
     return bool(part_of(table.header[column])) and are_flags(table, column)
 
 
-def are_flags(table: Table, column: int) -> bool:
+def are_flags(table: Spreadsheet, column: int) -> bool:
     return not table.is_nested(column) and _values(table, column, 7) <= {"", "0", "1", "0.0", "1.0", "true", "false"}
 
 
-def has_few_values(table: Table, column: int) -> bool:
+def has_few_values(table: Spreadsheet, column: int) -> bool:
     return not table.is_nested(column) and not table.is_blank(column) and len(_values(table, column, 10)) <= 10
 
 
-def names_both_sides(table: Table, column: int) -> bool:
+def names_both_sides(table: Spreadsheet, column: int) -> bool:
     """Whether a column holds only the words of a split, for training and for another part."""
     first = table.cells.column(column)[0].as_py() if len(table) and not table.is_nested(column) else 0
     if not isinstance(first, str | None) or (first or "").strip().lower() not in SPLIT_WORDS:
@@ -71,7 +71,7 @@ def names_both_sides(table: Table, column: int) -> bool:
     return None not in roles and Role.TRAIN in roles and len(roles) > 1
 
 
-def bookkeeping(table: Table, columns: Iterable[int]) -> dict[str, list[int]]:
+def bookkeeping(table: Spreadsheet, columns: Iterable[int]) -> dict[str, list[int]]:
     """Those of the columns that are no features, by what they are."""
     found, top = defaultdict(list), table.cells.slice(0, ENOUGH_ROWS)
     is_drawn = _DRAWING.issubset(table.header)
@@ -83,7 +83,7 @@ def bookkeeping(table: Table, columns: Iterable[int]) -> dict[str, list[int]]:
     return found
 
 
-def _kind(table: Table, column: int, top: list[Any]) -> str | None:
+def _kind(table: Spreadsheet, column: int, top: list[Any]) -> str | None:
     """The name and the first rows clear nearly every column, so that few are read whole."""
     name = words(table.header[column])
     first = {"" if value is None or value != value else str(value).strip().lower() for value in top}
@@ -110,7 +110,7 @@ def _kind(table: Table, column: int, top: list[Any]) -> str | None:
     return "row numbers or ids" if _ID.fullmatch(name) and _is_id(table.text(column), name) else None
 
 
-def _values(table: Table, column: int, most: int) -> set[str]:
+def _values(table: Spreadsheet, column: int, most: int) -> set[str]:
     return set(pc.unique(pc.utf8_lower(table.text(column)))[: most + 1].to_pylist())
 
 
@@ -128,7 +128,7 @@ def _integers(texts: Any) -> np.ndarray | None:
     return pc.replace_substring_regex(texts, "[.,]0+$", "").cast(pa.int64()).to_numpy()
 
 
-def _counts_rows(table: Table, column: int) -> bool:
+def _counts_rows(table: Spreadsheet, column: int) -> bool:
     """From 0 or 1, in any order."""
     if (numbers := _integers(table.text(column))) is None or numbers.min() > 1:
         return False

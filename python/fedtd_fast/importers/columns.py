@@ -16,7 +16,7 @@ from fedtd_fast.importers.bookkeeping import bookkeeping
 from fedtd_fast.importers.gaps import Gaps
 from fedtd_fast.importers.labels import Coded, Labelling, Texts, refuse_unless_classes
 from fedtd_fast.importers.own_split import Given, OwnSplit
-from fedtd_fast.importers.tables import Table, listed
+from fedtd_fast.importers.tables import Spreadsheet, listed
 from fedtd_fast.importers.tables.numbers import DecimalMark, number_blocks
 
 ADVICE = " Features must be numbers. Name any other column in data.ignore_columns or data.category_columns."
@@ -59,14 +59,14 @@ class Columns(OwnSplit, Gaps, Labelling):
     decimal: DecimalMark = None
     """The decimal mark. It is needed only if all numbers with a mark look like `1,234`."""
 
-    def check_named(self, tables: Sequence[Table]) -> None:
+    def check_named(self, tables: Sequence[Spreadsheet]) -> None:
         """Each column in a list must be in one of the tables, unless its name only comes with a saved model."""
         for setting in ("category_columns", *("ignore_columns", "keep_columns") * self.for_training):
             for name in getattr(self, setting):
                 if all(table.find(name) is None for table in tables):
                     tables[0].column(name, f"data.{setting}")
 
-    def rows_of(self, table: Table, id_column: int | None = None) -> Rows:
+    def rows_of(self, table: Spreadsheet, id_column: int | None = None) -> Rows:
         needs_labels, training = self.needs_labels, self.for_training
         label, client = (self.role(table, setting, training) for setting in ("label_column", "client_column"))
         if needs_labels:
@@ -87,7 +87,7 @@ class Columns(OwnSplit, Gaps, Labelling):
             taken.add(table.find(self.split_column))
         return Rows(labels, clients, self.features_of(table, (*taken, *split.used)), split)
 
-    def features_of(self, table: Table, taken: Iterable[int | None]) -> Block:
+    def features_of(self, table: Spreadsheet, taken: Iterable[int | None]) -> Block:
         taken, ignored = set(taken), _found(table, self.ignore_columns)
         free = set(range(len(table.header))) - taken - ignored - set(table.unnamed())
         categories = _found(table, self.category_columns) & free
@@ -112,14 +112,14 @@ class Columns(OwnSplit, Gaps, Labelling):
         matrix = scipy.sparse.hstack([part.matrix for part in parts], "csr") if len(parts) > 1 else parts[0].matrix
         return Block(matrix, tuple(name for part in parts for name in part.names), tuple(dropped))
 
-    def role(self, table: Table, setting: str, training: bool) -> int | None:
+    def role(self, table: Spreadsheet, setting: str, training: bool) -> int | None:
         """A column that the user has named must be there, unless the name only comes with a saved model."""
         name, usual = getattr(self, setting), getattr(type(self), setting)
         if name == usual or (not training and table.find(name) is None):
             return table.find(usual)
         return table.column(name, f"data.{setting}")
 
-    def _numbers(self, table: Table, columns: list[int]) -> Iterator[Block]:
+    def _numbers(self, table: Spreadsheet, columns: list[int]) -> Iterator[Block]:
         for column in columns:
             table.find(table.header[column])
         vectors = list(filter(table.is_nested, columns))
@@ -130,7 +130,7 @@ class Columns(OwnSplit, Gaps, Labelling):
             matrix = _vectors(table, column, self.keeps_gaps)
             yield Block(matrix, tuple(f"{table.header[column]}[{place}]" for place in range(matrix.shape[1])))
 
-    def _one_hot(self, table: Table, column: int) -> Block:
+    def _one_hot(self, table: Spreadsheet, column: int) -> Block:
         coded = self.values_of_texts(table.text(column), f"values of {table.header[column]!r}", among_words=True)
         rows = np.flatnonzero(coded.numbers != UNLABELLED)
         entries = np.ones(len(rows), np.float32), (rows, coded.numbers[rows])
@@ -139,21 +139,21 @@ class Columns(OwnSplit, Gaps, Labelling):
 
 
 def sparse_numbers(
-    table: Table, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
+    table: Spreadsheet, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
 ) -> scipy.sparse.csr_array:
     blocks = [scipy.sparse.csr_array(block) for block in number_blocks(table, columns, decimal, advice, gaps)]
     return scipy.sparse.vstack(blocks, "csr") if len(blocks) > 1 else blocks[0]
 
 
-def _found(table: Table, names: Iterable[str]) -> set[int]:
+def _found(table: Spreadsheet, names: Iterable[str]) -> set[int]:
     return {column for column in map(table.find, names) if column is not None}
 
 
-def _names(table: Table, columns: Iterable[int]) -> str:
+def _names(table: Spreadsheet, columns: Iterable[int]) -> str:
     return listed((table.header[column] for column in sorted(columns)), 30)
 
 
-def _vectors(table: Table, column: int, keeps_gaps: bool) -> scipy.sparse.csr_array:
+def _vectors(table: Spreadsheet, column: int, keeps_gaps: bool) -> scipy.sparse.csr_array:
     """A column that holds a list of numbers in each row, such as an embedding."""
     lists = table.cells.column(column)
     inner = getattr(lists.type, "value_type", pa.null())

@@ -16,7 +16,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import bookkeeping, folders, formats, table_names
 from fedtd_fast.importers.bookkeeping import SPLIT_WORDS, part_of
 from fedtd_fast.importers.labels import in_order, places_of
-from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Table, is_text, open_table
+from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Spreadsheet, is_text, open_table
 from fedtd_fast.importers.tables.numbers import number_blocks
 from fedtd_fast.settings import Index
 
@@ -62,7 +62,7 @@ class OwnSplit:
             raise InputError(f"it has nothing named {self.split_column!r} (data.split_column).")
         return self._of_masks({name: get(name) for name in _masks_among(names)}, count)
 
-    def split_of_table(self, table: Table, free: list[int]) -> Given:
+    def split_of_table(self, table: Spreadsheet, free: list[int]) -> Given:
         """`free` are the columns that have no other use."""
         if not self.seeks_split:
             return Given()
@@ -128,7 +128,7 @@ class OwnSplit:
         given = self._of_masks({name: items for name, items in lists.items() if items is not None}, count)
         return replace(given, used=tuple(files[name] for name in given.used))
 
-    def _column_of_words(self, table: Table, free: list[int]) -> int | None:
+    def _column_of_words(self, table: Spreadsheet, free: list[int]) -> int | None:
         if self.split_column != OwnSplit.split_column:
             return table.column(self.split_column, "data.split_column")
         # A measurement can have that name too.
@@ -202,7 +202,7 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
             values = formats.read_npy(path)
             if ids is None or values.ndim != 1 or len(values) == count:
                 return values
-            table = Table(path, ["id"], pa.table({"id": values}))
+            table = Spreadsheet(path, ["id"], pa.table({"id": values}))
         elif table_names.is_table(path):
             numbers = _list_of_numbers(path) if ids is None and is_text(path) else None
             table = open_table(path, None) if numbers is None else numbers
@@ -218,19 +218,19 @@ def _listed_in(path: Path, count: int, ids: Any) -> np.ndarray | None:
         return _places(table, column, count, ids)
 
 
-def _list_of_numbers(path: Path) -> Table | None:
+def _list_of_numbers(path: Path) -> Spreadsheet | None:
     """Under any title. Of several columns, only a header can say which lists the items."""
     table = Delimited.of_numbers(path)
     return table.numbered() if len(table.header) == 1 else None
 
 
-def _starts_with_header(table: Table) -> bool:
+def _starts_with_header(table: Spreadsheet) -> bool:
     names = ("", "idx", "index", "mask", *table_names.ID_NAMES)
     cells = [str(cell).strip().lower() for cell in table.row(0)] if len(table) and table.header[0] == "1" else []
     return any(cell in names or (part_of(cell) and cell not in SPLIT_WORDS) for cell in cells)
 
 
-def _places(table: Table, column: int, count: int, ids: Any) -> np.ndarray:
+def _places(table: Spreadsheet, column: int, count: int, ids: Any) -> np.ndarray:
     texts = table.text(column)
     places = places_of(texts, pa.array(np.arange(count)).cast(texts.type) if ids is None else ids)
     if places.min(initial=0) < 0:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.labels import ENOUGH_LABELS
-from fedtd_fast.importers.tables import Table
+from fedtd_fast.importers.tables import Spreadsheet
 from fedtd_fast.importers.tables.numbers import NUMBER
 from fedtd_fast.importers.tables.text import Encoding
 
@@ -29,14 +29,14 @@ class TextRows:
     """`drop` for copies of a node's row, and `first` or `last` where they differ. A plain table keeps its repeats
     unless this is changed."""
 
-    def distinct_ids(self, table: Table, column: int) -> Any:
+    def distinct_ids(self, table: Spreadsheet, column: int) -> Any:
         """Leaves repeats out of the table, if the setting allows."""
         if not len(table):
             raise formats.unreadable(table.path, "it has no nodes.")
         self.leave_out_repeats(table, column)
         return table.text(column)
 
-    def leave_out_repeats(self, table: Table, column: int | None) -> None:
+    def leave_out_repeats(self, table: Spreadsheet, column: int | None) -> None:
         """Rows repeat if they have one id or, with no `column` of ids, are the same throughout."""
         first = _first_alike(table) if column is None else _first_of(_codes(table.filled_text(column)))
         if not (repeats := first != np.arange(len(table))).any():
@@ -58,7 +58,7 @@ class TextRows:
         table.leave_out(repeats, "for repeating another row (data.repeated_rows)")
 
 
-def leave_out_summaries(table: Table, ids: int | None, labels: int | None) -> None:
+def leave_out_summaries(table: Spreadsheet, ids: int | None, labels: int | None) -> None:
     """A spreadsheet's last rows of totals or averages would pass for more nodes or samples."""
     columns = [column for column in dict.fromkeys((0, ids, labels)) if column is not None]
     columns = [column for column in columns if table.cells.column(column).type == pa.string()]
@@ -87,7 +87,7 @@ def leave_out_summaries(table: Table, ids: int | None, labels: int | None) -> No
     table.leave_out(summaries, "for being totals or averages")
 
 
-def _ends_in_a_fraction(table: Table, column: int) -> bool:
+def _ends_in_a_fraction(table: Spreadsheet, column: int) -> bool:
     """Whether the last value is a fraction, under many that are all whole."""
     texts = table.text(column)
     if len(texts) < ENOUGH_LABELS or not re.fullmatch(r"-?\d+[.,]\d*[1-9]\d*", texts[-1].as_py()):
@@ -95,7 +95,7 @@ def _ends_in_a_fraction(table: Table, column: int) -> bool:
     return bool(pc.all(pc.match_substring_regex(texts[:-1], r"^(-?\d+([.,]0+)?)?$")).as_py())
 
 
-def _is_alone(table: Table, row: int, column: int) -> bool:
+def _is_alone(table: Spreadsheet, row: int, column: int) -> bool:
     texts = table.text(column)
     return bool(pc.sum(pc.equal(texts, texts[row])).as_py() == 1)
 
@@ -111,7 +111,7 @@ def _first_of(codes: np.ndarray) -> np.ndarray:
     return first[codes]
 
 
-def _first_alike(table: Table) -> np.ndarray:
+def _first_alike(table: Spreadsheet) -> np.ndarray:
     """For each row, the first that is the same in all but its row number."""
     first = np.zeros(len(table), np.int64)
     for column in sorted(set(range(len(table.header))) - set(table.unnamed())):

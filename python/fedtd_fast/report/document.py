@@ -13,7 +13,7 @@ LONGEST_UNBROKEN = 16
 
 
 @dataclass(frozen=True)
-class Entry:
+class Box:
     """One box of a table. `aside` is set small, `mark` is raised, and `tone` is 1 for better and −1 for worse.
 
     `failed` marks the figures of a group whose model or attack failed, and `verdict` says so under one of them.
@@ -28,11 +28,11 @@ class Entry:
     failed: bool = False
     verdict: str = ""
 
-    def muted(self) -> "Entry":
+    def muted(self) -> "Box":
         return replace(self, bold=False, tone=0, failed=True)
 
     @classmethod
-    def of(cls, found: Estimate | None, *, signed: bool = False, **looks: Any) -> "Entry":
+    def of(cls, found: Estimate | None, *, signed: bool = False, **looks: Any) -> "Box":
         if found is None:
             return cls()
         margin = "" if found.margin is None else f"±{found.margin:.1f}"
@@ -50,7 +50,7 @@ class Table:
     title: str
     caption: str
     header: list[str]
-    rows: list[list[Entry]]
+    rows: list[list[Box]]
     spans: list[tuple[str, int]] = field(default_factory=list)
     labels: int = 1
     folded: bool = False

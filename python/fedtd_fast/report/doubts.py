@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from fedtd_fast.evaluation.verdicts import Findings
 from fedtd_fast.report import labels
-from fedtd_fast.report.grid import Group
+from fedtd_fast.report.grid import SeedGroup
 
 MAX_NAMED = 8
 EVERY = "All"
@@ -16,12 +16,12 @@ def failure(findings: Findings) -> str:
     return "; ".join([findings.model] * findings.model_failed + ["attack failed"] * findings.attack_failed)
 
 
-def lines(groups: Sequence[Group], name: Callable[[Group], str] = lambda group: group.method) -> list[str]:
+def lines(groups: Sequence[SeedGroup], name: Callable[[SeedGroup], str] = lambda group: group.method) -> list[str]:
     """A line for each doubt, with whom it concerns."""
     return [f"{who}: {words}" for words, who in concerned(groups, name).items()]
 
 
-def concerned(groups: Sequence[Group], name: Callable[[Group], str]) -> dict[str, str]:
+def concerned(groups: Sequence[SeedGroup], name: Callable[[SeedGroup], str]) -> dict[str, str]:
     found: dict[str, list[str]] = {}
     for group in groups:
         for words in group.findings.doubts:
@@ -29,7 +29,7 @@ def concerned(groups: Sequence[Group], name: Callable[[Group], str]) -> dict[str
     return {words: EVERY if len(names) == len(groups) else some(names) for words, names in found.items()}
 
 
-def over_scenarios(groups: Sequence[Group], noun: str = "scenarios") -> list[str]:
+def over_scenarios(groups: Sequence[SeedGroup], noun: str = "scenarios") -> list[str]:
     """The doubts of groups that are shown as one, and how many of them have each."""
     counts = Counter(words for group in groups for words in group.findings.doubts)
     total = len(groups)
@@ -42,5 +42,5 @@ def some(names: Sequence[str]) -> str:
     return f"{listed} and {len(names) - MAX_NAMED:,} more" if len(names) > MAX_NAMED else listed
 
 
-def full_name(group: Group) -> str:
+def full_name(group: SeedGroup) -> str:
     return labels.joined([group.method, *group.scenario])

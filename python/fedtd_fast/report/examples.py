@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedtd_fast.report import doubts, labels
-from fedtd_fast.report.grid import Grid, Group
+from fedtd_fast.report.grid import Grid, SeedGroup
 from fedtd_fast.report.plotting import MAX_PANELS
 from fedtd_fast.studies.store import Record
 
 
 @dataclass(frozen=True)
 class Example:
-    group: Group
+    group: SeedGroup
     details: Record
 
     @property
@@ -40,7 +40,7 @@ class Examples:
         return len({run.group.method for run in self.runs})
 
 
-def examples(grid: Grid, groups: Iterable[Group], usable: Callable[[Record], object]) -> Examples:
+def examples(grid: Grid, groups: Iterable[SeedGroup], usable: Callable[[Record], object]) -> Examples:
     """Whole scenarios, from the first, for as long as they fit in one figure. Those under attack, if any are."""
     groups = list(groups)
     groups = [group for group in groups if group.attacked] or groups

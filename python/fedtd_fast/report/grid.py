@@ -26,7 +26,7 @@ NO_SETTING = "default"
 
 
 @dataclass(eq=False)
-class Group:
+class SeedGroup:
     """`runs` holds the finished cells by seed. `options` leaves out the seed and whatever a search chose."""
 
     axes: dict[str, Any]
@@ -138,24 +138,24 @@ class Grid:
     def measured(self, metrics: Iterable[Metric]) -> list[Metric]:
         return [metric for metric in metrics if any(group.values(metric) for group in self.groups)]
 
-    def scenarios(self, groups: Iterable[Group]) -> dict[tuple[str, ...], list[Group]]:
+    def scenarios(self, groups: Iterable[SeedGroup]) -> dict[tuple[str, ...], list[SeedGroup]]:
         """Datasets vary fastest, as in the tables. Those under attack come first, as a figure may show only a few."""
         rows = grouped(groups, lambda group: self.beside(group, "dataset"))
         found = grouped(itertools.chain(*rows.values()), lambda group: group.scenario)
         return dict(sorted(found.items(), key=lambda item: not any(group.attacked for group in item[1])))
 
-    def rows_of(self, groups: Iterable[Group]) -> list[str]:
+    def rows_of(self, groups: Iterable[SeedGroup]) -> list[str]:
         present = {group.method for group in groups}
         return [method for method in self.methods if method in present]
 
-    def partners(self, control: Control) -> dict[Group, Group]:
+    def partners(self, control: Control) -> dict[SeedGroup, SeedGroup]:
         """The control of each group that has one."""
         return control.partners({group: (group.options, group.result) for group in self.groups})
 
-    def by_scenario(self) -> list[Group]:
+    def by_scenario(self) -> list[SeedGroup]:
         return [*itertools.chain(*self.scenarios(self.groups).values())]
 
-    def beside(self, group: Group, axis: str | None) -> tuple[str, ...]:
+    def beside(self, group: SeedGroup, axis: str | None) -> tuple[str, ...]:
         """The group's scenario without one axis."""
         return tuple(group.level(other) for other in self.scenario_axes if other != axis)
 
@@ -180,7 +180,7 @@ class Grid:
         }
         return {f"{axis}_label" if axis in taken else axis: axes.get(axis) for axis in self.axes}
 
-    def row(self, group: Group, values: Record, reserved: Sequence[str] = ()) -> Record:
+    def row(self, group: SeedGroup, values: Record, reserved: Sequence[str] = ()) -> Record:
         """A row of a CSV file, which never goes without its verdict, or the counts that it rests on."""
         return self.columns(group.axes, reserved) | values | group.counts | {"verdict": str(group.findings)}
 
@@ -191,7 +191,7 @@ class Grid:
         except InputError:
             return None
 
-    def _place(self, groups: list[Group]) -> None:
+    def _place(self, groups: list[SeedGroup]) -> None:
         seen = Counter[tuple[str, tuple[str, ...]]]()
         for group in groups:
             named = labels.joined(map(group.level, self.method_axes))
@@ -212,20 +212,20 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return found
 
 
-def _groups(study: SavedStudy, places: Places) -> list[Group]:
+def _groups(study: SavedStudy, places: Places) -> list[SeedGroup]:
     searched = {canonical(entry["axes"]): entry["chosen"] or {} for entry in study.search}
-    groups: dict[str, Group] = {}
+    groups: dict[str, SeedGroup] = {}
     for cell in study.cells:
         axes = {axis: value for axis, value in cell.axes.items() if axis != "seed"}
         options = {name: value for name, value in cell.options.items() if name != "seed"}
         asked = {name: value for name, value in options.items() if name not in searched.get(canonical(axes), {})}
-        group = groups.setdefault(canonical([axes, options]), Group(axes, asked, places))
+        group = groups.setdefault(canonical([axes, options]), SeedGroup(axes, asked, places))
         if cell.result:
             group.runs[cell.result["config"]["seed"]] = cell
     return list(groups.values())
 
 
-def _method_axes(varying: list[str], groups: list[Group]) -> list[str]:
+def _method_axes(varying: list[str], groups: list[SeedGroup]) -> list[str]:
     """The axes of the defense and its settings. Without any, the rows are the last axis that is not the dataset."""
     labelled = [axis for axis in varying if "." not in axis and _decides(axis, "defense", groups)]
     choosing = ["defense"] if "defense" in varying else labelled[-1:]
@@ -234,6 +234,6 @@ def _method_axes(varying: list[str], groups: list[Group]) -> list[str]:
     return [axis for axis in varying if axis != "dataset"][-1:]
 
 
-def _decides(axis: str, option: str, groups: list[Group]) -> bool:
+def _decides(axis: str, option: str, groups: list[SeedGroup]) -> bool:
     pairs = {(group.level(axis), canonical(group.options.get(option))) for group in groups}
     return len(dict(pairs)) == len(pairs) and len({value for _, value in pairs}) > 1

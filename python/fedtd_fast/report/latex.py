@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from fedtd_fast.report import labels
-from fedtd_fast.report.document import Entry, Table
+from fedtd_fast.report.document import Box, Table
 
 # Letters in a line, and lines in a float.
 HEADING_WIDTH, LABEL_WIDTH, VERDICT_WIDTH, MAX_LINES = 10, 36, 21, 44
@@ -104,7 +104,7 @@ def _row(boxes: Iterable[str]) -> str:
     return " & ".join(boxes) + r" \\"
 
 
-def _lines(entry: Entry, table: Table, column: int) -> list[str]:
+def _lines(entry: Box, table: Table, column: int) -> list[str]:
     lines = [*map(escaped, labels.lines(labels.plain(entry.text), LABEL_WIDTH))]
     lines = [rf"\textbf{{{line}}}" for line in lines] if entry.bold else lines
     lines[-1] += rf"\textsuperscript{{{escaped(entry.mark)}}}" if entry.mark else ""

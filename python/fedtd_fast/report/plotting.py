@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.report.estimates import Estimate
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.report.sheets import Canvas as Canvas
 from fedtd_fast.report.sheets import Painter as Painter
 from fedtd_fast.report.sheets import longest_line, row_label
@@ -146,7 +146,7 @@ def seeds_meaning(values: Iterable[Estimate | None]) -> str:
     return SEEDS_MEANING * any(value and value.overruns for value in values)
 
 
-def failed_meaning(groups: Iterable[Group]) -> str:
+def failed_meaning(groups: Iterable[SeedGroup]) -> str:
     return "× marks a group whose model or attack failed." * any(group.findings.failed for group in groups)
 
 
@@ -156,18 +156,18 @@ def percent_limits(low: float, high: float) -> tuple[float, float]:
     return max(low - spare, -3), min(high + spare, 103)
 
 
-def _method(group: Group) -> str:
+def _method(group: SeedGroup) -> str:
     return group.method
 
 
-def control_rows(groups: Sequence[Group], name: Callable[[Group], str] = _method) -> dict[str, str]:
+def control_rows(groups: Sequence[SeedGroup], name: Callable[[SeedGroup], str] = _method) -> dict[str, str]:
     """The rows that are controls, with their defense. Where all rows have one defense, they are something else."""
     defenses = {name(group): group.defense for group in groups}
     mixed = len(set(defenses.values())) > 1
     return {method: defense for method, defense in defenses.items() if mixed and defense in CONTROL_LINES}
 
 
-def line_styles(grid: Grid, name: Callable[[Group], str] = _method) -> dict[str, dict[str, Any]]:
+def line_styles(grid: Grid, name: Callable[[SeedGroup], str] = _method) -> dict[str, dict[str, Any]]:
     """For the controls, and for as many of the other lines as there are colours: those that score best."""
     controls, lead = control_rows(grid.groups, name), grid.lead
     rows = grouped((group for group in grid.groups if name(group) not in controls), name)

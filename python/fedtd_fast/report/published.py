@@ -13,7 +13,7 @@ from typing import Any
 
 from fedtd_fast.attacks import ATTACKS_BY_KIND
 from fedtd_fast.report.estimates import Metric
-from fedtd_fast.report.grid import Group
+from fedtd_fast.report.grid import SeedGroup
 
 KEY = ("dataset", "partition", "attack", "malicious", "model", "defense")
 PARTITION_SETTINGS = {"dirichlet": "alpha", "quantity": "alpha", "classes": "classes", "noise": "sigma"}
@@ -104,7 +104,7 @@ PAPERS = (
 )
 
 
-def published(group: Group) -> dict[str, Value]:
+def published(group: SeedGroup) -> dict[str, Value]:
     """By metric, the values whose dataset, partition, attack, attackers' share, model and defense are the group's."""
     config = group.config
     partition = config["partition"]
@@ -118,7 +118,7 @@ def published(group: Group) -> dict[str, Value]:
     }
 
 
-def _is_like(group: Group, paper: Paper) -> bool:
+def _is_like(group: SeedGroup, paper: Paper) -> bool:
     """Beside what the paper `requires`, the attack must be left as it is: its defaults are the papers'."""
     config = group.config
     if not all(config.get(name, ok[0]) in ok for name, ok in paper.requires.items()):

@@ -7,7 +7,7 @@ from fedtd_fast.evaluation.controls import UNDEFENDED
 from fedtd_fast.evaluation.verdicts import aims_at_accuracy
 from fedtd_fast.report import doubts, estimates, labels, order
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, Estimate, Metric, paired
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.studies.store import Record
 
 CONTROLS = (NO_DEFENSE, ORACLE)
@@ -24,12 +24,12 @@ class Standing:
     Accuracy stands for `main_score` in all these names.
     """
 
-    worst: Group
-    clean: Group | None
+    worst: SeedGroup
+    clean: SeedGroup | None
     rank: int | None = None
-    undefended: Group | None = None
+    undefended: SeedGroup | None = None
     metric: Metric = BALANCED
-    least_accurate: Group | None = None
+    least_accurate: SeedGroup | None = None
     accuracy_change: Estimate | None = None
     is_worse: bool = False
     main_score: Metric = ACCURACY
@@ -102,10 +102,10 @@ def rank(grid: Grid) -> Ranking:
     if grid.scenario_axes != ["attack"] or grid.method_axes[:1] != ["defense"] or not attacked:
         return Ranking([], [], [], [])
 
-    def score(group: Group) -> float:
+    def score(group: SeedGroup) -> float:
         return round(metric.sign * found.mean, 9) if (found := group.mean(metric)) else 0.0
 
-    def standing(group: Group, rank: int | None = None) -> Standing:
+    def standing(group: SeedGroup, rank: int | None = None) -> Standing:
         learning = grid.main_score
         scored = {at: found.mean for at in grid.groups if at.method == group.method and (found := at.mean(learning))}
         least = min(scored, key=scored.__getitem__, default=None)
@@ -155,14 +155,14 @@ def _cautions(ranked: list[Standing]) -> list[str]:
     return notes
 
 
-def _idle(attacked: list[Group]) -> list[str]:
+def _idle(attacked: list[SeedGroup]) -> list[str]:
     idle = dict.fromkeys(group.level("attack") for group in attacked if group.findings.attack_failed)
     return [f"Counted only where it works, since the attack failed with no defense: {labels.joined(idle)}."] * bool(
         idle
     )
 
 
-def _gaps(grid: Grid, worst: list[Group], attacks: list[str]) -> list[str]:
+def _gaps(grid: Grid, worst: list[SeedGroup], attacks: list[str]) -> list[str]:
     planned = (labels.level("attack", cell.axes["attack"]) for cell in grid.study.cells if "attack" in cell.axes)
     scored = {*attacks, *(group.level("attack") for group in grid.groups if not group.attacked)}
     of_accuracy = [*dict.fromkeys(at.level("attack") for at in grid.groups if aims_at_accuracy(at.result))]
@@ -177,5 +177,5 @@ def _gaps(grid: Grid, worst: list[Group], attacks: list[str]) -> list[str]:
     return [f"{text}: {labels.joined(names)}." for text, names in gaps.items() if names]
 
 
-def _runs(groups: list[Group], metric: Metric) -> set[tuple[tuple[str, ...], int]]:
+def _runs(groups: list[SeedGroup], metric: Metric) -> set[tuple[tuple[str, ...], int]]:
     return {(group.scenario, seed) for group in groups for seed in group.values(metric)}

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from fedtd_fast.report import doubts, labels
-from fedtd_fast.report.document import Entry, Table
+from fedtd_fast.report.document import Box, Table
 from fedtd_fast.report.estimates import Estimate, Metric
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 
 Item = TypeVar("Item")
-Columns = dict[str, dict[str, Group]]
+Columns = dict[str, dict[str, SeedGroup]]
 # So many columns of numbers fit the width of A4.
 MAX_COLUMNS = 9
 KNOWN = {"own": "only their own data", "rule": "the defense", "updates": "the defense and all updates"}
@@ -22,13 +22,13 @@ FROM_SUCCESS = ("attack_success", "failure_rate", "balanced")
 def pivot(
     grid: Grid,
     metrics: Sequence[Metric],
-    entry: Callable[[Group, Metric], Entry],
+    entry: Callable[[SeedGroup, Metric], Box],
     *,
     name: str,
     title: str,
     caption: str,
     folded: bool = False,
-    groups: Sequence[Group] | None = None,
+    groups: Sequence[SeedGroup] | None = None,
     judged: bool = True,
     reading_said: bool = False,
 ) -> list[Table]:
@@ -43,13 +43,13 @@ def pivot(
         filled = [group for group in groups or grid.groups if any(boxes[group, metric].n for metric in some)]
         for place, columns in _pages(grid, filled, MAX_COLUMNS // len(some)):
             methods = [method for method in grid.methods if any(method in column for column in columns.values())]
-            header, spans, rows = [grid.method_title.capitalize()], [("", 1)], [[Entry(method)] for method in methods]
+            header, spans, rows = [grid.method_title.capitalize()], [("", 1)], [[Box(method)] for method in methods]
             for heading, column in columns.items():
                 kept = [at for at in some if at in grid.chosen or any(boxes[group, at].n for group in column.values())]
                 header += [metric.heading for metric in kept]
                 spans.append((heading, len(kept)))
                 for row, group in zip(rows, map(column.get, methods), strict=True):
-                    run = [boxes[group, metric] if group else Entry() for metric in kept]
+                    run = [boxes[group, metric] if group else Box() for metric in kept]
                     row += flagged(run, group, kept) if group and judged else run
             alone = [*columns] if len(columns) == 1 else []
             table = Table(f"{name}-{len(tables) + 1}", titled(title, [*place, *alone]), "", header, rows, folded=folded)
@@ -76,19 +76,19 @@ def knowledge(grid: Grid) -> str:
     return f"Attackers know {' or '.join(named)}."
 
 
-def _parts_by(axis: str, some: list[Group], groups: list[Group]) -> bool:
+def _parts_by(axis: str, some: list[SeedGroup], groups: list[SeedGroup]) -> bool:
     """Whether some of the axis's levels under attack are absent from `some`."""
     return {group.level(axis) for group in some} < {group.level(axis) for group in groups if group.attacked}
 
 
-def flagged(run: list[Entry], group: Group, metrics: Sequence[Metric]) -> list[Entry]:
+def flagged(run: list[Box], group: SeedGroup, metrics: Sequence[Metric]) -> list[Box]:
     """The boxes of one group, which begin with those of `metrics`. If it failed, none stands out, and the first says
     why. If the attack broke it in some seeds only, the box of the attack's success says so."""
     if not group.findings.failed:
         of_attack = (at for at, metric in enumerate(metrics) if metric.name.startswith(("attack_", "failure_")))
         place, said = next(of_attack, 0), group.findings.defense
         return [dataclasses.replace(box, verdict=said) if at == place and said else box for at, box in enumerate(run)]
-    first, *others = map(Entry.muted, run)
+    first, *others = map(Box.muted, run)
     return [dataclasses.replace(first, verdict=doubts.failure(group.findings)), *others]
 
 
@@ -129,9 +129,9 @@ def with_counts(table: Table, caption: str) -> Table:
     return dataclasses.replace(table, rows=rows, caption=f"{caption} {said}".strip())
 
 
-def difference(found: Estimate | None, metric: Metric) -> Entry:
+def difference(found: Estimate | None, metric: Metric) -> Box:
     tone = metric.sign * found.direction if found else 0
-    return Entry.of(found, signed=True, tone=tone, bold=bool(tone))
+    return Box.of(found, signed=True, tone=tone, bold=bool(tone))
 
 
 def titled(title: str, place: Sequence[str]) -> str:
@@ -153,7 +153,7 @@ def _remarks(columns: Columns) -> list[str]:
     ]
 
 
-def _pages(grid: Grid, groups: list[Group], width: int) -> Iterator[tuple[tuple[str, ...], Columns]]:
+def _pages(grid: Grid, groups: list[SeedGroup], width: int) -> Iterator[tuple[tuple[str, ...], Columns]]:
     """Each table's place, and its groups by column and row."""
     across = max(
         grid.scenario_axes,

@@ -30,12 +30,12 @@ WORKER_MEMORY = 2 * 2**30
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerPool:
     """`machine` holds the options that suit its workers, and `play` is what they run."""
 
     workers: list[Worker]
     machine: dict[str, Any]
-    play: Callable[[jobs.Job], jobs.Outcome] = jobs.play
+    play: Callable[[jobs.Job], jobs.Ending] = jobs.play
 
 
 @dataclass
@@ -73,22 +73,22 @@ class Execution:
         return max(1, min(cores // threads, psutil.virtual_memory().available // WORKER_MEMORY, len(cells)))
 
     @contextmanager
-    def crew(self, cells: list[Cell]) -> Iterator[Crew]:
+    def pool(self, cells: list[Cell]) -> Iterator[WorkerPool]:
         with ExitStack() as stack:
-            crew = self._ray_crew(cells, stack) if self.executor == "ray" else self._local_crew(cells)
-            for worker in crew.workers:
+            pool = self._ray_pool(cells, stack) if self.executor == "ray" else self._local_pool(cells)
+            for worker in pool.workers:
                 stack.callback(worker.close)
-            yield crew
+            yield pool
 
-    def _local_crew(self, cells: list[Cell]) -> Crew:
+    def _local_pool(self, cells: list[Cell]) -> WorkerPool:
         count = self.local_workers(cells)
         workers: list[Worker] = [LocalProcess(self.threads) for _ in range(count)] or [ThisProcess()]
         if self.memory_budget or count < 2:
-            return Crew(workers, self.machine)
+            return WorkerPool(workers, self.machine)
         share = memory.default_budget(choose_device("cuda" if _on_gpu(cells, self.machine) else "cpu")[0]) // count
-        return Crew(workers, self.machine | {"memory_budget": share})
+        return WorkerPool(workers, self.machine | {"memory_budget": share})
 
-    def _ray_crew(self, cells: list[Cell], stack: ExitStack) -> Crew:
+    def _ray_pool(self, cells: list[Cell], stack: ExitStack) -> WorkerPool:
         if any(cell.needs_this_process for cell in cells):
             raise InputError(
                 "Ray's workers need classes that are defined at the top level of a file, and objects whose only "
@@ -102,10 +102,10 @@ class Execution:
             from fedtd_fast.studies.ray_shards import Shards
 
             shards = stack.enter_context(closing(Shards(cluster, self.shards, budget)))
-            return Crew([ThisProcess()], self.machine, functools.partial(jobs.play, build=shards.federation))
+            return WorkerPool([ThisProcess()], self.machine, functools.partial(jobs.play, build=shards.federation))
         workers: list[Worker] = [ray_cluster.RayWorker(cluster) for _ in range(self.workers or cluster.slots)]
         on_gpus = cluster.resources["num_gpus"]
-        return Crew(workers, self.machine if on_gpus else self.machine | {"memory_budget": budget})
+        return WorkerPool(workers, self.machine if on_gpus else self.machine | {"memory_budget": budget})
 
 
 def _on_gpu(cells: list[Cell], machine: dict[str, Any]) -> bool:

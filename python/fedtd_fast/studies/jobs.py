@@ -31,7 +31,7 @@ CHECKPOINT_SHARE = 0.05
 BULKY = ("history", "attackers")
 
 
-class Outcome(Enum):
+class Ending(Enum):
     FINISHED = "finished"
     FAILED = "failed"
     TAKEN = "another process is playing it"
@@ -56,27 +56,27 @@ class Job:
         return Config.from_options(self.machine | self.cell.options)
 
 
-def play(job: Job, build: Callable[[Config], Federation] = Federation) -> Outcome:
+def play(job: Job, build: Callable[[Config], Federation] = Federation) -> Ending:
     """Records a failure of the cell. A failure to write is raised, since no other cell would fare better."""
     store, key = job.store, job.cell.key
     if not store.folder.is_dir():
         raise InputError(f"a worker cannot see {store.folder}. On a cluster, the folder must be a shared one.")
     with store.claim(key) as mine, contextlib.redirect_stdout(sys.stderr):
         if not mine:
-            return Outcome.TAKEN
+            return Ending.TAKEN
         if store.record(key) is not None:
-            return Outcome.FINISHED
+            return Ending.FINISHED
         try:
             store.finish(key, *_train(job, build))
         except WriteError:
             raise
         except InputError as error:
             store.fail(key, str(error))
-            return Outcome.FAILED
+            return Ending.FAILED
         except Exception as error:
             store.fail(key, f"{type(error).__name__}: {error}", traceback.format_exc())
-            return Outcome.FAILED
-        return Outcome.FINISHED
+            return Ending.FAILED
+        return Ending.FINISHED
 
 
 def _train(job: Job, build: Callable[[Config], Federation]) -> tuple[Record, Record | None]:

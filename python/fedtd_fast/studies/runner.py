@@ -16,9 +16,9 @@ from fedtd_fast.storage.files import WriteError, writable_folder
 from fedtd_fast.studies import results, search
 from fedtd_fast.studies.cells import Cell, Planner
 from fedtd_fast.studies.definition import Definition, read_definition
-from fedtd_fast.studies.execution import Crew, Execution
+from fedtd_fast.studies.execution import Execution, WorkerPool
 from fedtd_fast.studies.freshness import code_version, refuse_earlier_release, stale_cells
-from fedtd_fast.studies.jobs import Job, Outcome
+from fedtd_fast.studies.jobs import Ending, Job
 from fedtd_fast.studies.schedule import play_all
 from fedtd_fast.studies.shares import refuse_too_many_attackers
 from fedtd_fast.studies.store import Record, Store
@@ -101,7 +101,7 @@ class Plan:
 class _Run:
     def __init__(self, plan: Plan, store: Store, how: Execution, progress: bool, stack: ExitStack) -> None:
         self._plan, self._store, self._how, self._progress, self._stack = plan, store, how, progress, stack
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         self._cells: list[Cell] = []
         self._decisions: list[Record] = []
         self._results: dict[str, Record] = {}
@@ -146,13 +146,13 @@ class _Run:
         if not (pending := [cell for cell in cells if cell.key not in finished]):
             return
         expected = pending + (self._cells if cells is self._plan.trials else [])
-        crew = self._crew = self._crew or self._stack.enter_context(self._how.crew(expected))
+        pool = self._pool = self._pool or self._stack.enter_context(self._how.pool(expected))
         shared = self._how.checkpoint_every, code_version(), secrets.token_hex()
-        jobs = [Job(cell, self._store, crew.machine, *shared) for cell in pending]
+        jobs = [Job(cell, self._store, pool.machine, *shared) for cell in pending]
         with progress_bar(label, len(cells), shown=self._progress, done=len(cells) - len(pending)) as show:
             failed = 0
-            for done, outcome in enumerate(play_all(jobs, crew.workers, crew.play), len(cells) - len(pending) + 1):
-                failed += outcome is Outcome.FAILED
+            for done, outcome in enumerate(play_all(jobs, pool.workers, pool.play), len(cells) - len(pending) + 1):
+                failed += outcome is Ending.FAILED
                 show(done, f"{failed:,} failed" if failed else "")
                 after_each()
 

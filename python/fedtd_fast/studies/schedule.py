@@ -6,7 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from fedtd_fast.studies.jobs import Job, Outcome
+from fedtd_fast.studies.jobs import Ending, Job
 from fedtd_fast.studies.workers import Worker
 
 DEATHS_ALLOWED = 2
@@ -51,10 +51,10 @@ class Queue:
         self._warm.add(job.cell.shared_work)
 
 
-def play_all(jobs: Sequence[Job], workers: Sequence[Worker], play: Callable[[Job], Outcome]) -> Iterator[Outcome]:
+def play_all(jobs: Sequence[Job], workers: Sequence[Worker], play: Callable[[Job], Ending]) -> Iterator[Ending]:
     """Yields once for each job, when it has finished or failed, here or in another process."""
     queue, idle, deaths = Queue(jobs), list(workers), Counter[str]()
-    running: dict[Future[Outcome], tuple[Job, Worker]] = {}
+    running: dict[Future[Ending], tuple[Job, Worker]] = {}
     elsewhere: list[Job] = []
     while queue or running or elsewhere:
         while queue and idle:
@@ -69,7 +69,7 @@ def play_all(jobs: Sequence[Job], workers: Sequence[Worker], play: Callable[[Job
             idle.append(worker)
             queue.returned(job)
             if not isinstance(future.exception(), worker.deaths):
-                if (outcome := future.result()) is Outcome.TAKEN:
+                if (outcome := future.result()) is Ending.TAKEN:
                     elsewhere.append(job)
                 else:
                     yield outcome
@@ -80,4 +80,4 @@ def play_all(jobs: Sequence[Job], workers: Sequence[Worker], play: Callable[[Job
                 job.store.fail(
                     job.cell.key, f"its process died {DEATHS_ALLOWED + 1} times, perhaps for lack of memory."
                 )
-                yield Outcome.FAILED
+                yield Ending.FAILED

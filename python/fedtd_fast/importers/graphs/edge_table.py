@@ -18,7 +18,7 @@ from fedtd_fast.importers.graphs import matrix_market
 from fedtd_fast.importers.graphs.feature_file import FeatureFile
 from fedtd_fast.importers.graphs.graph import GraphWithIds, edges_of_matrix
 from fedtd_fast.importers.labels import places_of
-from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Table, Text, listed
+from fedtd_fast.importers.tables import Delimited, Header, NoHeader, Spreadsheet, Text, listed
 from fedtd_fast.importers.tables.delimited import separators_of
 from fedtd_fast.importers.tables.numbers import NUMBER
 from fedtd_fast.importers.tables.table import filled
@@ -43,7 +43,7 @@ class EdgeTable(FeatureFile, GraphWithIds):
     """Likewise."""
 
     def edges_in(
-        self, path: Path, ids: Any, nodes: Table, *, numbered: bool
+        self, path: Path, ids: Any, nodes: Spreadsheet, *, numbered: bool
     ) -> tuple[np.ndarray, list[str], list[str]]:
         """The edges by node number, what was dropped, and notes. `numbered` lets the settings be columns' numbers."""
         named, notes = (self.source_column, self.target_column), []
@@ -78,7 +78,7 @@ class EdgeTable(FeatureFile, GraphWithIds):
         node_of_row = self.rows_of_nodes(ids).argsort()
         return node_of_row[edges], dropped, [f"{path.name} was read as an adjacency matrix."]
 
-    def _ends(self, table: Table, named: tuple[str, str]) -> tuple[int, int]:
+    def _ends(self, table: Spreadsheet, named: tuple[str, str]) -> tuple[int, int]:
         columns = [column for column in range(len(table.header)) if column not in table.unnamed()]
         if named == USUAL and len(columns) == 2:
             return columns[0], columns[1]
@@ -87,7 +87,7 @@ class EdgeTable(FeatureFile, GraphWithIds):
             raise InputError(f"{SETTINGS} name the same column.")
         return source, target
 
-    def _headless(self, path: Path, ids: Any) -> Table:
+    def _headless(self, path: Path, ids: Any) -> Spreadsheet:
         if not tables.is_text(path):
             return tables.open_table(path, None)
         # Where ids start with a comment's mark, as hashtags do, a comment has a space after it.
@@ -121,7 +121,7 @@ def _without_titles(text: Text) -> Text:
     return text.rewritten(("", rf"\A(.*\n){{{count}}}", "\n" * count))
 
 
-def _as_edge_list(table: Table, ids: Any) -> Table:
+def _as_edge_list(table: Spreadsheet, ids: Any) -> Spreadsheet:
     """Turns two rows of ends into two columns, and refuses other layouts, whose first two columns are no edges."""
     rows, width = len(table), len(table.header)
     if width < NARROW or not rows:
@@ -130,7 +130,7 @@ def _as_edge_list(table: Table, ids: Any) -> Table:
     if rows == 2 and (width > NARROW or np.min(first) >= 0):
         columns = table.cells.columns
         ends = pa.concat_arrays([chunk for column in columns for chunk in column.chunks])
-        turned = Table(table.path, ["1", "2"], pa.table({"1": ends[::2], "2": ends[1::2]}))
+        turned = Spreadsheet(table.path, ["1", "2"], pa.table({"1": ends[::2], "2": ends[1::2]}))
         turned.dropped.append(f"{table.path.name} has two rows, so each of its columns was read as an edge.")
         return turned
     layout = None
@@ -151,7 +151,7 @@ def _as_edge_list(table: Table, ids: Any) -> Table:
     return table
 
 
-def _settle_first_row(table: Table, ids: Any, no_header: NoHeader) -> list[str]:
+def _settle_first_row(table: Spreadsheet, ids: Any, no_header: NoHeader) -> list[str]:
     """Takes it for a header if it holds no id. Otherwise returns a note that it is an edge."""
     if len(table.header) < 2:
         raise no_header

@@ -18,7 +18,7 @@ from fedtd_fast.importers.graphs.feature_file import FeatureFile
 from fedtd_fast.importers.labels import places_of
 from fedtd_fast.importers.table_names import ID_NAMES
 from fedtd_fast.importers.table_rows import TextRows, leave_out_summaries
-from fedtd_fast.importers.tables import Header, NoHeader, Table, listed
+from fedtd_fast.importers.tables import Header, NoHeader, Spreadsheet, listed
 from fedtd_fast.importers.tables.numbers import GAP, NUMBER, number_blocks
 from fedtd_fast.ops.features import MAX_WIDTH
 
@@ -32,7 +32,7 @@ class FeatureTable(FeatureFile, Columns, TextRows):
     """The column of ids. `node_id` and the like are found too. Ids are text, so `007` is not `7`, but an edge's
     `7.0` finds `7`."""
 
-    def open_features(self, path: Path, ids: Any) -> tuple[Table, int | None]:
+    def open_features(self, path: Path, ids: Any) -> tuple[Spreadsheet, int | None]:
         """The table, and its column of ids if it has one."""
         names = (self.id_column, *ID_NAMES)
         with formats.reading(path):
@@ -47,7 +47,7 @@ class FeatureTable(FeatureFile, Columns, TextRows):
             leave_out_summaries(table, column, None)
             return table, _first_if_ids(table, ids) if column is None else column
 
-    def features_in_table(self, table: Table, column: int | None, ids: Any) -> Block:
+    def features_in_table(self, table: Spreadsheet, column: int | None, ids: Any) -> Block:
         with formats.reading(table.path):
             if column is not None and (long := _long_columns(table, column)):
                 return self._from_long(table, column, *long, ids)
@@ -71,7 +71,7 @@ class FeatureTable(FeatureFile, Columns, TextRows):
             note = f"Each row of {table.path.name} was read as a node's id, in column {column + 1}, and its features."
             return Block(matrix[rows], block.names, (*block.dropped, *dropped), (note,))
 
-    def _from_long(self, table: Table, node: int, column: int, value: int | None, ids: Any) -> Block:
+    def _from_long(self, table: Spreadsheet, node: int, column: int, value: int | None, ids: Any) -> Block:
         """What is not listed is 0, and without a column of values what is listed is 1."""
         rows, texts = places_of(table.filled_text(node), ids), table.filled_text(column)
         if not (known := rows >= 0).any():
@@ -101,7 +101,7 @@ class FeatureTable(FeatureFile, Columns, TextRows):
         return Block(matrix, names, tuple(dropped), (note,))
 
 
-def _starts_with_header(table: Table, nodes: int) -> bool:
+def _starts_with_header(table: Spreadsheet, nodes: int) -> bool:
     """Words make a header. So do pandas's numbers 0, 1, 2 where they are one row too many."""
     if not len(table):
         return False
@@ -112,7 +112,7 @@ def _starts_with_header(table: Table, nodes: int) -> bool:
     return numbers == list(map(str, range(len(numbers)))) and (len(table) == nodes + 1 or not first[0])
 
 
-def _first_if_ids(table: Table, ids: Any) -> int | None:
+def _first_if_ids(table: Spreadsheet, ids: Any) -> int | None:
     """A first column holds ids if it names only nodes, and either each at most once or in more or fewer rows."""
     if len(table.header) < 2 or not len(table) or table.is_nested(0):
         return None
@@ -122,7 +122,7 @@ def _first_if_ids(table: Table, ids: Any) -> int | None:
     return 0 if places.min() >= 0 and len(np.unique(places)) == len(ids) else None
 
 
-def _long_columns(table: Table, node: int) -> tuple[int, int | None] | None:
+def _long_columns(table: Spreadsheet, node: int) -> tuple[int, int | None] | None:
     """The columns that hold a feature's name and its value, if the table has that form."""
     others = [column for column in range(len(table.header)) if column != node and column not in table.unnamed()]
     column, value = table.first_of(COLUMN_NAMES), table.first_of(VALUE_NAMES)
@@ -135,7 +135,7 @@ def _long_columns(table: Table, node: int) -> tuple[int, int | None] | None:
     return (others[0], others[1]) if len(others) == 2 and repeated and not _all_repeat(table, node, others[0]) else None
 
 
-def _all_repeat(table: Table, node: int, column: int) -> bool:
+def _all_repeat(table: Spreadsheet, node: int, column: int) -> bool:
     """Whether a node's rows all have one value in the column, as where rows were copied."""
     pairs = (
         pa.table({"node": table.text(node), "column": table.text(column)}).group_by(["node", "column"]).aggregate([])
@@ -143,5 +143,5 @@ def _all_repeat(table: Table, node: int, column: int) -> bool:
     return len(pairs) == len(pc.unique(table.text(node)))
 
 
-def _strays(table: Table, count: int) -> tuple[str, ...]:
+def _strays(table: Spreadsheet, count: int) -> tuple[str, ...]:
     return (f"{count:,} rows of {table.path.name} belong to no node, and were left out.",) if count else ()

@@ -16,7 +16,7 @@ from fedtd_fast.importers.gaps import Gaps
 from fedtd_fast.importers.labels import Coded, Labelling, first_class_note, places_of, refuse_unless_classes
 from fedtd_fast.importers.own_split import Given, OwnSplit
 from fedtd_fast.importers.table_rows import TextRows
-from fedtd_fast.importers.tables import Table
+from fedtd_fast.importers.tables import Spreadsheet
 
 # Past this, features are probably in their raw units.
 LARGE_FEATURE = 1000
@@ -125,7 +125,9 @@ class GraphWithIds(TextRows, OwnGraph):
     unknown_ids: Literal["refuse", "drop"] = "refuse"
     """What to do with an edge that names an unknown node: `refuse` the file, or `drop` the edge with a note."""
 
-    def edges_of(self, table: Table, ends: tuple[int, int], ids: Any, nodes: Table) -> tuple[np.ndarray, list[str]]:
+    def edges_of(
+        self, table: Spreadsheet, ends: tuple[int, int], ids: Any, nodes: Spreadsheet
+    ) -> tuple[np.ndarray, list[str]]:
         """The edges by node number, and what was dropped."""
         texts = [table.filled_text(column) for column in ends]
         edges = places_of(pa.chunked_array(texts), ids).reshape(2, len(table))

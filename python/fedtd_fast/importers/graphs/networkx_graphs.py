@@ -17,7 +17,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.columns import Columns
 from fedtd_fast.importers.graphs.graph import OwnGraph, Parts
-from fedtd_fast.importers.tables import Table, Text, listed
+from fedtd_fast.importers.tables import Spreadsheet, Text, listed
 from fedtd_fast.importers.tables.table import check_width
 from fedtd_fast.importers.tables.text import Encoding
 from fedtd_fast.importers.tensors import array_of
@@ -125,7 +125,7 @@ class Gml(GraphFile):
         return replace(found, ids=pa.array(map(str, names), pa.large_string()))
 
 
-class _Attributes(Table):
+class _Attributes(Spreadsheet):
     def __init__(self, graph: Any, path: Path) -> None:
         self._nodes, rows = list(graph), list(graph.nodes.values())
         names = list(dict.fromkeys(name for values in rows for name in values))

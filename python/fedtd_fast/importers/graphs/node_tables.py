@@ -20,7 +20,7 @@ from fedtd_fast.importers.graphs.feature_table import FeatureTable
 from fedtd_fast.importers.graphs.graph import Parts
 from fedtd_fast.importers.table_names import ID_NAMES
 from fedtd_fast.importers.table_rows import NO_HEADER, leave_out_summaries
-from fedtd_fast.importers.tables import Header, Table
+from fedtd_fast.importers.tables import Header, Spreadsheet
 
 
 @dataclass
@@ -73,7 +73,7 @@ class NodeTables(FeatureTable, EdgeTable):
         with formats.reading(node_file):
             return self.assemble(parts)
 
-    def _open_nodes(self, path: Path) -> tuple[Table, int]:
+    def _open_nodes(self, path: Path) -> tuple[Spreadsheet, int]:
         """The table and its column of ids. Without an `id`, that is one of a like name, or pandas's index."""
         usual = self.id_column == NodeTables.id_column or not self.for_training
         names = tuple(dict.fromkeys((self.id_column, *(ID_NAMES if usual else ()))))
@@ -108,7 +108,7 @@ class NodeTables(FeatureTable, EdgeTable):
         return table, column
 
 
-def _with_ids(table: Table, ids: np.ndarray) -> int:
+def _with_ids(table: Spreadsheet, ids: np.ndarray) -> int:
     """Adds them as a last column, without a name."""
     table.cells = table.cells.append_column("", [pa.array(ids)])
     table.rename([*table.header, ""])

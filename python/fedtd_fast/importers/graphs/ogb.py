@@ -13,7 +13,7 @@ from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.columns import sparse_numbers
 from fedtd_fast.importers.graphs.graph import OwnGraph, Parts
 from fedtd_fast.importers.graphs.graph_set import Members, OwnGraphSet
-from fedtd_fast.importers.tables import Delimited, Table
+from fedtd_fast.importers.tables import Delimited, Spreadsheet
 from fedtd_fast.importers.tables.numbers import integers
 from fedtd_fast.ops.graphs import MAX_EDGES, MAX_NODES
 
@@ -100,7 +100,7 @@ class _Files:
         return (*self._dropped, *folders.unused(self.raw, self._read))
 
 
-def _features(table: Table | None, gaps: bool | None) -> Any:
+def _features(table: Spreadsheet | None, gaps: bool | None) -> Any:
     return None if table is None else sparse_numbers(table, list(range(len(table.header))), None, gaps=gaps)
 
 

@@ -11,7 +11,7 @@ from fedtd_fast.importers.columns import sparse_numbers
 from fedtd_fast.importers.graphs.feature_file import ones_at
 from fedtd_fast.importers.graphs.graph import GraphWithIds, Parts
 from fedtd_fast.importers.own_split import Given
-from fedtd_fast.importers.tables import Delimited, Header, Table, Text
+from fedtd_fast.importers.tables import Delimited, Header, Spreadsheet, Text
 from fedtd_fast.importers.tables.numbers import finite_numbers, integers
 from fedtd_fast.ops.features import MAX_WIDTH
 from fedtd_fast.ops.graphs import MAX_NODES
@@ -65,7 +65,7 @@ class GeomGcn(GraphWithIds):
             dropped += [*nodes.dropped, *folders.unused(folder, (path, edge_file, *split.used))]
             return self.assemble(Parts(len(ids), edges, features, labels, ids=ids, dropped=tuple(dropped), split=split))
 
-    def _features(self, nodes: Table) -> object:
+    def _features(self, nodes: Spreadsheet) -> object:
         lists = pc.split_pattern(nodes.filled_text(1), ",")
         lengths = pc.list_value_length(lists).to_numpy()
 

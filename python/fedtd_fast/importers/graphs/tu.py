@@ -12,7 +12,7 @@ from fedtd_fast.data.graph_sets import GraphSet
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import folders, formats
 from fedtd_fast.importers.graphs.graph_set import Members, OwnGraphSet
-from fedtd_fast.importers.tables import Delimited, Table, as_text
+from fedtd_fast.importers.tables import Delimited, Spreadsheet, as_text
 from fedtd_fast.importers.tables.numbers import integers, number_blocks
 
 PARTS = (
@@ -85,7 +85,7 @@ class _Files:
     def __contains__(self, part: str) -> bool:
         return part in self._paths
 
-    def table(self, part: str, *, columns: int | None = None, rows: tuple[int, str] | None = None) -> Table:
+    def table(self, part: str, *, columns: int | None = None, rows: tuple[int, str] | None = None) -> Spreadsheet:
         """`rows` is how many lines it must have, and of what."""
         if part not in self:
             raise InputError(f"it has no file NAME_{part}.txt.")
@@ -107,7 +107,7 @@ class _Files:
         ]
 
 
-def _members(table: Table) -> np.ndarray:
+def _members(table: Spreadsheet) -> np.ndarray:
     """Each node's graph, from 0."""
     if not len(numbers := integers(table, 0)):
         raise formats.unreadable(table.path, "it has no nodes.")
@@ -117,7 +117,7 @@ def _members(table: Table) -> np.ndarray:
     return numbers - 1
 
 
-def _edges(table: Table, member: np.ndarray) -> np.ndarray:
+def _edges(table: Spreadsheet, member: np.ndarray) -> np.ndarray:
     edges = np.stack([integers(table, 0), integers(table, 1)]) - 1
     if len(outside := np.argwhere((edges.T < 0) | (len(member) <= edges.T))):
         row, column = outside[0].tolist()

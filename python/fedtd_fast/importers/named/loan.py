@@ -162,7 +162,7 @@ def _layout_of(header: list[str]) -> LoanTable:
     raise InputError(f"it has no state and label among its columns, {tables.listed(header)}.")
 
 
-def _categories(table: tables.Table, column: int) -> tuple[np.ndarray, np.ndarray]:
+def _categories(table: tables.Spreadsheet, column: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted values in lower case, with "" for none, and each row's place among them."""
     encoded = table.text(column).dictionary_encode()
     found = [unicodedata.normalize("NFKC", text).lower() for text in encoded.dictionary.to_pylist()]

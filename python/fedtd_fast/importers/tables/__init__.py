@@ -5,13 +5,24 @@ from pathlib import Path
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.tables import excel, parquet
 from fedtd_fast.importers.tables.delimited import Delimited
-from fedtd_fast.importers.tables.table import Header, NoHeader, Table, as_text, folded, listed
+from fedtd_fast.importers.tables.table import Header, NoHeader, Spreadsheet, as_text, folded, listed
 from fedtd_fast.importers.tables.text import Text
 
-__all__ = ["Delimited", "Header", "NoHeader", "Table", "Text", "as_text", "folded", "is_text", "listed", "open_table"]
+__all__ = [
+    "Delimited",
+    "Header",
+    "NoHeader",
+    "Spreadsheet",
+    "Text",
+    "as_text",
+    "folded",
+    "is_text",
+    "listed",
+    "open_table",
+]
 
 
-def open_table(path: Path, header: Header | None, encoding: str = "utf-8") -> Table:
+def open_table(path: Path, header: Header | None, encoding: str = "utf-8") -> Spreadsheet:
     """Without a `header`, every row is data, and the columns are named 1, 2 and so on. Parquet names its own.
 
     A path may lead into a workbook, as `book.xlsx/nodes` does.

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.tables.numbers import GAP, NUMBER
-from fedtd_fast.importers.tables.table import MAX_TITLE_ROWS, Header, Table, check_width, filled, folded, holds
+from fedtd_fast.importers.tables.table import MAX_TITLE_ROWS, Header, Spreadsheet, check_width, filled, folded, holds
 from fedtd_fast.importers.tables.text import MAX_ROW_BYTES, Text
 
 SEPARATORS = ",;\t| "
@@ -25,7 +25,7 @@ _SQUEEZED = (("\t", "\t", " "), ("  ", "  +", " "), ("\n ", "^ ", ""), (" \n", "
 csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
 
 
-class Delimited(Table):
+class Delimited(Spreadsheet):
     def __init__(
         self,
         text: Text,

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
-from fedtd_fast.importers.tables.table import Header, Table, check_width, filled, listed
+from fedtd_fast.importers.tables.table import Header, Spreadsheet, check_width, filled, listed
 
 ENDINGS = (".xlsx", ".xlsm")
 MAX_BYTES = 2**29
@@ -33,7 +33,7 @@ def sheets(path: Path) -> list[Path]:
         return [path / name for name in _sheet_names(path.absolute(), formats.stamp(path))]
 
 
-def read(path: Path, header: Header | None) -> Table:
+def read(path: Path, header: Header | None) -> Spreadsheet:
     """`path` is a sheet, or a workbook of which only one sheet has the header."""
     whole = is_workbook(path)
     with _opened(path if whole else path.parent) as book:
@@ -95,7 +95,7 @@ def _top(sheet: Any, header: Header | None) -> list[list[str]] | None:
     return header.best(_rows(sheet))
 
 
-def _table(path: Path, rows: Iterator[list[str]], top: list[list[str]]) -> Table:
+def _table(path: Path, rows: Iterator[list[str]], top: list[list[str]]) -> Spreadsheet:
     data = {number: row for number, row in enumerate(rows, 1) if number > len(top) and filled(row)}
     names = top[-1] if top else []
     check_width(width := max(map(len, (names, *data.values()))))
@@ -103,7 +103,7 @@ def _table(path: Path, rows: Iterator[list[str]], top: list[list[str]]) -> Table
         raise _too_large()
     columns = itertools.zip_longest([""] * width, *data.values(), fillvalue="")
     cells = pa.table({str(number): pa.array(column[1:], pa.string()) for number, column in enumerate(columns)})
-    return Table(path, names + [""] * (width - len(names)), cells, np.fromiter(data, int))
+    return Spreadsheet(path, names + [""] * (width - len(names)), cells, np.fromiter(data, int))
 
 
 def _too_large() -> InputError:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from fedtd_fast.data.sources import GAP_ADVICE
 from fedtd_fast.errors import InputError
-from fedtd_fast.importers.tables.table import Table, holds
+from fedtd_fast.importers.tables.table import Spreadsheet, holds
 
 DecimalMark = Literal[".", ","] | None
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
@@ -28,7 +28,7 @@ Fault = Callable[[int, str], InputError]
 
 
 def number_blocks(
-    table: Table, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
+    table: Spreadsheet, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
 ) -> Iterator[np.ndarray]:
     """float32 blocks of rows, at least one. `advice` follows the error for a cell that is no number.
 
@@ -55,7 +55,7 @@ def number_blocks(
     marks.check_doubt()
 
 
-def integers(table: Table, column: int, limit: int | np.ndarray | None = None) -> np.ndarray:
+def integers(table: Spreadsheet, column: int, limit: int | np.ndarray | None = None) -> np.ndarray:
     """A column of whole numbers. With a `limit`, for all rows or for each, they count from 0 to below it."""
     texts = table.text(column)
     if pc.all(pc.and_(pc.ascii_is_decimal(texts), pc.less(pc.binary_length(texts), 19))).as_py() is False:

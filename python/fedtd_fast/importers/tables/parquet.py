@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
-from fedtd_fast.importers.tables.table import Table, check_width, listed
+from fedtd_fast.importers.tables.table import Spreadsheet, check_width, listed
 
 ENDINGS = (".parquet", ".parq", ".pq")
 MAX_PARTS = 100_000
@@ -30,7 +30,7 @@ def holds_parts(folder: Path) -> bool:
     return len(stems) == 1 and "0" in stems.pop() and entries[0].suffix.lower() in ENDINGS
 
 
-def read(path: Path) -> Table:
+def read(path: Path) -> Spreadsheet:
     import pyarrow.parquet
 
     files, size = _parts(path) if path.is_dir() else [path], 0
@@ -55,7 +55,7 @@ def read(path: Path) -> Table:
         if odd := set(part.column_names) ^ set(parts[0].column_names):
             raise InputError(f"its parts {files[0].name} and {file.name} differ in the columns {listed(sorted(odd))}.")
     cells = pa.concat_tables(parts, promote_options="permissive") if len(parts) > 1 else parts[0]
-    table = Table(path, cells.column_names, cells)
+    table = Spreadsheet(path, cells.column_names, cells)
     table.index = None if any(index is None for index in indices) else np.concatenate(indices)
     return table
 

@@ -62,7 +62,7 @@ class Header:
         return NoHeader(f"cannot read {formats.shown(path)}: {cause}")
 
 
-class Table:
+class Spreadsheet:
     """`cells` is an Arrow table with a column for each name in `header`. Rows and columns are numbered from 0.
 
     `places` has each row's number in the file, as a spreadsheet shows it. `index` is one that pandas only described.

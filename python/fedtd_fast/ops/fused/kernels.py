@@ -13,7 +13,7 @@ from fedtd_fast.ops import _extension
 from fedtd_fast.ops.fused.batch import Batch
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.packing import Packing, packing_of, padded
-from fedtd_fast.ops.fused.plan import Plan
+from fedtd_fast.ops.fused.plan import JobPlan
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.perturbation import Perturbation
 from fedtd_fast.ops.schedule import Moments, Schedule, round_key
@@ -67,7 +67,7 @@ class TrainingCall:
     """The trainer's arguments and outputs, as `fields`. `shared` is that of `Trained`, but padded."""
 
     fields: dict[str, Any]
-    plan: Plan
+    plan: JobPlan
     packing: Packing
     shared: Tensor
 
@@ -94,7 +94,7 @@ class FusedNetwork:
     def __init__(self, network: Network) -> None:
         self.network = network
         self._workspaces, self._updates = Recycler(), Recycler()
-        self._plans: weakref.WeakKeyDictionary[Batch, dict[int | None, Plan]] = weakref.WeakKeyDictionary()
+        self._plans: weakref.WeakKeyDictionary[Batch, dict[int | None, JobPlan]] = weakref.WeakKeyDictionary()
 
     @property
     def moments_width(self) -> int:
@@ -168,13 +168,13 @@ class FusedNetwork:
             None if alike and not any(term.touches_all_rows for term in terms_of(objective)) else self.network.features
         )
 
-    def _plan(self, jobs: Jobs, rows: int | None) -> Plan:
+    def _plan(self, jobs: Jobs, rows: int | None) -> JobPlan:
         plans = self._plans.setdefault(jobs.batch, {})
         if rows not in plans or not plans[rows].serves(jobs.ids):
-            plans[rows] = Plan(jobs.batch, jobs.ids, rows)
+            plans[rows] = JobPlan(jobs.batch, jobs.ids, rows)
         return plans[rows]
 
-    def _common(self, jobs: Jobs, plan: Plan, *, logits: bool, hidden: bool) -> dict[str, Any]:
+    def _common(self, jobs: Jobs, plan: JobPlan, *, logits: bool, hidden: bool) -> dict[str, Any]:
         network, packing = self.network, packing_of(self.network, jobs.models.device)
         self._check(jobs)
         return {

@@ -15,7 +15,7 @@ from fedtd_fast.ops.mirror import mirrored, on_host, version_of
 SPARSEST_BINARY = 6
 
 
-class Plan:
+class JobPlan:
     """For the clients `ids` of a batch, each of which holds `rows` rows of W₁, or with None those that it touches."""
 
     def __init__(self, batch: Batch, ids: Tensor, rows: int | None) -> None:

@@ -21,7 +21,7 @@ from fedtd_fast.ops.passes import Pass
 RUN_BYTES = 8 * 2**20
 
 
-class Slopes(NamedTuple):
+class LossSlopes(NamedTuple):
     """Of a loss, along a step's logits, its hidden units, and each job's squared distance. None stands for zeros."""
 
     logits: Tensor | None = None
@@ -89,7 +89,7 @@ class Run:
         self._step, self._weights, self._is_open = 0, own["weights"], False
         self._hidden: Tensor | None = None
 
-    def advance(self, slopes: Slopes, dropout_keys: Sequence[int]) -> Pass:
+    def advance(self, slopes: LossSlopes, dropout_keys: Sequence[int]) -> Pass:
         """Ends any open step with these slopes, and gives the next one's outputs, with a key for each layer."""
         outputs = Pass(torch.empty(self._rows, self._network.classes), torch.empty(self._rows, self._network.hidden))
         self._end_step(slopes, logits=outputs.logits, hidden=outputs.hidden, dropout_keys=list(dropout_keys))
@@ -97,7 +97,7 @@ class Run:
         return outputs
 
     @contextmanager
-    def stepped_weights(self, slopes: Slopes) -> Iterator[Tensor]:
+    def stepped_weights(self, slopes: LossSlopes) -> Iterator[Tensor]:
         """Ends the step with these slopes, and lends each job's flat model, which may be changed in place."""
         self._end_step(slopes, begins=False)
         packing, self._is_open = packing_of(self._network, self._weights.device), False
@@ -106,7 +106,7 @@ class Run:
         first.copy_(weights[:, : first.shape[1]])
         tails.copy_(packing.pack_tails(weights[:, first.shape[1] :]))
 
-    def finish(self, slopes: Slopes) -> None:
+    def finish(self, slopes: LossSlopes) -> None:
         """Ends the last step, and writes the jobs' updates."""
         self._end_step(slopes)
 
@@ -116,7 +116,7 @@ class Run:
         self._call(distances=distances, idle_squares=idle_squares)
         return (distances if idle_squares is None else distances + idle_squares.sum()).clamp_(min=0).float()
 
-    def _end_step(self, slopes: Slopes, **outputs: Any) -> None:
+    def _end_step(self, slopes: LossSlopes, **outputs: Any) -> None:
         logits, hidden, distances = (None if part is None else part.to_dense().contiguous() for part in slopes)
         pulls = None if distances is None else 2 * distances
         self._call(logit_slopes=logits, hidden_slopes=hidden, pulls=pulls, last_hidden=self._hidden, **outputs)

@@ -8,7 +8,7 @@ from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.report import labels, plotting
 from fedtd_fast.report.document import Section
 from fedtd_fast.report.examples import Example, examples, seeds_of, spread_over
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.settings import canonical
 
 MAX_CLIENTS = 200
@@ -80,11 +80,11 @@ def label_shares(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _deal(group: Group) -> str:
+def _deal(group: SeedGroup) -> str:
     return canonical({name: value for name, value in group.options.items() if name.split(".")[0] in DEALING})
 
 
-def _deal_title(grid: Grid, groups: list[Group]) -> str:
+def _deal_title(grid: Grid, groups: list[SeedGroup]) -> str:
     """The levels that all the groups of one partition share."""
     levels = ({group.level(axis) for group in groups} for axis in (*grid.scenario_axes, *grid.method_axes))
     config = groups[0].config

@@ -6,7 +6,7 @@ from typing import Any
 from fedtd_fast.report import doubts, labels, plotting
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric, estimate
-from fedtd_fast.report.grid import Grid, Group
+from fedtd_fast.report.grid import Grid, SeedGroup
 
 Curve = dict[int, Estimate]
 # More bands than this hide one another.
@@ -29,7 +29,7 @@ def curves(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _curves(grid: Grid, group: Group, metrics: list[Metric]) -> dict[Metric, Curve]:
+def _curves(grid: Grid, group: SeedGroup, metrics: list[Metric]) -> dict[Metric, Curve]:
     values: dict[Metric, dict[int, list[float]]] = {metric: {} for metric in metrics}
     for details in filter(None, map(grid.details, group.runs.values())):
         for record in details["history"]:
@@ -42,7 +42,7 @@ def _curves(grid: Grid, group: Group, metrics: list[Metric]) -> dict[Metric, Cur
     }
 
 
-def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], metric: Metric) -> Figure:
+def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[SeedGroup, Curve], metric: Metric) -> Figure:
     scenarios, cut = plotting.first([*grid.scenarios(drawn).items()], plotting.MAX_PANELS, "scenarios")
     titles = [labels.joined(scenario) for scenario, _ in scenarios]
     canvas = plotting.canvas(titles, 2.6 if len(titles) < 4 else 1.9, widths=(2.0, 5.0), sharey=True)
@@ -77,7 +77,7 @@ def _figure(grid: Grid, painter: plotting.Painter, drawn: dict[Group, Curve], me
     return painter.finish(canvas, name, f"{metric.title} by round", f"{spread} {others} {cut}")
 
 
-def _mark_attackers(panel: Any, groups: list[Group]) -> dict[str, Any]:
+def _mark_attackers(panel: Any, groups: list[SeedGroup]) -> dict[str, Any]:
     """A line at each round in mid-run that is the attackers' first or last. Returns them for the legend."""
     configs, marks = [group.config for group in groups if group.attacked], {}
     joining = {at["attack.first_round"] for at in configs if at.get("attack.first_round", 1) > 1}

@@ -12,7 +12,7 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.report import labels, plotting
 from fedtd_fast.report.document import Section
 from fedtd_fast.report.examples import Example, examples, spread_over
-from fedtd_fast.report.grid import Grid, Group
+from fedtd_fast.report.grid import Grid, SeedGroup
 from fedtd_fast.studies.store import Record
 
 MAX_NODES = 40
@@ -44,7 +44,7 @@ class Judged:
         return cls(clients, features, run.attacks(clients), np.isin(rows, record["rejected"] or []), shares)
 
 
-def built_in(group: Group) -> Any:
+def built_in(group: SeedGroup) -> Any:
     """The group's defense with its settings, or None if it is the user's, whose code a report never runs."""
     if group.defense not in DEFENSES:
         return None
@@ -53,7 +53,7 @@ def built_in(group: Group) -> Any:
     return None
 
 
-def links(group: Group, features: np.ndarray) -> np.ndarray:
+def links(group: SeedGroup, features: np.ndarray) -> np.ndarray:
     import torch
 
     linked = built_in(group).links(torch.from_numpy(features).float()).numpy()
@@ -123,7 +123,7 @@ def detectors(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _plane(group: Group, judged: Judged) -> tuple[np.ndarray, list[str]]:
+def _plane(group: SeedGroup, judged: Judged) -> tuple[np.ndarray, list[str]]:
     """Two columns to draw, and their names."""
     # Earlier releases did not store the names.
     names = group.result.get("feature_names") or getattr(built_in(group), "feature_names", ())
@@ -143,7 +143,7 @@ def _plane(group: Group, judged: Judged) -> tuple[np.ndarray, list[str]]:
     return np.column_stack([column for _, column in drawn]), [labels.plain(name) for name, _ in drawn]
 
 
-def _keeping(grid: Grid) -> list[Group]:
+def _keeping(grid: Grid) -> list[SeedGroup]:
     return [group for group in grid.groups if group.config["keep_features"]]
 
 

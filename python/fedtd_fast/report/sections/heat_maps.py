@@ -10,7 +10,7 @@ from fedtd_fast.evaluation.verdicts import BROKEN
 from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import Metric
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 
 MAX_COLUMNS = 20
 # In inches. A panel must fit a phone.
@@ -28,8 +28,10 @@ def heat_maps(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _figure(grid: Grid, painter: plotting.Painter, groups: list[Group], metric: Metric, attack: str | None) -> Figure:
-    def column(group: Group) -> str:
+def _figure(
+    grid: Grid, painter: plotting.Painter, groups: list[SeedGroup], metric: Metric, attack: str | None
+) -> Figure:
+    def column(group: SeedGroup) -> str:
         return group.level(attack) if attack else "\n".join(group.scenario)
 
     maps = grouped(groups, lambda group: grid.beside(group, attack) if attack else ())
@@ -70,7 +72,7 @@ def _folded(name: str) -> str:
     return labels.wrapped(name, 9, 4)
 
 
-def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:
+def _notes(members: list[SeedGroup], column: Callable[[SeedGroup], str]) -> list[str]:
     """A doubt that a whole row or a whole column has names only that. Broken seeds stand in the boxes."""
     lines = []
     for words in dict.fromkeys(words for group in members for words in group.findings.doubts):
@@ -85,7 +87,7 @@ def _notes(members: list[Group], column: Callable[[Group], str]) -> list[str]:
     return lines
 
 
-def _draw(panel: Any, groups: dict[tuple[int, int], Group], metric: Metric) -> Any:
+def _draw(panel: Any, groups: dict[tuple[int, int], SeedGroup], metric: Metric) -> Any:
     """`groups` are by row and column. Those that failed get no colour."""
     matrix = np.full(np.max([*groups], axis=0) + 1, np.nan)
     for (y, x), group in groups.items():

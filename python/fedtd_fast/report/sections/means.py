@@ -6,15 +6,15 @@ import functools
 from fedtd_fast.defenses import ORACLE
 from fedtd_fast.evaluation.controls import KNOWING, NO_ATTACK, UNDEFENDED, Control
 from fedtd_fast.report import doubts, estimates, labels, plotting, tables
-from fedtd_fast.report.document import Entry, Figure, Section
+from fedtd_fast.report.document import Box, Figure, Section
 from fedtd_fast.report.estimates import DETECTION, SCORES, Estimate, Metric
-from fedtd_fast.report.grid import Grid, Group
+from fedtd_fast.report.grid import Grid, SeedGroup
 
 EXPORTED = [*SCORES, *(Metric(name, "") for name in ("attacker_share", "seconds_per_round"))]
 
 
 def results(grid: Grid, painter: plotting.Painter) -> Section:
-    def competes(group: Group) -> bool:
+    def competes(group: SeedGroup) -> bool:
         return group.defense != ORACLE and not group.findings.failed
 
     scenarios = grid.scenarios(group for group in grid.groups if group.defense != ORACLE)
@@ -28,10 +28,10 @@ def results(grid: Grid, painter: plotting.Painter) -> Section:
             return None
         return (max if metric.sign > 0 else min)(rivals)
 
-    def entry(group: Group, metric: Metric) -> Entry:
+    def entry(group: SeedGroup, metric: Metric) -> Box:
         found = group.mean(metric)
         leads = found is not None and competes(group) and round(found.mean, 1) == best(group.scenario, metric)
-        return Entry.of(found, bold=leads)
+        return Box.of(found, bold=leads)
 
     caption = (
         "In percent, after the last round. Bold is the best mean, significant or not, leaving out the oracle and "
@@ -59,7 +59,7 @@ def detection(grid: Grid, painter: plotting.Painter) -> Section:
     found = tables.pivot(
         grid,
         grid.measured(DETECTION),
-        lambda group, metric: Entry.of(group.mean(metric)),
+        lambda group, metric: Box.of(group.mean(metric)),
         name="detection",
         title="Detection",
         caption="In percent, averaged over the rounds of a run.",
@@ -107,7 +107,7 @@ def differences(grid: Grid, painter: plotting.Painter) -> Section:
 
 
 def _figure(
-    grid: Grid, painter: plotting.Painter, control: Control, found: dict[tuple[Group, str], Estimate]
+    grid: Grid, painter: plotting.Painter, control: Control, found: dict[tuple[SeedGroup, str], Estimate]
 ) -> Figure:
     measured = {name for _, name in found}
     metric = [metric for metric in (*grid.scores, grid.lead) if metric.name in measured][-1]

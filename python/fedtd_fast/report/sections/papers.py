@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 from fedtd_fast.defenses import NO_DEFENSE
 from fedtd_fast.report import doubts, labels, plotting, tables
-from fedtd_fast.report.document import Entry, Figure, Notes, Section
+from fedtd_fast.report.document import Box, Figure, Notes, Section
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, BALANCED, FAILURE_RATE, TNR, TPR, Estimate, Metric
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.report.published import KEY, AsPublished, Value, published
 from fedtd_fast.studies.places import attackers
 
-Pairs = dict[tuple[Group, Metric], tuple[Estimate, Value]]
+Pairs = dict[tuple[SeedGroup, Metric], tuple[Estimate, Value]]
 # Options that change no score, or that the match has already compared.
 UNREMARKABLE = {*KEY, "keep_features", "eval_every", "device", "threads", "engine", "memory_budget", "data_root"}
 ALWAYS_STATED = ("protocol", "clients", "rounds", "local_epochs")
@@ -34,11 +34,11 @@ def beside_published(grid: Grid, painter: plotting.Painter) -> Section:
     if not pairs:
         return section
 
-    def entry(group: Group, metric: Metric) -> Entry:
+    def entry(group: SeedGroup, metric: Metric) -> Box:
         if (group, metric) not in pairs:
-            return Entry()
+            return Box()
         ours, theirs = pairs[group, metric]
-        return dataclasses.replace(Entry.of(ours), aside=f"({theirs.value:.2f}{'†' if theirs.doubt else ''})")
+        return dataclasses.replace(Box.of(ours), aside=f"({theirs.value:.2f}{'†' if theirs.doubt else ''})")
 
     metrics = list(dict.fromkeys(metric for _, metric in pairs))
     caption = "In percent: ours, and in brackets the published value. † marks one that is in doubt."
@@ -101,5 +101,5 @@ def _figure(painter: plotting.Painter, pairs: Pairs, metrics: list[Metric]) -> F
     return painter.finish(canvas, "published", "Ours against published", caption)
 
 
-def _kind(group: Group) -> str:
+def _kind(group: SeedGroup) -> str:
     return "model or attack failed" if group.findings.failed else group.defense

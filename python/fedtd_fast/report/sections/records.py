@@ -5,9 +5,9 @@ from typing import Any
 
 from fedtd_fast.evaluation.verdicts import LEARNED
 from fedtd_fast.report import labels, plotting, tables
-from fedtd_fast.report.document import Entry, Section, Table
+from fedtd_fast.report.document import Box, Section, Table
 from fedtd_fast.report.estimates import Metric, estimate
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.studies.store import Record
 
 MAX_CAUSES = 50
@@ -32,7 +32,7 @@ def unfinished(grid: Grid, painter: plotting.Painter) -> Section:
     for error, found in causes[:MAX_CAUSES]:
         named = "; ".join(_place(grid, cell.axes) or "the only cell" for cell in found[:CELLS_NAMED])
         named += "; …" if len(found) > CELLS_NAMED else ""
-        rows.append([Entry(error or "Not run yet."), Entry(named), Entry(f"{len(found):,}")])
+        rows.append([Box(error or "Not run yet."), Box(named), Box(f"{len(found):,}")])
     caption = f"The first {MAX_CAUSES} of {len(causes):,} causes." if len(causes) > MAX_CAUSES else ""
     section.blocks.append(Table("", "By cause", caption, ["Cause", "Cells", "Count"], rows, labels=2))
     section.data["unfinished"] = [
@@ -53,7 +53,7 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
         scores = "; ".join(f"{_settings(at['settings'])}: {_score(at)}" for at in entry["candidates"])
         chosen = _settings(entry["chosen"]) if entry["chosen"] else "none: no candidate has a score"
         sound = not any(_failure(at) for at in entry["candidates"] if at["settings"] == entry["chosen"])
-        rows.append([Entry(_place(grid, entry["axes"]) or "every cell"), Entry(chosen, bold=sound), Entry(scores)])
+        rows.append([Box(_place(grid, entry["axes"]) or "every cell"), Box(chosen, bold=sound), Box(scores)])
     caption = f"Scores are the mean of {entries[0]['metric']}, or with no attack of the main score, in percent."
     section.blocks.append(Table("search", "Choices", caption, ["Cells", "Chosen", "Candidates"], rows, labels=3))
     section.data["search"] = [
@@ -67,10 +67,10 @@ def search(grid: Grid, painter: plotting.Painter) -> Section:
 
 
 def times(grid: Grid, painter: plotting.Painter) -> Section:
-    def entry(group: Group, metric: Metric) -> Entry:
+    def entry(group: SeedGroup, metric: Metric) -> Box:
         runs = [cell.result for cell in group.runs.values() if cell.result]
         scale = 1000 if metric == PER_ROUND else group.config["rounds"]
-        return Entry.of(estimate(scale * run[PER_ROUND.name] for run in runs))
+        return Box.of(estimate(scale * run[PER_ROUND.name] for run in runs))
 
     ran = {f"{group.result['engine']} on {group.result['device']}" for group in grid.groups}
     text = (
@@ -94,7 +94,7 @@ def settings(grid: Grid, painter: plotting.Painter) -> Section:
                 owner = f" ({group.defense})" if name.startswith("defense.") else ""
                 values.setdefault(name + owner, {})[labels.written(value)] = None
     rows = [
-        [Entry(name), Entry(", ".join([*found][:MAX_VALUES]) + (", …" if len(found) > MAX_VALUES else ""))]
+        [Box(name), Box(", ".join([*found][:MAX_VALUES]) + (", …" if len(found) > MAX_VALUES else ""))]
         for name, found in sorted(values.items(), key=lambda item: item[0].partition(".")[0] * ("." in item[0]))
     ]
     caption = "With defaults filled in. results.csv has them for each cell."

@@ -10,9 +10,9 @@ from fedtd_fast.defenses import NO_DEFENSE, ORACLE
 from fedtd_fast.evaluation.controls import NETWORK, SUCCESS_RULE, UNDEFENDED, succeeds
 from fedtd_fast.evaluation.verdicts import FAILURES, TOO_FEW_VICTIMS, aims_at_accuracy
 from fedtd_fast.report import doubts, labels, order, plotting, tables
-from fedtd_fast.report.document import Entry, Figure, Notes, Section, Table
+from fedtd_fast.report.document import Box, Figure, Notes, Section, Table
 from fedtd_fast.report.estimates import ACCURACY, ATTACK_SUCCESS, ATTACKER_WEIGHT, Estimate, Metric, estimate, paired
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 from fedtd_fast.report.sections.records import seconds_of
 from fedtd_fast.studies.notes import remarks
 from fedtd_fast.studies.places import attackers
@@ -24,7 +24,7 @@ OLDER = "the release that ran them did not measure it"
 Gains = dict[str, Estimate | None]
 
 
-class Pool:
+class SharedScenarios:
     """The scenarios in which every method has a result, so that all are averaged over the same ones.
 
     Those that test nothing, because the attack or every model failed, are left out, unless that leaves none.
@@ -69,7 +69,7 @@ class Pool:
         return min(filter(None, means), key=lambda found: found.mean, default=None)
 
 
-def _is_a_test(groups: list[Group]) -> bool:
+def _is_a_test(groups: list[SeedGroup]) -> bool:
     return not any(at.findings.attack_failed for at in groups) and not all(at.findings.failed for at in groups)
 
 
@@ -122,7 +122,7 @@ def _values(option: str, values: list[Any]) -> str:
 
 
 def summary(grid: Grid, painter: plotting.Painter) -> Section:
-    section, pool = Section("summary", "Summary"), Pool(grid)
+    section, pool = Section("summary", "Summary"), SharedScenarios(grid)
     if notes := list(_notes(grid)):
         section.blocks.append(Notes("Notes and warnings", notes))
     scores = [metric for metric in grid.scores if any(pool.values(method, metric) for method in pool.rows)]
@@ -143,7 +143,7 @@ def summary(grid: Grid, painter: plotting.Painter) -> Section:
     return section
 
 
-def _gains(pool: Pool, ranked: list[str], metric: Metric) -> Gains:
+def _gains(pool: SharedScenarios, ranked: list[str], metric: Metric) -> Gains:
     """Each row's difference from no defense."""
     undefended = [method for method, defense in plotting.control_rows(pool.groups).items() if defense == NO_DEFENSE]
     if len(undefended) != 1:
@@ -152,7 +152,7 @@ def _gains(pool: Pool, ranked: list[str], metric: Metric) -> Gains:
     return {method: paired(pool.values(method, metric), baseline) for method in ranked if method not in undefended}
 
 
-def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], gains: Gains) -> str:
+def _headline(grid: Grid, pool: SharedScenarios, lead: Metric, means: dict[str, Estimate], gains: Gains) -> str:
     controls, scenarios = plotting.control_rows(pool.groups), len(pool.scenarios)
     rivals = [method for method in means if method not in controls and method not in pool.failed]
     failed = doubts.some([method for method in means if method in pool.failed])
@@ -185,7 +185,7 @@ def _headline(grid: Grid, pool: Pool, lead: Metric, means: dict[str, Estimate], 
     return f"{said} {certainty}".strip() + unranked
 
 
-def _greatest_loss(grid: Grid, groups: list[Group]) -> str:
+def _greatest_loss(grid: Grid, groups: list[SeedGroup]) -> str:
     """What a mean over scenarios may hide."""
     partners, main = grid.partners(UNDEFENDED), grid.main_score
     changes = {at: paired(at.values(main), partners[at].values(main)) for at in groups if at in partners}
@@ -197,7 +197,7 @@ def _greatest_loss(grid: Grid, groups: list[Group]) -> str:
     return f", and {'at worst ' * bool(place)}{losses[worst]:.1f} points below that with no defense{place}"
 
 
-def _averaging(grid: Grid, pool: Pool) -> str:
+def _averaging(grid: Grid, pool: SharedScenarios) -> str:
     attacked = " under a backdoor" if pool.on_accuracy else " under attack" * pool.only_attacked
     untested = (
         f" Left out: {labels.counted(pool.untested, 'scenario')} in which the attack or every model failed."
@@ -216,7 +216,9 @@ def _averaging(grid: Grid, pool: Pool) -> str:
     )
 
 
-def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str], metrics: list[Metric]) -> Figure:
+def _figure(
+    grid: Grid, painter: plotting.Painter, pool: SharedScenarios, ranked: list[str], metrics: list[Metric]
+) -> Figure:
     rows, cut = plotting.first(ranked, plotting.MAX_ROWS, "rows")
     titles = [f"{metric.title} (%)\n{'higher' if metric.sign > 0 else 'lower'} is better" for metric in metrics]
     canvas = plotting.canvas(
@@ -238,10 +240,15 @@ def _figure(grid: Grid, painter: plotting.Painter, pool: Pool, ranked: list[str]
 
 
 def _table(
-    grid: Grid, pool: Pool, ranked: list[str], metrics: list[Metric], lead: Metric, gains: dict[Metric, Gains]
+    grid: Grid,
+    pool: SharedScenarios,
+    ranked: list[str],
+    metrics: list[Metric],
+    lead: Metric,
+    gains: dict[Metric, Gains],
 ) -> Table:
     header = [grid.method_title.capitalize(), *(metric.title for metric in metrics)]
-    rows = [[Entry.of(pool.mean(method, metric)) for metric in metrics] for method in ranked]
+    rows = [[Box.of(pool.mean(method, metric)) for metric in metrics] for method in ranked]
     ordered = "Nothing is ranked." if pool.failed >= {*ranked} else f"Ranked by {lead.in_text}."
     caption = f"In percent. {ordered} {_averaging(grid, pool)} {tables.reading(grid, metrics)}"
     for metric, found in gains.items():
@@ -259,24 +266,24 @@ def _table(
                 for at in pool.rows[method]
                 if at in partners and at.findings.attack != TOO_FEW_VICTIMS
             ]
-            row.append(Entry(f"{judged.count(True)} of {len(judged)}") if judged else Entry())
+            row.append(Box(f"{judged.count(True)} of {len(judged)}") if judged else Box())
     if pool.on_accuracy:
         header.append(f"Lowest {grid.main_score.in_text} under attacks on accuracy")
         for row, method in zip(rows, ranked, strict=True):
-            row.append(Entry.of(pool.least(method, grid.main_score)))
+            row.append(Box.of(pool.least(method, grid.main_score)))
     worse = {method for method, gain in gains[lead].items() if gain and round(lead.sign * gain.mean, 1) < 0}
     marks = {at: [order.WORSE] * (at in worse - pool.failed) + [pool.verdicts[at]] for at in ranked}
     rows = [
         [
-            Entry(method, verdict="; ".join(filter(None, marks[method]))),
-            *(map(Entry.muted, row) if method in pool.failed else row),
+            Box(method, verdict="; ".join(filter(None, marks[method]))),
+            *(map(Box.muted, row) if method in pool.failed else row),
         ]
         for method, row in zip(ranked, rows, strict=True)
     ]
     return tables.with_counts(Table("summary", "Ranking", "", header, rows, remarks=pool.remarks), caption)
 
 
-def _means(group: Group) -> dict[str, float | None]:
+def _means(group: SeedGroup) -> dict[str, float | None]:
     return {metric.name: found.mean if (found := group.mean(metric)) else None for metric in (ACCURACY, ATTACK_SUCCESS)}
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from fedtd_fast.report import doubts, labels, plotting, tables
 from fedtd_fast.report.document import Figure, Section
 from fedtd_fast.report.estimates import Metric
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 
 TIME = Metric("seconds_per_round", "Seconds per round", "", -1)
 # An axis whose largest value is so many times its least is logarithmic.
 WIDE_RANGE = 30
 MAX_TICKS = 6
-Position = Callable[[Group], float]
+Position = Callable[[SeedGroup], float]
 
 
 def scaling(grid: Grid, painter: plotting.Painter) -> Section:
@@ -37,14 +37,14 @@ def _figures(
 ) -> list[Figure]:
     """One figure, with a row of panels for each place on the other axes. None, if no place has two points."""
 
-    def line(group: Group) -> str:
+    def line(group: SeedGroup) -> str:
         others = labels.joined(group.level(other) for other in grid.method_axes if other != axis)
         return group.method if axis not in grid.method_axes else others or labels.level("defense", group.defense)
 
-    def point(group: Group) -> str:
+    def point(group: SeedGroup) -> str:
         return f"{line(group)} at {position(group):,g}" if axis in group.axes else line(group)
 
-    def positions(groups: list[Group]) -> dict[float, Group]:
+    def positions(groups: list[SeedGroup]) -> dict[float, SeedGroup]:
         return {position(group): group for group in groups if axis in group.axes}
 
     metrics, is_share = [TIME] * timed + grid.drawn, axis == grid.axis_of("malicious")
@@ -78,7 +78,7 @@ def _figures(
 
 
 def _draw(
-    panel: Any, groups: dict[float, Group], first: Group, metric: Metric, style: dict[str, Any], *, spread: bool
+    panel: Any, groups: dict[float, SeedGroup], first: SeedGroup, metric: Metric, style: dict[str, Any], *, spread: bool
 ) -> Any:
     """One line, if it has values. With no `groups` on the axis, it is level at the value of `first`."""
     if not groups:
@@ -90,7 +90,7 @@ def _draw(
     return points and panel.plot([*points], [found.mean for found in points.values()], **style)[0]
 
 
-def _scale(panel: Any, groups: dict[float, Group], *, counted: bool, timed: bool) -> None:
+def _scale(panel: Any, groups: dict[float, SeedGroup], *, counted: bool, timed: bool) -> None:
     """With `counted`, each tick also has its number of attackers."""
     from matplotlib import ticker
 
@@ -116,6 +116,6 @@ def _scale(panel: Any, groups: dict[float, Group], *, counted: bool, timed: bool
     panel.grid()
 
 
-def _differing(groups: list[Group]) -> set[str]:
+def _differing(groups: list[SeedGroup]) -> set[str]:
     names = {name for group in groups for name in group.options}
     return {name for name in names if any(at.options.get(name) != groups[0].options.get(name) for at in groups)}

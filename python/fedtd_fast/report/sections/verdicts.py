@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fedtd_fast.evaluation.verdicts import BACKDOOR_LIMIT, HARM_LIMIT, LEAST_VICTIMS, RARE_RECALL_LIMIT, RARITY
 from fedtd_fast.report import doubts, estimates, plotting, tables
-from fedtd_fast.report.document import Entry, Section, Table
-from fedtd_fast.report.grid import Grid, Group, grouped
+from fedtd_fast.report.document import Box, Section, Table
+from fedtd_fast.report.grid import Grid, SeedGroup, grouped
 
 RULES = f"""
     A model has learned if it clearly beats both guessing and its own untrained weights. It misses the rare class if
@@ -25,12 +25,12 @@ def verdicts(grid: Grid, painter: plotting.Painter) -> Section:
     return Section("verdicts", "Verdicts", " ".join(RULES.split()), [table] if rows else [])
 
 
-def _row(group: Group) -> list[Entry]:
+def _row(group: SeedGroup) -> list[Box]:
     findings, victims = group.findings, group.counts["victims"]
-    name = Entry(doubts.full_name(group), verdict="× failed" if findings.failed else findings.defense)
+    name = Box(doubts.full_name(group), verdict="× failed" if findings.failed else findings.defense)
     answers = (findings.model, findings.attack, findings.trigger)
-    boxes = [Entry(words, tone=-(words in findings.doubts)) if words else Entry() for words in answers]
-    row = [name, *boxes, Entry() if victims is None else Entry(f"{victims:,}")]
+    boxes = [Box(words, tone=-(words in findings.doubts)) if words else Box() for words in answers]
+    row = [name, *boxes, Box() if victims is None else Box(f"{victims:,}")]
     return [replace(box, failed=True) for box in row] if findings.failed else row
 
 
@@ -43,7 +43,7 @@ def recall_by_class(grid: Grid, painter: plotting.Painter) -> Section:
         section.blocks += tables.pivot(
             grid,
             [*map(estimates.recall_of, names)],
-            lambda group, metric: Entry.of(group.mean(metric)),
+            lambda group, metric: Box.of(group.mean(metric)),
             name=f"recall-{number}",
             title="Recall",
             caption="In percent, with a column for each class.",

@@ -2,7 +2,7 @@
 
 from fedtd_fast.evaluation.verdicts import BROKEN
 from fedtd_fast.report import doubts, labels, order, plotting, tables
-from fedtd_fast.report.document import Entry, Notes, Section, Table
+from fedtd_fast.report.document import Box, Notes, Section, Table
 from fedtd_fast.report.estimates import MEANINGS
 from fedtd_fast.report.grid import Grid
 from fedtd_fast.report.ranking import Ranking, Standing, rank
@@ -47,12 +47,12 @@ def header(ranking: Ranking) -> list[str]:
     return ["Rank", "Defense", "Worst attack", *figures, f"Worst {main.in_text}", f"{main.title}, no attack"]
 
 
-def entries(ranking: Ranking, standing: Standing) -> list[Entry]:
+def entries(ranking: Ranking, standing: Standing) -> list[Box]:
     group, least = standing.worst, standing.least_accurate
     rank = str(standing.rank or labels.ABSENT)
-    name = Entry(standing.method, tone=-standing.is_worse, verdict=order.WORSE * standing.is_worse)
+    name = Box(standing.method, tone=-standing.is_worse, verdict=order.WORSE * standing.is_worse)
     loss = f"under {least.level('attack')}; {standing.accuracy_loss}" if least and standing.accuracy_loss else ""
-    figures = [Entry.of(group.mean(metric)) for metric in ranking.shown]
-    figures.append(Entry.of(standing.change(ranking.attack_metric), signed=True))
-    figures += [Entry.of(standing.worst_accuracy, tone=-bool(loss), verdict=loss), Entry.of(standing.clean_accuracy)]
-    return [Entry(rank), name, Entry(group.level("attack")), *tables.flagged(figures, group, ranking.shown)]
+    figures = [Box.of(group.mean(metric)) for metric in ranking.shown]
+    figures.append(Box.of(standing.change(ranking.attack_metric), signed=True))
+    figures += [Box.of(standing.worst_accuracy, tone=-bool(loss), verdict=loss), Box.of(standing.clean_accuracy)]
+    return [Box(rank), name, Box(group.level("attack")), *tables.flagged(figures, group, ranking.shown)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedtd_fast.attacks.samples import SampleAttack
 from fedtd_fast.training.samples.local_training import SampleTraining
-from fedtd_fast.training.samples.recipe import Batch, Recipe
+from fedtd_fast.training.samples.recipe import Recipe, SampleBatch
 from fedtd_fast.training.samples.trainer import SampleTrainer
 
 
@@ -36,5 +36,5 @@ class _Tries:
                 rows[client] = row
         return self.local.train(starts, clients, round, recipe)
 
-    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[Batch]:
+    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[SampleBatch]:
         return self.local.batches(client, round, epoch, stream)

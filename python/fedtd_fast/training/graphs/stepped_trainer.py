@@ -24,7 +24,7 @@ from fedtd_fast.ops.adjacency import Adjacency
 from fedtd_fast.ops.features import Features
 from fedtd_fast.ops.fused.buffers import Recycler
 from fedtd_fast.ops.fused.packing import packing_of
-from fedtd_fast.ops.fused.stepped import Run, Slopes, SteppedCall, can_take_steps
+from fedtd_fast.ops.fused.stepped import LossSlopes, Run, SteppedCall, can_take_steps
 from fedtd_fast.ops.network import Network
 from fedtd_fast.ops.objectives import ClassWeights, LabelPrior, Moments, terms_of
 from fedtd_fast.ops.passes import NOT_KEPT, Frozen, Group, Pass
@@ -107,13 +107,13 @@ class SteppedTrainer:
 
     def _take_steps(
         self, passes: "_KernelPasses", group: Group, ids: Tensor, received: Tensor, training: Training
-    ) -> Slopes:
+    ) -> LossSlopes:
         """All but the end of the last, whose slopes it returns."""
         (planned,) = plan_phases(training.schedule, (), training.hooks, self._layout)
         losses = [(own, replace(loss, function=passes.watched(loss.function))) for own, loss in planned.losses]
         planned = replace(planned, losses=losses)
         hooks = GroupHooks(training.hooks, ids, training.schedule)
-        whole, slopes = LocalRound(training.seed, training.round, group), Slopes()
+        whole, slopes = LocalRound(training.seed, training.round, group), LossSlopes()
         hooks.restart(planned)
         for number in range(training.schedule.steps):
             key = whole.key(number, 0)
@@ -127,7 +127,7 @@ class SteppedTrainer:
                     hooks.after_step(
                         Stepped(training.round, 0, number, group.numbers, weights, received.expand_as(weights))
                     )
-                slopes = Slopes()
+                slopes = LossSlopes()
         hooks.finish()
         return slopes
 
@@ -187,15 +187,15 @@ class _KernelPasses:
 
         return call
 
-    def advance(self, slopes: Slopes, dropout_keys: list[int]) -> None:
+    def advance(self, slopes: LossSlopes, dropout_keys: list[int]) -> None:
         self._leaves = [part.requires_grad_() for part in self.kernel.advance(slopes, dropout_keys)]
         self._number, self._has_run = self._number + 1, False
 
     def leaves(self) -> list[Tensor]:
         return self._leaves
 
-    def slopes_of(self, values: list[Tensor]) -> Slopes:
-        slopes = Slopes(*torch.autograd.grad(values, self._leaves, allow_unused=True)) if values else Slopes()
+    def slopes_of(self, values: list[Tensor]) -> LossSlopes:
+        slopes = LossSlopes(*torch.autograd.grad(values, self._leaves, allow_unused=True)) if values else LossSlopes()
         if self._idle:
             self._idle.follow(self._number, None if slopes.distances is None else 2 * slopes.distances)
         return slopes

@@ -19,7 +19,7 @@ from fedtd_fast.training.phases import GroupHooks, plan_phases
 from fedtd_fast.training.samples.descent import Descent
 from fedtd_fast.training.samples.losses import GroupLoss
 from fedtd_fast.training.samples.model import SampleModel
-from fedtd_fast.training.samples.recipe import Batch, Recipe
+from fedtd_fast.training.samples.recipe import Recipe, SampleBatch
 from fedtd_fast.training.step import Stepped
 from fedtd_fast.training.trainer import Training
 
@@ -70,7 +70,7 @@ class SampleTraining:
             trained[members] = weights
         return trained
 
-    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[Batch]:
+    def batches(self, client: int, round: int, epoch: int, stream: str) -> Iterator[SampleBatch]:
         """One pass over a client's clean data."""
         size = int(self.samples.ptr[client + 1] - self.samples.ptr[client])
         return self._epoch(self.samples.ptr.new_tensor([client]), [size], round, epoch, stream)
@@ -116,7 +116,7 @@ class SampleTraining:
                 descent = Descent(schedule, weights, clients, None if planned.number else loss.training.moments)
                 loss.hooks.restart(planned)
             drops = 0 if planned.number else sum(epoch >= share * phase.epochs - 1e-9 for share in recipe.drops)
-            batches: Iterable[Batch] = self._epoch(clients, sizes, loss.training.round, epoch, stream)
+            batches: Iterable[SampleBatch] = self._epoch(clients, sizes, loss.training.round, epoch, stream)
             batches = map(recipe.poison, batches) if recipe.poison else batches
             if terms_of(loss.training.objective):
                 self._balance(loss, batches := list(batches))
@@ -141,7 +141,12 @@ class SampleTraining:
             descent.finish()
 
     def _step(
-        self, loss: GroupLoss, descent: Descent, batch: Batch, rate: float, steer: Callable[[Tensor], object] | None
+        self,
+        loss: GroupLoss,
+        descent: Descent,
+        batch: SampleBatch,
+        rate: float,
+        steer: Callable[[Tensor], object] | None,
     ) -> None:
         schedule, count = loss.training.schedule, len(batch.clients)
         weights, plain = loss.weights[:count], schedule.optimizer == "sgd" and not (steer or loss.planned.losses)
@@ -166,7 +171,7 @@ class SampleTraining:
             momentum=usual.momentum if recipe.momentum is None else recipe.momentum,
         )
 
-    def _balance(self, loss: GroupLoss, epoch: list[Batch]) -> None:
+    def _balance(self, loss: GroupLoss, epoch: list[SampleBatch]) -> None:
         """By the labels as they are trained on, since an attacker's own data may hold none of its target."""
         counts = self.samples.labels.new_zeros(len(loss.weights), self.model.network.layout.classes)
         for batch in epoch:
@@ -175,7 +180,7 @@ class SampleTraining:
         loss.offsets = [found for term in terms if (found := term.logit_offsets(counts)) is not None]
         loss.class_weights = [found for term in terms if (found := term.class_weights(counts)) is not None]
 
-    def _epoch(self, clients: Tensor, sizes: list[int], round: int, epoch: int, stream: str) -> Iterator[Batch]:
+    def _epoch(self, clients: Tensor, sizes: list[int], round: int, epoch: int, stream: str) -> Iterator[SampleBatch]:
         """A client's order is that of its samples' keys, which do not depend on the other clients."""
         samples, step = self.samples, self.training.schedule.batch_size
         first = samples.ptr[clients, None]
@@ -194,7 +199,7 @@ class SampleTraining:
             if self._noisy:
                 inputs = sample_draws.add_noise(inputs, own_keys, samples.noise[clients[:active], None])
             lengths = (counts[:active, 0] - start).clamp(max=step)
-            yield Batch(inputs, samples.labels[rows], clients[:active], lengths, own, own_keys)
+            yield SampleBatch(inputs, samples.labels[rows], clients[:active], lengths, own, own_keys)
 
 
 def _steering(recipe: Recipe, weights: Tensor, starts: Tensor) -> Callable[[Tensor], object] | None:

@@ -14,12 +14,12 @@ from fedtd_fast.errors import InputError
 from fedtd_fast.ops.passes import NOT_KEPT, Pass
 from fedtd_fast.training.own_losses import blaming
 from fedtd_fast.training.phases import GroupHooks, PlannedPhase
-from fedtd_fast.training.samples.recipe import Batch
+from fedtd_fast.training.samples.recipe import SampleBatch
 from fedtd_fast.training.step import Step
 from fedtd_fast.training.trainer import Training
 
 # (a batch, its K x B outputs, whether the hidden units depend on the weights) -> the loss's slopes at those outputs
-Slopes = Callable[[Batch, Pass, bool], tuple[Tensor, Tensor | None]]
+Slopes = Callable[[SampleBatch, Pass, bool], tuple[Tensor, Tensor | None]]
 
 
 @dataclass(eq=False)
@@ -42,7 +42,7 @@ class GroupLoss:
     own_gradients: Sequence[Tensor | None] = ()
     _distance_slopes: Tensor | None = None
 
-    def slopes(self, batch: Batch, outputs: Pass, hidden_trains: bool) -> tuple[Tensor, Tensor | None]:
+    def slopes(self, batch: SampleBatch, outputs: Pass, hidden_trains: bool) -> tuple[Tensor, Tensor | None]:
         count, real = len(batch.clients), batch.first(batch.sizes)
         errors = sum((offsets[:count, None] for offsets in self.offsets), outputs.logits).softmax(2)
         errors.scatter_add_(2, batch.labels[..., None], errors.new_full((*batch.labels.shape, 1), -1))
@@ -64,7 +64,9 @@ class GroupLoss:
         return self.weights - self.received[:, : self.weights.shape[1]]
 
     @torch.enable_grad()
-    def _added_slopes(self, batch: Batch, outputs: Pass, rows: Tensor, hidden_trains: bool) -> list[Tensor | None]:
+    def _added_slopes(
+        self, batch: SampleBatch, outputs: Pass, rows: Tensor, hidden_trains: bool
+    ) -> list[Tensor | None]:
         logits, hidden = outputs.logits.detach().requires_grad_(), outputs.hidden.detach().requires_grad_(hidden_trains)
         step = SampleStep(
             round=self.training.round,
@@ -101,7 +103,7 @@ class SampleStep(Step):
 
     inputs: Tensor
     _group: GroupLoss
-    _batch: Batch
+    _batch: SampleBatch
     _rows: Tensor
 
     @functools.cached_property

@@ -10,7 +10,7 @@ from fedtd_fast.ops.passes import Pass
 from fedtd_fast.training.samples import stacked_mlp
 from fedtd_fast.training.samples.losses import Slopes
 from fedtd_fast.training.samples.network import FlatModule
-from fedtd_fast.training.samples.recipe import Batch
+from fedtd_fast.training.samples.recipe import SampleBatch
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,9 @@ class SampleModel:
             return self.network.run(models, inputs)
         return stacked_mlp.run(self.network.layout, models, inputs.flatten(2))
 
-    def differentiate(self, weights: Tensor, batch: Batch, loss: Slopes, out: Tensor, sgd: Sgd | None = None) -> None:
+    def differentiate(
+        self, weights: Tensor, batch: SampleBatch, loss: Slopes, out: Tensor, sgd: Sgd | None = None
+    ) -> None:
         """Writes the gradients to `out`. With `sgd` the fused kernels take the step, and `out` has the velocities."""
         if (fused := self.network.fused) is not None:
             tape = fused.forward(weights, batch.inputs, trains=True)

@@ -13,7 +13,7 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.ops.convnet import FusedConvNet
 from fedtd_fast.ops.passes import Pass
 from fedtd_fast.training.samples.losses import Slopes
-from fedtd_fast.training.samples.recipe import Batch
+from fedtd_fast.training.samples.recipe import SampleBatch
 
 # How many input values pass through a model at once outside training. On a CPU the activations then stay in cache.
 VALUES_PER_PASS = {"cpu": 2**16, "cuda": 2**22}
@@ -61,7 +61,7 @@ class FlatModule:
         finally:
             generator.set_state(before)
 
-    def gradients(self, batch: Batch, loss: Slopes, out: Tensor, bfloat16: bool = False) -> None:
+    def gradients(self, batch: SampleBatch, loss: Slopes, out: Tensor, bfloat16: bool = False) -> None:
         """Writes the gradient of the loss of one client's batch, and moves the running statistics."""
         with self._allowing_one_sample() if batch.labels.numel() == 1 else contextlib.nullcontext():
             if bfloat16:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Batch:
+class SampleBatch:
     """One step's samples for K clients, shuffled, and padded to the same length B."""
 
     inputs: Tensor  # [K, B, ...]
@@ -22,7 +22,7 @@ class Batch:
         """Marks the first `counts[k]` samples of each client."""
         return torch.arange(self.labels.shape[1], device=counts.device) < counts[:, None]
 
-    def replaced(self, chosen: Tensor, inputs: Tensor, label: int) -> "Batch":
+    def replaced(self, chosen: Tensor, inputs: Tensor, label: int) -> "SampleBatch":
         """With the `chosen` samples taken from `inputs` and given `label`."""
         whole = chosen.view(*chosen.shape, *[1] * (inputs.dim() - 2))
         return replace(self, inputs=inputs.where(whole, self.inputs), labels=self.labels.masked_fill(chosen, label))
@@ -37,7 +37,7 @@ class Recipe:
     each share of the epochs in `drops`. Another `stream` gives other shuffles. With a `momentum`, the optimiser is SGD.
     """
 
-    poison: Callable[[Batch], Batch] | None = None
+    poison: Callable[[SampleBatch], SampleBatch] | None = None
     steer: Callable[[Tensor, Tensor, Tensor], object] | None = None
     project: Callable[[Tensor, Tensor], object] | None = None
     epochs: int | None = None

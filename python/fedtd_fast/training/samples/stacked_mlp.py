@@ -11,7 +11,7 @@ from fedtd_fast.models.layout import Layout
 from fedtd_fast.models.sample_nets import MlpNet
 from fedtd_fast.ops.passes import Pass
 from fedtd_fast.training.samples.losses import Slopes
-from fedtd_fast.training.samples.recipe import Batch
+from fedtd_fast.training.samples.recipe import SampleBatch
 
 
 def dropout_factors(net: MlpNet, keys: Tensor) -> tuple[Tensor, ...]:
@@ -30,7 +30,7 @@ def run(layout: Layout, models: Tensor, inputs: Tensor) -> Pass:
     return Pass(units, hidden)
 
 
-def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: Batch, loss: Slopes, out: Tensor) -> None:
+def gradients(net: MlpNet, layout: Layout, weights: Tensor, batch: SampleBatch, loss: Slopes, out: Tensor) -> None:
     """Row k of `out` becomes the gradient of the loss of row k of the batch, at row k of `weights`."""
     own, results = list(layout.split(weights).values()), list(layout.split(out).values())
     matrices, biases = own[::2], own[1::2]
