@@ -90,7 +90,7 @@ def checked_features(features: Any, nodes: int, *, gaps: bool | None = None) -> 
     if features.dtype.kind not in "biuf":
         raise InputError(f"the features must be numbers, but are {features.dtype}.")
     with np.errstate(over="ignore"):
-        features = scipy.sparse.csr_array(features.astype(np.float32, copy=False))
+        features = sparse_rows(features.astype(np.float32, copy=False))
     features.sum_duplicates()
     if not (finite := ~np.isinf(features.data) if gaps else np.isfinite(features.data)).all():
         row, column = np.searchsorted(features.indptr, finite.argmin(), "right"), features.indices[finite.argmin()] + 1
@@ -99,6 +99,17 @@ def checked_features(features: Any, nodes: int, *, gaps: bool | None = None) -> 
             f"row {row}, column {column} of the features is NaN or infinite, not a finite float32.{advice}"
         )
     return features
+
+
+def sparse_rows(matrix: Any) -> scipy.sparse.csr_array:
+    """As `csr_array(matrix)`, which takes ten times as long over a dense matrix with few zeros."""
+    if not isinstance(matrix, np.ndarray) or matrix.size >= 2**31 or 4 * np.count_nonzero(matrix) < matrix.size:
+        return scipy.sparse.csr_array(matrix)
+    matrix = np.asarray(matrix)
+    present = matrix != 0
+    columns = np.broadcast_to(np.arange(matrix.shape[1], dtype=np.int32), matrix.shape)[present]
+    offsets = np.r_[0, present.sum(1).cumsum()].astype(np.int32)
+    return scipy.sparse.csr_array((matrix[present], columns, offsets), shape=matrix.shape)
 
 
 def degree_codes(adjacency: scipy.sparse.csr_array) -> tuple[scipy.sparse.csr_array, tuple[str, ...]]:
