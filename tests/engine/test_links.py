@@ -149,7 +149,7 @@ def test_the_fused_kernel_matches_the_loop(device, model, given):
     chosen = {"train.optimizer": "sgd", "train.learning_rate": 0.1, "model.dropout": 0, "model.embedding": 21}
     fused, loop = (
         fedtd_fast.run(**options(model=model, set=SMALL | chosen, **given | more))
-        for more in ({"device": str(device)}, {"engine": "torch"})
+        for more in ({"device": "cpu" if device.type == "cpu" else "cuda"}, {"engine": "torch"})
     )
     assert fused.engine == "native" or "attack" in given
     torch.testing.assert_close(fused.model, loop.model, atol=1e-5, rtol=1e-4)
