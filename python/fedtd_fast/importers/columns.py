@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from fedtd_fast.data.client_graphs import UNLABELLED
-from fedtd_fast.data.sources import GAP_ADVICE
+from fedtd_fast.data.sources import GAP_ADVICE, sparse_rows
 from fedtd_fast.errors import InputError
 from fedtd_fast.importers import formats
 from fedtd_fast.importers.bookkeeping import bookkeeping
@@ -141,7 +141,7 @@ class Columns(OwnSplit, Gaps, Labelling):
 def sparse_numbers(
     table: Spreadsheet, columns: list[int], decimal: DecimalMark, advice: str = "", gaps: bool | None = None
 ) -> scipy.sparse.csr_array:
-    blocks = [scipy.sparse.csr_array(block) for block in number_blocks(table, columns, decimal, advice, gaps)]
+    blocks = [sparse_rows(block) for block in number_blocks(table, columns, decimal, advice, gaps)]
     return scipy.sparse.vstack(blocks, "csr") if len(blocks) > 1 else blocks[0]
 
 
@@ -173,4 +173,4 @@ def _vectors(table: Spreadsheet, column: int, keeps_gaps: bool) -> scipy.sparse.
         raise table.error(
             int(wrong.argmax()), column, f"its list holds a value that is not a finite float32 number.{advice}"
         )
-    return scipy.sparse.csr_array(values)
+    return sparse_rows(values)

@@ -49,7 +49,8 @@ class NonEdges:
         self._absent_before = numbers - torch.arange(len(numbers), device=graphs.device)
         absent, self._edge_ptr = non_edge_counts(graphs), ragged.ptr_of(edge_counts(graphs))
         self.counts = wanted * (absent > 0)
-        owner = ragged.owners(ptr := ragged.ptr_of(self.counts))
+        self.ptr = ptr = ragged.ptr_of(self.counts)
+        owner = ragged.owners(ptr)
         place, draws, total = torch.arange(len(owner), device=graphs.device) - ptr[owner], wanted[owner], absent[owner]
         # In two parts, since place x total may overflow.
         low, high = (at * (total // draws) + at * (total % draws) // draws for at in (place, place + 1))
@@ -62,7 +63,7 @@ class NonEdges:
     def kernel_fields(self) -> dict[str, Any]:
         """Its part of `Links` in csrc/common/network/terms/terms.h."""
         return {
-            "draw_ptr": ragged.ptr_of(self.counts),
+            "draw_ptr": self.ptr,
             "barred_ptr": self._edge_ptr,
             "lowest": self._lowest,
             "lengths": self._lengths,

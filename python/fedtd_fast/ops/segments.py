@@ -5,7 +5,7 @@ Each one's gradient is another of them, so they can be differentiated any number
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -97,12 +97,7 @@ class Segments:
 
 def matmul(x: Tensor, weights: Tensor) -> Tensor:
     """`x @ weights`. On AMD's processors torch's BLAS leaves the widest vectors unused, and takes twice as long."""
-    return _one_segment(x.shape[0]).matmul(x, weights[None]) if x.is_cpu else x @ weights
-
-
-@lru_cache(maxsize=64)
-def _one_segment(rows: int) -> Segments:
-    return Segments(torch.tensor([0, rows]))
+    return Segments(torch.tensor([0, len(x)])).matmul(x, weights[None]) if x.is_cpu else x @ weights
 
 
 class _Matmul(Kernel):

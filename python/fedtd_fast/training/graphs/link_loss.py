@@ -9,7 +9,6 @@ from torch.nn.functional import softplus
 
 from fedtd_fast import seeds
 from fedtd_fast.data.link_graphs import LinkGraphs
-from fedtd_fast.ops import ragged
 from fedtd_fast.ops.pairs import edge_counts
 from fedtd_fast.ops.segments import Segments
 from fedtd_fast.training.graphs.step import GraphStep, step_key
@@ -27,7 +26,7 @@ class LinkLoss:
 
     def __call__(self, step: GraphStep) -> Tensor:
         negatives = self._data.negatives
-        draws = Segments(ragged.ptr_of(negatives.counts)).draw(_key_of_draws(step.key), step.clients)
+        draws = Segments(negatives.ptr).draw(_key_of_draws(step.key), step.clients)
         both = self._data.positives, negatives.pattern(draws)
         linked, apart = (pairs.pair_products(step.logits, step.logits) for pairs in both)
         return softplus(-linked) @ self._shares[0] + softplus(apart) @ self._shares[1]
