@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics
 
+from fedtd_fast.defenses.base import Verdict
+from fedtd_fast.evaluation.history import verdict_record
 from fedtd_fast.evaluation.metrics import class_metrics
 
 
@@ -54,3 +56,12 @@ def test_an_undefined_metric_is_left_out_with_its_reason(logits, labels, reason)
 def test_outputs_that_are_not_finite_name_no_class():
     found = class_metrics(torch.tensor([[torch.nan, 0], [torch.inf, 0], [0, 1]]), torch.tensor([0, 0, 1]))
     assert (found["class_recall"], found["macro_f1"]) == ([0, 100], 50)
+
+
+def test_a_verdict_has_one_weight_for_each_client_judged():
+    judged, attacking = torch.tensor([True, False, True]), torch.tensor([True, False, False])
+    column = Verdict(torch.zeros(1), torch.tensor([[1.0], [3.0]]), torch.tensor([[False], [True]]))
+    record = verdict_record(column, judged, attacking, False)
+    assert (record["weights"], record["rejected"], record["attacker_weight"]) == ([25, 0, 75], [0, 1], 25)
+    with pytest.raises(RuntimeError):
+        verdict_record(Verdict(torch.zeros(1), torch.ones(1)), judged, attacking, False)

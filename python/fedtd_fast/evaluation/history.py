@@ -65,8 +65,7 @@ def verdict_record(
     record: Record = dict.fromkeys((*RATES, "weights", "rejected")) | {"non_finite": int((~present).sum())}
     summary: Record = {"participants": len(present), "weight_quartiles": None, "rejected": None}
     if verdict.weights is not None:
-        shares = np.zeros(len(present))
-        shares[present] = verdict.weights.double().numpy(force=True)
+        shares = _among_all(verdict.weights.double(), judged)
         total = float(shares.sum()) or 1.0
         if listed:
             record["weights"] = (100 * shares / total).tolist()
@@ -75,8 +74,7 @@ def verdict_record(
         if guilty.any():
             record["attacker_weight"] = 100 * float(shares[guilty].sum()) / total
     if verdict.accepted is not None:
-        accepted = present.copy()
-        accepted[present] = verdict.accepted.numpy(force=True)
+        accepted = _among_all(verdict.accepted.bool(), judged)
         record["rejected"] = np.flatnonzero(~accepted).tolist() if listed else None
         summary["rejected"] = int((~accepted).sum())
         record |= {"tpr": percent(~accepted[guilty]), "tnr": percent(accepted[~guilty])}
@@ -86,6 +84,12 @@ def verdict_record(
         rows = iter(verdict.features.double().nan_to_num().tolist())
         record["features"] = [next(rows) if own else None for own in present.tolist()]
     return record if listed else record | {"summary": summary}
+
+
+def _among_all(values: Tensor, judged: Tensor) -> NDArray[Any]:
+    """Zero for those who were not judged. By torch, since NumPy would spread a single value over everyone."""
+    judged, values = judged.cpu(), values.cpu()
+    return values.new_zeros(len(judged)).masked_scatter(judged, values).numpy(force=True)
 
 
 def mean_rates(history: list[Record]) -> Record:
